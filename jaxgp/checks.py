@@ -1,0 +1,139 @@
+"""Argument checks and type promotion, shared by every entry point.
+
+Shapes are always checked. Values are checked when they are concrete; under a trace they cannot be
+read, and failure travels as NaN and an `ok` flag instead.
+"""
+
+import numbers
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.pytrees import PyTree, is_traced
+
+
+def known_false(flag: Any) -> bool:
+    """Whether `flag` is concrete and false, which is when an entry point raises."""
+    return not is_traced(flag) and not bool(np.all(flag))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`value` as a real NumPy or JAX array, in the type it came with."""
+    try:
+        if not isinstance(value, jax.Array):
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} is not a rectangular array: {error}") from error
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise InputError(f"{name} must hold real numbers, but its type is {value.dtype}.")
+    return value
+
+
+def as_inputs(name: str, x: PyTree) -> PyTree:
+    """Check a batch: an array or a pytree of them, finite, with one leading axis of examples.
+
+    A nested list of numbers counts as one array.
+    """
+    if isinstance(x, list | tuple) and all(isinstance(v, numbers.Real) for v in jax.tree.leaves(x)):
+        x = as_array(name, x)
+    x = jax.tree.map(lambda leaf: as_array(name, leaf), x)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
+    if () in shapes or len({shape[0] for shape in shapes}) != 1:
+        raise InputError(
+            f"{name} must have one row an example in each of its arrays, but has shapes {shapes}."
+        )
+    if shapes[0][0] == 0:
+        raise InputError(f"{name} has no rows: its shape is {shapes[0]}.")
+    require_finite(name, x)
+    return x
+
+
+def require_finite(name: str, tree: PyTree) -> None:
+    """Refuse NaN and infinity, naming where the first one is."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if is_traced(leaf) or not is_floating(leaf):
+            continue
+        values = np.asarray(leaf)
+        finite = np.isfinite(values)
+        if not finite.all():
+            index = tuple(np.argwhere(~finite)[0].tolist())
+            raise InputError(
+                f"{name}{jax.tree_util.keystr(path)} must be finite, but holds {values[index]} at "
+                f"index {index}. Remove or replace NaN and infinite values."
+            )
+
+
+def require_positive(name: str, tree: PyTree, *, zero: bool = False, inf: bool = False) -> None:
+    """Refuse values that are not positive and finite; `zero` and `inf` let those two through."""
+    for leaf in jax.tree.leaves(tree):
+        if is_traced(leaf):
+            continue
+        values = np.asarray(as_array(name, leaf))
+        valid = (values >= 0 if zero else values > 0) & (inf | np.isfinite(values))
+        if not valid.all():
+            wanted = ("zero or positive" if zero else "positive") + ("" if inf else " and finite")
+            raise InputError(f"{name} must be {wanted}, but holds {values[~valid].flat[0]}.")
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {choices}, but is {value!r}.")
+
+
+def is_floating(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    return isinstance(leaf, float) if dtype is None else jnp.issubdtype(dtype, jnp.floating)
+
+
+def common_dtype(*trees: PyTree) -> np.dtype:
+    """The floating type that the arrays in `trees` share, at least float32.
+
+    Python numbers and integer arrays have no say. Float64 data with 64-bit mode off draws a
+    warning, which Python's default filter shows once.
+    """
+    arrays = [
+        leaf
+        for leaf in jax.tree.leaves(trees)
+        if is_floating(leaf) and hasattr(leaf, "dtype") and not getattr(leaf, "weak_type", False)
+    ]
+    widest = np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+    if arrays and all(leaf.dtype != np.float64 for leaf in arrays):
+        return np.dtype(np.float32)
+    if widest != np.float64 and any(leaf.ndim and leaf.dtype == np.float64 for leaf in arrays):
+        warnings.warn(
+            "float64 data is being rounded to float32, because JAX's 64-bit mode is off. Call "
+            'jax.config.update("jax_enable_x64", True) first, or pass float32 arrays.',
+            PrecisionWarning,
+            stacklevel=1,
+        )
+    return widest
+
+
+def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """Floating leaves as JAX arrays of `dtype`; integer arrays keep their type."""
+
+    def convert(leaf: Any) -> Any:
+        if not is_floating(leaf):
+            return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+        if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
+            return leaf
+        return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype), dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def nan_unless(ok: Any, tree: PyTree) -> PyTree:
+    """`tree`, with NaN in its floating leaves where `ok` is false."""
+    return jax.tree.map(lambda a: jnp.where(ok, a, jnp.nan) if is_floating(a) else a, tree)

@@ -1,0 +1,1 @@
+"""GP conditioning, the DNN2GP posteriors and evidence tuning."""

@@ -1,0 +1,1 @@
+"""Networks as functions of their weights, and their Jacobians, dense or layer by layer."""

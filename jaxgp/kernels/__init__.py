@@ -1,0 +1,1 @@
+"""The kernel contract, and the classic, finite-width and infinite-width kernels."""

@@ -1,0 +1,231 @@
+"""The kernel contract.
+
+A subclass states the mathematics on one tile. This module checks the arguments, settles the
+floating type, compiles, and tiles the work under the memory budget.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.linalg.factor import gaussian_draws
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
+from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static
+
+
+class Footprint(NamedTuple):
+    """The working memory of a kernel, in array elements, from which tile sizes follow."""
+
+    pair: float = 4  #: for each pair of points in a tile
+    point: float = 0  #: for each point, while its features are computed
+    tile: float = 1024  #: the most rows a side that are worth taking on a CPU, for its caches
+
+
+@pytree
+class Kernel:
+    """A covariance function: an immutable pytree whose hyperparameters are differentiable leaves.
+
+    Users call `kernel(x1, x2)`, `diag`, `blocks` and `sample`. A subclass gives `cross` and
+    `diagonal`, and `features` for work that is done once a point. One whose outputs are correlated
+    sets `scalar` false and gives `cross_blocks` and `diagonal_blocks` too.
+
+    Attributes:
+        memory_budget: Bytes of working memory beside the result. Any value gives the same answer.
+    """
+
+    memory_budget: int = static(default=DEFAULT_MEMORY_BUDGET, kw_only=True)
+
+    # What users call.
+
+    def __call__(self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None) -> Array:
+        """The (n, m) matrix k(x1, x2); for several outputs, the mean over them."""
+        return self._evaluate("matrix", memory_budget, x1=x1, x2=x2)
+
+    def diag(self, x: PyTree, *, memory_budget: int | None = None) -> Array:
+        """The (n,) diagonal of `kernel(x)`, without the matrix."""
+        return self._evaluate("variances", memory_budget, x=x)
+
+    def blocks(self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None) -> Array:
+        """The (n, c, m, c) covariances between all outputs."""
+        return self._evaluate("block_matrix", memory_budget, x1=x1, x2=x2)
+
+    def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
+        """Joint draws from the zero-mean prior, (count, n, c). A singular matrix needs no jitter."""
+        kernel, x = self.prepare(x=x)
+        return _finite(*_sample(kernel, key, x, checks.require_count("count", count)))
+
+    def __add__(self, other: Any) -> "Kernel":
+        from jaxgp.kernels.algebra import Sum, as_kernel  # subclasses of this class
+
+        return Sum(self, as_kernel(other), memory_budget=self.memory_budget)
+
+    def __mul__(self, other: Any) -> "Kernel":
+        from jaxgp.kernels.algebra import Product, as_kernel
+
+        return Product(self, as_kernel(other), memory_budget=self.memory_budget)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches __rmul__
+
+    # What a subclass gives.
+
+    @property
+    def scalar(self) -> bool:
+        """Whether the outputs are independent and alike, so that a block is k·I."""
+        return True
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...] | None:
+        """The shape of one example's outputs, or None for a kernel that serves any."""
+        return None
+
+    def check(self, x: PyTree) -> None:
+        """Raise `InputError` if the hyperparameters or the inputs do not suit this kernel."""
+
+    def footprint(self, x: PyTree) -> Footprint:
+        return Footprint()
+
+    def features(self, x: PyTree) -> PyTree:
+        """Whatever can be computed once a point: a pytree with a leading axis of rows."""
+        return x
+
+    def cross(self, a: PyTree, b: PyTree) -> Array:
+        """(n, m), from the features of two tiles."""
+        raise NotImplementedError
+
+    def diagonal(self, a: PyTree) -> Array:
+        """(n,), from the features of one tile."""
+        raise NotImplementedError
+
+    def cross_blocks(self, a: PyTree, b: PyTree) -> Array:
+        """(n, c, m, c), for a kernel that is not scalar."""
+        raise NotImplementedError
+
+    def diagonal_blocks(self, a: PyTree) -> Array:
+        """(n, c, c), for a kernel that is not scalar."""
+        raise NotImplementedError
+
+    # What inference calls: pure and tiled, on prepared arguments.
+
+    def prepare(self, *others: PyTree, **inputs: PyTree) -> tuple[Any, ...]:
+        """The kernel and the named batches, checked and in one floating type with `others`."""
+        batches = {name: checks.as_inputs(name, x) for name, x in inputs.items()}
+        require_alike(batches)
+        dtype = checks.common_dtype(self, batches, others)
+        kernel = checks.cast(self, dtype)
+        prepared = [kernel.cast_inputs(x, dtype) for x in batches.values()]
+        for x in prepared:
+            kernel.check(x)
+        return kernel, *prepared
+
+    def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
+        """Integers count as real numbers, unless a subclass has another use for them."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), checks.cast(x, dtype))
+
+    def with_budget(self, memory_budget: int | None) -> Self:
+        if memory_budget is None:
+            return self
+        checks.require_positive("memory_budget", memory_budget)
+        return replace(self, memory_budget=int(memory_budget))
+
+    def outputs(self, x: PyTree) -> int:
+        return math.prod(self.output_shape(x) or ())
+
+    def matrix(self, x1: PyTree, x2: PyTree = None) -> Array:
+        return self._tiled(self.cross, x1, x2, 1)
+
+    def block_matrix(self, x1: PyTree, x2: PyTree = None) -> Array:
+        if self.scalar:
+            return times_identity(self.matrix(x1, x2), self.outputs(x1))
+        return self._tiled(self.cross_blocks, x1, x2, self.outputs(x1))
+
+    def variances(self, x: PyTree) -> Array:
+        return map_rows(lambda t: self.diagonal(self.features(t)), x, self.row_limit(x))
+
+    def block_variances(self, x: PyTree) -> Array:
+        return map_rows(lambda t: self.diagonal_blocks(self.features(t)), x, self.row_limit(x))
+
+    def row_limit(self, x: PyTree) -> float:
+        """How many rows can have their features and diagonal computed at once."""
+        footprint = self.footprint(x)
+        elements = footprint.pair + footprint.point + self._feature_size(x)
+        return self._budget_elements(x) / 2 / elements
+
+    def _budget_elements(self, x: PyTree) -> float:
+        floats = filter(checks.is_floating, jax.tree.leaves((self, x)))
+        return self.memory_budget / jnp.result_type(jnp.float32, *floats).itemsize
+
+    def _feature_size(self, x: PyTree) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.features, one_row(x))))
+
+    def _tiled(self, fn: Callable[..., Array], x1: PyTree, x2: PyTree, c: int) -> Array:
+        footprint, budget, size = (
+            self.footprint(x1),
+            self._budget_elements(x1),
+            self._feature_size(x1),
+        )
+        limit = min(
+            math.sqrt(budget / 2 / (footprint.pair + 3 * (c * c - 1))), self.row_limit(x1) / 2
+        )
+        if jax.default_backend() == "cpu":
+            limit = min(limit, footprint.tile / c)
+        rows = row_count(x1) + (0 if x2 is None else row_count(x2))
+        if rows * size > budget / 2:  # too many features to keep: compute them for each tile
+            return pairwise(lambda a, b: fn(self.features(a), self.features(b)), x1, x2, limit)
+        a = map_rows(self.features, x1, self.row_limit(x1))
+        b = None if x2 is None else map_rows(self.features, x2, self.row_limit(x2))
+        return pairwise(fn, a, b, limit)
+
+    def _evaluate(self, method: str, memory_budget: int | None, **inputs: PyTree) -> Array:
+        if len(inputs) == 2 and (inputs["x2"] is None or inputs["x2"] is inputs["x1"]):
+            del inputs["x2"]
+        kernel = self.with_budget(self.memory_budget if memory_budget is None else memory_budget)
+        return _finite(*_evaluate(method, *kernel.prepare(**inputs)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(method: str, kernel: Kernel, *inputs: PyTree) -> tuple[Array, Array]:
+    result = getattr(kernel, method)(*inputs)
+    return result, jnp.isfinite(result).all()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sample(kernel: Kernel, key: Array, x: PyTree, count: int) -> tuple[Array, Array]:
+    n, c = row_count(x), kernel.outputs(x)
+    if kernel.scalar:
+        draws = gaussian_draws(key, kernel.matrix(x), count * c).reshape(count, c, n).mT
+    else:
+        draws = gaussian_draws(key, kernel.block_matrix(x).reshape(n * c, n * c), count)
+    return draws.reshape(count, n, c), jnp.isfinite(draws).all()
+
+
+def _finite(result: Array, ok: Array) -> Array:
+    if checks.known_false(ok):
+        raise NumericalError(
+            f"The kernel is not finite in {result.dtype} although its inputs are. Scale the inputs "
+            "or the variances down, or use a wider floating type for more precision and range."
+        )
+    return result
+
+
+def require_alike(batches: dict[str, PyTree]) -> None:
+    """Refuse named batches whose examples differ in structure or shape."""
+    shapes = {k: jax.tree.map(lambda leaf: str(leaf.shape[1:]), x) for k, x in batches.items()}
+    (first, expected), *rest = shapes.items()
+    for name, shape in rest:
+        if shape != expected:
+            raise InputError(
+                f"An example in {name} has shape {shape}, but one in {first} has shape {expected}."
+            )
+
+
+def times_identity(matrix: Array, c: int) -> Array:
+    """The (n, c, m, c) blocks k·I."""
+    return matrix[:, None, :, None] * jnp.eye(c, dtype=matrix.dtype)[None, :, None, :]

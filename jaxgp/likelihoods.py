@@ -1,0 +1,271 @@
+"""Likelihoods: a loss ℓ(y, f), its gradient r and a root L of its Hessian Λ = L Lᵀ.
+
+After `prepare`, the latent outputs f are (n, c) whatever shape the network gives them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+from jax.typing import DTypeLike
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.linalg.factor import psd_sqrt
+from jaxgp.pytrees import is_traced, pytree, static
+
+
+@pytree
+class Likelihood:
+    """The contract. A subclass gives `nll`; the derivatives have automatic defaults."""
+
+    def prepare(
+        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike
+    ) -> tuple[Self, Array]:
+        """The likelihood and targets, checked against outputs of `output_shape`, (n, ...)."""
+        return self.fitted_to(output_shape, dtype), self.targets(y, output_shape, dtype)
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        return checks.cast(self, dtype)
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y = _as_targets(y, output_shape[0])
+        if _without_ones(y.shape[1:]) != _without_ones(output_shape[1:]):
+            raise InputError(f"y has shape {y.shape}, but the outputs have shape {output_shape}.")
+        return checks.cast(y, dtype).astype(dtype).reshape(len(y), -1)
+
+    def take(self, rows: Any) -> Self:
+        """The likelihood of some of the training rows."""
+        return self
+
+    def nll(self, f: Array, y: Array) -> Array:
+        """ℓ for each example, (n,), with all its constants."""
+        raise NotImplementedError
+
+    def residual(self, f: Array, y: Array) -> Array:
+        """r = ∂ℓ/∂f, (n, c)."""
+        return jax.grad(lambda f: self.nll(f, y).sum())(f)
+
+    def root(self, f: Array, y: Array) -> Array:
+        """L, (n, c, c). Λ itself is never inverted: it may be singular."""
+        raise NotImplementedError
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        """The mean and variance of y given f, each (n, c)."""
+        raise InputError(
+            f"{type(self).__name__} gives a loss but not the moments of y. Use the latent mean and "
+            "variance, or log_prob."
+        )
+
+
+@pytree
+class Elementwise(Likelihood):
+    """A likelihood under which the outputs are independent, so that Λ is diagonal."""
+
+    def scale(self, f: Array) -> Array:
+        """The diagonal of L, (n, c)."""
+        raise NotImplementedError
+
+    def root(self, f: Array, y: Array) -> Array:
+        return jax.vmap(jnp.diag)(self.scale(f))
+
+
+@pytree
+class Gaussian(Elementwise):
+    """y = f + noise.
+
+    `noise_variance` is one number, one an output (c,), one an example (n,), or one for each (n, c).
+    Where n = c, say which by shaping it (1, c) or (n, 1).
+    """
+
+    noise_variance: Any = 1.0
+
+    @property
+    def per_example(self) -> bool:
+        return jnp.ndim(self.noise_variance) == 2 and len(self.noise_variance) > 1
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        noise = checks.as_array("noise_variance", self.noise_variance)
+        checks.require_positive("noise_variance", noise, zero=True)
+        n, c = output_shape[0], math.prod(output_shape[1:])
+        if noise.shape == (n,) == output_shape[1:] and n > 1:
+            raise InputError(
+                f"noise_variance has shape ({n},), which could be one an example or one an output. "
+                f"Shape it ({n}, 1) or (1, {c})."
+            )
+        shapes = {output_shape[1:]: (1, c), (n,): (n, 1), output_shape: (n, c), (1,): (), (): ()}
+        shapes |= {shape: shape for shape in [(1, c), (n, 1), (n, c)]}
+        if noise.shape not in shapes:
+            raise InputError(
+                f"noise_variance has shape {noise.shape}, but must be one number, one for each of "
+                f"the {c} outputs or one for each of the {n} examples."
+            )
+        noise = checks.cast(noise, dtype).astype(dtype).reshape(shapes[noise.shape])
+        return replace(self, noise_variance=noise)
+
+    def take(self, rows: Any) -> Self:
+        return replace(self, noise_variance=self.noise_variance[rows]) if self.per_example else self
+
+    def nll(self, f: Array, y: Array) -> Array:
+        variance = self.noise_variance
+        return 0.5 * ((f - y) ** 2 / variance + jnp.log(2 * jnp.pi * variance)).sum(-1)
+
+    def scale(self, f: Array) -> Array:
+        return jax.lax.rsqrt(self.moments(f)[1])
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        return f, jnp.broadcast_to(jnp.asarray(self.noise_variance, f.dtype), f.shape)
+
+
+@pytree
+class Bernoulli(Elementwise):
+    """Labels 0 and 1, with P(y = 1) = sigmoid(f): one logit a label."""
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return _whole_numbers(super().targets(y, output_shape, dtype), 2, "the labels 0 and 1")
+
+    def nll(self, f: Array, y: Array) -> Array:
+        return jax.nn.softplus((1 - 2 * y) * f).sum(-1)
+
+    def scale(self, f: Array) -> Array:
+        # In logs, so that a confident logit gives zero and a finite derivative.
+        return jnp.exp(0.5 * (jax.nn.log_sigmoid(f) + jax.nn.log_sigmoid(-f)))
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        return jax.nn.sigmoid(f), self.scale(f) ** 2
+
+
+@pytree
+class Poisson(Elementwise):
+    """Counts, with rate exp(f)."""
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return _whole_numbers(super().targets(y, output_shape, dtype), np.inf, "counts 0, 1, 2, …")
+
+    def nll(self, f: Array, y: Array) -> Array:
+        return (jnp.exp(f) - y * f + gammaln(y + 1)).sum(-1)
+
+    def scale(self, f: Array) -> Array:
+        return jnp.exp(f / 2)
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        return jnp.exp(f), jnp.exp(f)
+
+
+@pytree
+class Categorical(Likelihood):
+    """Integer labels 0 … c − 1, with probabilities softmax(f).
+
+    `classes` defaults to the number of outputs or, for a kernel that serves any number, to the
+    largest label plus one.
+    """
+
+    classes: int | None = static(default=None)
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        outputs = _without_ones(output_shape[1:])
+        if len(outputs) != 1 or self.classes not in (None, outputs[0]):
+            raise InputError(
+                f"Categorical(classes={self.classes}) needs one logit a class, but the outputs have "
+                f"shape {output_shape}. For one logit use Bernoulli."
+            )
+        return replace(self, classes=outputs[0])
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y, c = _as_targets(y, output_shape[0]), math.prod(output_shape[1:])
+        if _without_ones(y.shape[1:]):
+            raise InputError(
+                f"y must hold one integer label an example, but has shape {y.shape}. For one-hot "
+                "rows pass y.argmax(-1)."
+            )
+        labels = _whole_numbers(y.reshape(-1), c, f"the labels 0 to {c - 1}")
+        return jnp.asarray(jnp.where(jnp.isnan(labels), -1, labels), jnp.int32)
+
+    def nll(self, f: Array, y: Array) -> Array:
+        chosen = y[:, None] == jnp.arange(f.shape[-1])[None, :]
+        losses = -jnp.where(chosen, jax.nn.log_softmax(f), 0).sum(-1)
+        return jnp.where(chosen.any(-1), losses, jnp.nan)
+
+    def root(self, f: Array, y: Array) -> Array:
+        roots = jnp.exp(0.5 * jax.nn.log_softmax(f))
+        return jax.vmap(lambda s: jnp.diag(s) - jnp.outer(s * s, s))(roots)
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        probabilities = jax.nn.softmax(f)
+        return probabilities, probabilities * (1 - probabilities)
+
+
+@pytree
+class ConvexLikelihood(Likelihood):
+    """A user's own negative log likelihood, convex in f and differentiated automatically.
+
+    `nll_fn(f, y)` takes one example's outputs as a vector (c,) and its row of y, and returns one
+    number. Include the constants if evidences are to be compared between likelihoods.
+    """
+
+    nll_fn: Callable[[Array, Array], Array] = static()
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y = checks.cast(_as_targets(y, output_shape[0]), dtype)
+        f = jax.ShapeDtypeStruct((math.prod(output_shape[1:]),), dtype)
+        loss = jax.eval_shape(self.nll_fn, f, y[0])
+        if loss.size != 1:
+            raise InputError(f"nll_fn must return one number an example, not shape {loss.shape}.")
+        return y
+
+    def _one(self, f: Array, y: Array) -> Array:
+        return jnp.reshape(self.nll_fn(f, y), ())
+
+    def nll(self, f: Array, y: Array) -> Array:
+        return jax.vmap(self._one)(f, y)
+
+    def root(self, f: Array, y: Array) -> Array:
+        """NaN where the loss is not convex, beyond what rounding explains."""
+        hessians = jax.vmap(jax.hessian(self._one))(f, y)
+        values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(hessians))
+        slack = 100 * jnp.finfo(f.dtype).eps * (1 + jnp.abs(values).max(-1))
+        convex = (values.min(-1) >= -slack)[:, None, None]
+        return jnp.where(convex, jax.vmap(psd_sqrt)(hessians), jnp.nan)
+
+
+def require_likelihood(likelihood: Any, *, noiseless: bool = False) -> None:
+    """Refuse what is no likelihood, and zero noise unless `noiseless` allows it."""
+    if not isinstance(likelihood, Likelihood):
+        raise InputError(
+            "likelihood must be Gaussian(noise_variance), Bernoulli(), Categorical(), Poisson() or "
+            f"ConvexLikelihood(nll_fn), but is {likelihood!r}."
+        )
+    if isinstance(likelihood, Gaussian):
+        checks.require_positive("noise_variance", likelihood.noise_variance, zero=noiseless)
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _as_targets(y: Any, rows: int) -> Any:
+    """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""
+    y = checks.as_inputs("y", y)
+    if not jax.tree_util.all_leaves([y]):
+        y = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(y)], axis=1)
+    if len(y) != rows:
+        raise InputError(f"y has {len(y)} rows, but x has {rows}.")
+    return y
+
+
+def _whole_numbers(y: Any, stop: float, wanted: str) -> Any:
+    """y, if it lies in 0 … stop − 1. Under a trace, other values become NaN."""
+    values = y if is_traced(y) else np.asarray(y)
+    valid = (values >= 0) & (values < stop) & (values % 1 == 0)
+    if is_traced(y):
+        return jnp.where(valid, y, jnp.nan)
+    if not valid.all():
+        row = np.argwhere(~valid)[0, 0]
+        raise InputError(f"y must hold {wanted}, but row {row} holds {values[~valid][0]:g}.")
+    return y

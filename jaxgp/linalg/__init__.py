@@ -1,0 +1,1 @@
+"""Checked factorisations, tiling and iterative solvers."""

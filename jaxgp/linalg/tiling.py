@@ -1,0 +1,78 @@
+"""Loops over tiles of rows, so that memory follows the result and not an intermediate.
+
+Every tile has the same shape, so its work compiles once. Where the size does not divide the rows,
+the last tile moves back and overlaps the one before: no padded row ever reaches a user's function.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgp.pytrees import PyTree, row_count
+
+DEFAULT_MEMORY_BUDGET = 2**30
+"""Bytes of working memory that a tiled computation may use beside its result."""
+
+
+def tiles(rows: int, limit: float) -> tuple[int, np.ndarray]:
+    """The size and starts of the fewest equal tiles, of at most `limit` rows, that cover `rows`."""
+    count = -(-rows // max(1, int(min(limit, rows))))
+    size = -(-rows // count)
+    return size, np.minimum(np.arange(count) * size, rows - size)
+
+
+def slice_rows(tree: PyTree, start: Array | int, size: int) -> PyTree:
+    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), tree)
+
+
+def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
+    """`fn(x)` for a function that treats rows alike, `limit` rows at a time."""
+    rows = row_count(x)
+    size, starts = tiles(rows, limit)
+    if len(starts) == 1:
+        return fn(x)
+    tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
+
+    def step(result: PyTree, start: Array) -> tuple[PyTree, None]:
+        tile = lax.optimization_barrier(tile_fn(slice_rows(x, start, size)))
+        write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731
+        return jax.tree.map(write, result, tile), None
+
+    shapes = jax.eval_shape(tile_fn, slice_rows(x, 0, size))
+    empty = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
+    return lax.scan(step, empty, starts)[0]
+
+
+def pairwise(
+    fn: Callable[[PyTree, PyTree], Array], a: PyTree, b: PyTree | None, limit: float
+) -> Array:
+    """`fn(a, b)`, from tiles of at most `limit` rows a side.
+
+    `fn` returns (n, m) or (n, c, m, c). With `b=None` it is taken to be symmetric: only the tiles
+    on and above the diagonal are computed, and each is written twice.
+    """
+    symmetric = b is None
+    b = a if symmetric else b
+    n, m = row_count(a), row_count(b)
+    (height, tops), (width, lefts) = tiles(n, limit), tiles(m, limit)
+    if len(tops) == len(lefts) == 1:
+        return fn(a, b)
+    corners = np.array([(i, j) for i in tops for j in lefts if not symmetric or i <= j])
+    tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
+    shape = jax.eval_shape(tile_fn, slice_rows(a, 0, height), slice_rows(b, 0, width))
+    c = 1 if shape.ndim == 2 else shape.shape[1]
+
+    def step(result: Array, corner: Array) -> tuple[Array, None]:
+        i, j = corner
+        tile = tile_fn(slice_rows(a, i, height), slice_rows(b, j, width))
+        # Without the barrier XLA fuses the tile's arithmetic into the update, on one core.
+        tile = lax.optimization_barrier(tile.reshape(height * c, width * c))
+        if symmetric:
+            result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
+        return lax.dynamic_update_slice(result, tile, (i * c, j * c)), None
+
+    result = lax.scan(step, jnp.zeros((n * c, m * c), shape.dtype), corners)[0]
+    return result if shape.ndim == 2 else result.reshape(n, c, m, c)
