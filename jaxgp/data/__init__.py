@@ -1,0 +1,9 @@
+"""Named data sets and users' files, as NumPy arrays. Nothing here imports JAX."""
+
+from jaxgp.data.catalog import DATASETS
+from jaxgp.data.dataset import Dataset
+from jaxgp.data.named import load_dataset
+from jaxgp.data.scaling import Standardizer
+from jaxgp.data.splits import standard_split
+
+__all__ = ["DATASETS", "Dataset", "Standardizer", "load_dataset", "standard_split"]

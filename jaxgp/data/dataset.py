@@ -1,0 +1,40 @@
+"""Inputs and targets with their names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Examples as NumPy arrays, with the names needed to report on them.
+
+    Attributes:
+        x: inputs, `(n, d)` for a table and `(n, height, width, channels)` for images.
+        y: targets, `(n,)` or `(n, c)`; for classification, integers that index `classes`.
+        features: a name for each of the `d` inputs; empty for images.
+        targets: a name for each target.
+        classes: the class labels as text, or `None` for regression.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    features: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ("y",)
+    classes: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: ArrayLike | slice) -> Dataset:
+        """The examples picked by indices, a boolean mask or a slice."""
+        index = rows if isinstance(rows, slice) else np.asarray(rows)
+        return replace(self, x=self.x[index], y=self.y[index])
+
+
+def numbered_names(prefix: str, count: int) -> tuple[str, ...]:
+    """Names for columns that have none, counted from 1."""
+    return tuple(f"{prefix}{number}" for number in range(1, count + 1))

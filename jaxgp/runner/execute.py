@@ -1,0 +1,99 @@
+"""`jaxgp run`: from a config file to a finished folder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from jaxgp.files import write_whole
+from jaxgp.runner import manifest
+from jaxgp.runner.config import read_config
+from jaxgp.runner.folder import STEPS_FOLDER, Run
+from jaxgp.runner.lazy import jax
+from jaxgp.runner.report import render_report
+from jaxgp.runner.schema import Study
+from jaxgp.runner.studies import find_task
+from jaxgp.runner.sweep import expand, run_sweep
+
+
+def run_config(
+    path: Path, out: Path | None = None, overrides: Iterable[str] = (), *, overwrite: bool = False
+) -> Path:
+    """Run the config at `path`, or resume it, and return the run's folder."""
+    config = read_config(path, overrides)
+    settings = expand(config, path.parent, str(path))
+    points = [point for setting in settings for point in setting.configs]
+    identity = manifest.fingerprint(points)
+    if out is None and overwrite:
+        out = manifest.DEFAULT_PARENT / path.stem
+    folder = out or manifest.default_folder(path.stem, identity)
+    manifest.check_folder(folder, identity, overwrite=overwrite)
+    if manifest.resumes(folder, identity) and not overwrite:
+        print(f"Resuming the unfinished run in {folder}", file=sys.stderr)
+
+    def work(run: Run) -> None:
+        if config.sweep or config.repeats > 1:
+            run_sweep(settings, run, _run_point)
+        else:
+            _run_task(config, run)
+
+    _fill(folder, config, identity, work, title=path.stem, overwrite=overwrite)
+    return folder
+
+
+def _run_task(config: Study, run: Run) -> None:
+    with jax.enable_x64(_resolved(config).precision == "float64"):
+        find_task(config.task).run(config, run)
+
+
+def _run_point(config: Study, folder: Path) -> dict[str, Any]:
+    """One point of a sweep, which is a complete run itself. Returns its metrics."""
+    record = manifest.read_manifest(folder)
+    if record is None or not record["finished"]:
+        identity = manifest.fingerprint([config])
+        title = f"point {folder.name}"
+        _fill(folder, config, identity, lambda run: _run_task(config, run), title=title, quiet=True)
+    return json.loads((folder / "metrics.json").read_bytes())
+
+
+def _resolved(config: Study) -> Study:
+    if config.precision != "auto":
+        return config
+    precision = "float32" if jax.default_backend() == "tpu" else "float64"
+    return config.model_copy(update={"precision": precision})
+
+
+def _fill(
+    folder: Path,
+    config: Study,
+    identity: str,
+    work_fn: Callable[[Run], None],
+    *,
+    title: str,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> None:
+    """Do the work in `folder`, add the config and report, and last of all mark it finished."""
+    versions = manifest.versions()
+    text = tomli_w.dumps(_resolved(config).model_dump(exclude_none=True))
+
+    def prepare() -> None:
+        if overwrite and manifest.read_manifest(folder) is not None:
+            manifest.set_aside(folder)
+        manifest.write_manifest(folder, identity, config.seed, finished=False)
+        header = "".join(f"# {name} {version}\n" for name, version in versions.items())
+        write_whole(folder / "config.toml", f"{header}\n{text}")
+
+    run = Run(folder, quiet=quiet, prepare=prepare)
+    work_fn(run)
+    run.metrics({})
+    page = render_report(f"{config.task}: {title}", run.exhibits, text, versions)
+    write_whole(run.file("report.html"), page)
+    manifest.write_manifest(folder, identity, config.seed, finished=True)
+    shutil.rmtree(folder / STEPS_FOLDER, ignore_errors=True)

@@ -1,0 +1,102 @@
+"""Which folder a run goes to, and whether it starts afresh or resumes.
+
+`run.json` marks a folder as a run. It holds a fingerprint of everything that decides the numbers,
+so that only the same experiment on the same data and software resumes from the folder's steps.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import platform
+import shutil
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jaxgp.errors import InputError
+from jaxgp.files import write_whole
+from jaxgp.runner.config import flatten
+from jaxgp.runner.schema import Study
+from jaxgp.version import __version__
+
+MANIFEST = "run.json"
+DEFAULT_PARENT = Path("runs")
+
+
+def versions() -> dict[str, str]:
+    """The software that the numbers depend on."""
+    others = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    return {"jaxgp": __version__, **others, "python": platform.python_version()}
+
+
+def fingerprint(configs: Sequence[Study]) -> str:
+    """A digest of the configs, the contents of the files that they name, and the versions."""
+    documents = [config.model_dump() for config in configs]
+    digest = hashlib.sha256(json.dumps([documents, versions()], sort_keys=True).encode())
+    entries = (entry for document in documents for entry in flatten(document))
+    paths = {value for key, value in entries if key.endswith("path") and isinstance(value, str)}
+    for path in sorted(paths):
+        with Path(path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """The folder's manifest, or None if it is not a run."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return manifest if isinstance(manifest, dict) and "fingerprint" in manifest else None
+
+
+def write_manifest(folder: Path, identity: str, seed: int, *, finished: bool) -> None:
+    """Mark `folder` as a run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    manifest = {"finished": finished, "seed": seed, "versions": versions(), "fingerprint": identity}
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
+def resumes(folder: Path, identity: str) -> bool:
+    """Whether `folder` holds this very run, unfinished."""
+    manifest = read_manifest(folder)
+    return manifest is not None and manifest["fingerprint"] == identity and not manifest["finished"]
+
+
+def _vacant(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.suffix == ".partial" for path in folder.iterdir())
+
+
+def default_folder(name: str, identity: str) -> Path:
+    """The first of `runs/NAME`, `runs/NAME-2`, ... that is free or holds this run, unfinished."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    folders = (DEFAULT_PARENT / name for name in names)
+    return next(folder for folder in folders if _vacant(folder) or resumes(folder, identity))
+
+
+def check_folder(folder: Path, identity: str, *, overwrite: bool) -> None:
+    """Refuse a folder whose contents the run would destroy unasked."""
+    if _vacant(folder) or resumes(folder, identity):
+        return
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise InputError(
+            f"{folder} exists and is not a jaxgp run; give --out a new or empty folder."
+        )
+    if not overwrite:
+        held = (
+            "a finished run"
+            if manifest["finished"]
+            else ("an unfinished run of another config, data file or software version")
+        )
+        raise InputError(f"{folder} holds {held}; choose another --out, or add --overwrite.")
+
+
+def set_aside(folder: Path) -> None:
+    """Empty a run's folder."""
+    shutil.rmtree(folder)

@@ -1,0 +1,86 @@
+"""Validation errors in the words of a config file."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+_TOML_WORDS = {
+    "dict_type": "should be a table",
+    "model_type": "should be a table",
+    "float_type": "should be a number",
+    "int_type": "should be a whole number",
+    "list_type": "should be a list in square brackets",
+    "string_type": "should be text in quotes",
+    "bool_type": "should be true or false",
+    "too_short": "has too few values",
+}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the choice most like `word`; empty if none is like it."""
+    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def explain(error: ValidationError, schema: type[BaseModel]) -> str:
+    """One line for each key that is wrong."""
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        key = _dotted(problem["loc"], schema)
+        lines.setdefault(key, _describe(key, problem, schema))
+    return "\n  ".join(lines.values())
+
+
+def config_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every dotted key of a schema, its tables included."""
+    for name, field in schema.model_fields.items():
+        yield prefix + name
+        for option in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(option, type) and issubclass(option, BaseModel):
+                yield from config_keys(option, f"{prefix}{name}.")
+
+
+def _dotted(location: tuple[int | str, ...], schema: type[BaseModel]) -> str:
+    """The key at fault, without list positions or the names of a union's members."""
+    parts = [part for part in location if isinstance(part, str)]
+    keys = list(config_keys(schema))
+    for length in range(1, len(parts)):
+        key = ".".join(parts[:length])
+        if key != "sweep" and not any(other.startswith(f"{key}.") for other in keys):
+            return key
+    return ".".join(parts)
+
+
+def _describe(key: str, problem: Any, schema: type[BaseModel]) -> str:
+    kind = problem["type"]
+    if kind == "extra_forbidden":
+        return f"unknown key {key}.{_suggest_key(key, schema)}"
+    if kind == "missing":
+        return f"{key} is missing."
+    if kind in ("value_error", "assertion_error"):
+        return f"{key or 'config'}: {str(problem['ctx']['error']).rstrip('.')}."
+    wanted = _TOML_WORDS.get(kind, re.sub(r"^\w+ should", "should", problem["msg"]))
+    hint = ""
+    if kind == "literal_error":
+        hint = nearest(str(problem["input"]), re.findall(r"'([^']*)'", problem["ctx"]["expected"]))
+    return f"{key} {wanted}, got {json.dumps(problem['input'], default=str)}.{hint}"
+
+
+def _suggest_key(key: str, schema: type[BaseModel]) -> str:
+    """Prefer the same key in another table, then a near miss in this one, then any near miss."""
+    table, _, leaf = key.rpartition(".")
+    keys = list(config_keys(schema))
+    siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == table]
+    if moved := [other for other in keys if other.rpartition(".")[2] == leaf.lower()]:
+        above = " (It goes above the first [table].)" if table and "." not in moved[0] else ""
+        return f" Did you mean {moved[0]}?{above}"
+    if close := difflib.get_close_matches(leaf.lower(), siblings, n=1):
+        return f" Did you mean {table}{'.' if table else ''}{close[0]}?"
+    return f"{nearest(key, keys)} The keys here are {', '.join(siblings)}."

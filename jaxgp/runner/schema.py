@@ -1,0 +1,129 @@
+"""The parts that every task's config is built from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+
+import jaxgp
+from jaxgp.data import DATASETS
+
+if TYPE_CHECKING:
+    from flax import linen
+
+Count = Annotated[int, Field(gt=0)]
+Index = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Counts = Annotated[list[Count], Field(min_length=1)]
+Positives = Annotated[list[Positive], Field(min_length=1)]
+
+Activation = Literal[
+    "relu", "leaky_relu", "abs", "erf", "gelu", "sin", "cos", "tanh", "sigmoid", "silu",
+    "softplus", "elu",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    DatasetName = str
+else:
+    DatasetName = Literal[DATASETS]
+
+
+def _existing_file(value: str, info: ValidationInfo) -> str:
+    """Make a path absolute, counting from the config's folder."""
+    base = (info.context or {}).get("folder", Path.cwd())
+    path = (base / Path(value).expanduser()).resolve()
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return str(path)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+File = Annotated[str, AfterValidator(_existing_file)]
+Columns = Annotated[list[Any], BeforeValidator(_as_list)]
+
+
+class Section(BaseModel):
+    """A table of a config: no unknown keys, no conversion between types, no NaN or infinity."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_task_defaults(cls, given: Any) -> Any:
+        """Setting one key of a table leaves the task's own defaults for its other keys."""
+        if not isinstance(given, dict):
+            return given
+        merged = dict(given)
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section) and isinstance(given.get(name), dict):
+                merged[name] = field.default.model_dump(exclude_unset=True) | given[name]
+        return merged
+
+
+class Study(Section):
+    """The keys that every task has. A task's `Config` adds its own."""
+
+    task: str
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Seeds everything random."""
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    """`auto` is float64, except on a TPU."""
+    repeats: Count = 1
+    """Runs the task with this many consecutive seeds."""
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Runs the task for every combination of these keys' values."""
+
+
+class Data(Section):
+    """A named data set or a file, and how to split it."""
+
+    name: DatasetName | None = None
+    path: File | None = None
+    target: Columns | None = None
+    split: Index | None = None
+    """Which random split to use; by default, the one numbered by the seed."""
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name is None) == (self.path is None):
+            raise ValueError("give either path (your own file) or name (a named data set)")
+        return self
+
+
+class Model(Section):
+    """A fully connected network, and the prior that its initialisation stands for."""
+
+    hidden: Counts = [50]
+    activation: Activation = "tanh"
+    weight_variance: Positive = 1.5
+    bias_variance: NonNegative = 0.1
+
+    def build(self, outputs: int, **changes: Any) -> linen.Module:
+        """The `jaxgp.MLP`, with any of its fields replaced by `changes`."""
+        fields = {name: getattr(self, name) for name in Model.model_fields}
+        return jaxgp.MLP(**fields | {"hidden": tuple(self.hidden), "outputs": outputs} | changes)
+
+
+class Training(Section):
+    """The length and pace of MAP training."""
+
+    steps: Count = 2000
+    learning_rate: Positive = 0.01
+    batch_size: Count | None = None
+    """By default every step sees all the rows."""
