@@ -1,0 +1,124 @@
+"""Scores of predictions against held-out targets, public as `jaxgp.metrics`.
+
+Every score is a scalar and works under `jit`. `nll` and `coverage` need a predictive
+distribution, so they take a prediction. The others also take a plain array of means or of class
+probabilities, which lets an ensemble or another library be scored by the same code.
+
+Probabilities with one entry for each target are read as P(y = 1). Otherwise their last axis
+runs over the classes and the targets are integer labels.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+
+__all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
+
+
+def nll(prediction: Any, y: ArrayLike) -> Array:
+    """Mean negative log predictive density of an example, in nats."""
+    return -jnp.mean(prediction.log_prob(y))
+
+
+def rmse(prediction: Any, y: ArrayLike) -> Array:
+    """Root mean squared error of the predictive mean, over all examples and outputs."""
+    mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
+    return jnp.sqrt(jnp.mean((mean - _shaped_like(mean, y)) ** 2))
+
+
+def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
+    """Share of the targets inside the central predictive interval of probability `level`."""
+    lower, upper = prediction.interval(level)
+    y = _shaped_like(lower, y)
+    return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
+
+
+def accuracy(prediction: Any, y: ArrayLike) -> Array:
+    """Share of the labels that are the most probable class. Any class scores may be passed."""
+    scores, labels = _class_table(prediction, y)
+    return jnp.mean(scores.argmax(axis=1) == labels, dtype=scores.dtype)
+
+
+def brier(prediction: Any, y: ArrayLike) -> Array:
+    """Mean of Σₖ (πₖ − [y = k])². For two classes it is half that, the usual (π₁ − y)²."""
+    probabilities, labels = _probability_table(prediction, y)
+    classes = probabilities.shape[1]
+    errors = probabilities - jax.nn.one_hot(labels, classes, dtype=probabilities.dtype)
+    return jnp.mean(jnp.sum(errors**2, axis=1)) / (2 if classes == 2 else 1)
+
+
+def ece(prediction: Any, y: ArrayLike, bins: int = 15) -> Array:
+    """Expected calibration error of the most probable class.
+
+    Examples are grouped by confidence into `bins` equal intervals (a, b] of (0, 1]. The score
+    is |accuracy − mean confidence| in each, weighted by the interval's share of the examples.
+    """
+    if bins < 1:
+        raise InputError(f"bins must be at least 1; got {bins}.")
+    probabilities, labels = _probability_table(prediction, y)
+    confidence = probabilities.max(axis=1)
+    excess = confidence - (probabilities.argmax(axis=1) == labels)
+    interval = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
+    return jnp.abs(jax.ops.segment_sum(excess, interval, bins)).sum() / len(labels)
+
+
+def auroc(familiar: ArrayLike, unfamiliar: ArrayLike) -> Array:
+    """Area under the ROC curve for telling unfamiliar inputs by a higher uncertainty score.
+
+    It is the probability that a random `unfamiliar` score exceeds a random `familiar` one,
+    with ties counted as a half. Sorting makes the cost m log m.
+    """
+    low, high = jnp.sort(_finite("familiar", familiar).ravel()), _finite("unfamiliar", unfamiliar)
+    below = jnp.searchsorted(low, high, side="left") + jnp.searchsorted(low, high, side="right")
+    return jnp.mean(below, dtype=low.dtype) / (2 * len(low))
+
+
+def _is_prediction(value: Any) -> bool:
+    return hasattr(value, "log_prob")
+
+
+def _finite(name: str, values: Any) -> Array:
+    values = checks.as_array(name, values)
+    if values.size == 0:
+        raise InputError(f"{name} is empty; a score needs at least one example.")
+    checks.require_finite(name, values)
+    return jnp.asarray(values, jnp.result_type(values, float))
+
+
+def _shaped_like(reference: Array, y: ArrayLike) -> Array:
+    """`y` in the shape of `reference`. The two may differ only in axes of length one."""
+    y = _finite("y", y)
+    if y.squeeze().shape != reference.squeeze().shape:
+        raise InputError(f"y has shape {y.shape}, but the prediction has {reference.shape}.")
+    return y.reshape(reference.shape)
+
+
+def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
+    """Scores (m, classes) and integer labels (m,)."""
+    given = prediction.probabilities if _is_prediction(prediction) else prediction
+    scores, y = _finite("prediction", given), _finite("y", y)
+    if scores.size == y.size:
+        scores = jnp.stack([1 - scores, scores], axis=-1)
+    labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]
+    if checks.known_false(jnp.all((labels >= 0) & (labels < classes) & (labels % 1 == 0))):
+        raise InputError(f"y must hold integer labels from 0 to {classes - 1}.")
+    return scores.reshape(-1, classes), labels.astype(int)
+
+
+def _probability_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
+    table, labels = _class_table(prediction, y)
+    # The slack admits probabilities that were computed or stored in half precision.
+    if checks.known_false(
+        jnp.all(table >= -1e-2) & jnp.all(jnp.abs(table.sum(axis=1) - 1) <= 1e-2)
+    ):
+        raise InputError(
+            "prediction must hold probabilities, between 0 and 1 and summing to 1 over the "
+            "classes; apply softmax or sigmoid to logits first."
+        )
+    return table, labels

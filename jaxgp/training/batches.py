@@ -1,0 +1,156 @@
+"""The order in which a trainer sees its data: all at once, in minibatches, or from a stream.
+
+A batch is a function of the step's number alone, so a resumed run sees what a whole one sees.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.pytrees import PyTree, is_traced, row_count
+from jaxgp.training.objective import Objective, map_objective
+
+Draw: TypeAlias = tuple[Objective, np.ndarray | None]
+"""An objective, and the rows of it that the compiled step is to take, or None for all."""
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """Arrays: whole if `size` is None, or else `size` rows at a time from shuffled epochs."""
+
+    objective: Objective
+    size: int | None = None
+    seed: tuple[int, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.objective.y)
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-self.count // (self.size or self.count))
+
+    def draws(self, start: int) -> Iterator[Draw]:
+        """Epochs are joined end to end, so every batch has one shape and no row is left out."""
+        if self.size is None:
+            yield from itertools.repeat((self.objective, None))
+            return
+        epoch, skip = divmod(start * self.size, self.count)
+        queue = self._order(epoch)[skip:]
+        while True:
+            if len(queue) < self.size:
+                epoch += 1
+                queue = np.concatenate([queue, self._order(epoch)])
+            yield self.objective, queue[: self.size]
+            queue = queue[self.size :]
+
+    def partition(self) -> Iterator[Draw]:
+        """Every row once."""
+        if self.size is None:
+            return iter([(self.objective, None)])
+        parts = np.array_split(np.arange(self.count, dtype=np.int32), self.per_epoch)
+        return ((self.objective, rows) for rows in parts)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([epoch, *self.seed]).permutation(self.count).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A re-iterable of (x, y), in its own order. `objective` holds its first batch."""
+
+    objective: Objective
+    source: Iterable[Any]
+    count: int
+    per_epoch: int
+    output_shape: tuple[int, ...]
+
+    @classmethod
+    def create(cls, source: Any, likelihood: Any, create_fn: Callable[..., Objective]) -> Self:
+        sizes = [row_count(x) for x, _ in _pairs(source)]
+        if not sizes:
+            raise InputError("The iterable of batches is empty.")
+        x, y = next(_pairs(source))
+        # Noise for each example is shaped by the whole stream, so it is fitted after counting.
+        first = create_fn(x, y, Gaussian() if isinstance(likelihood, Gaussian) else likelihood)
+        shape = first.network.output_shape(first.x)
+        likelihood = likelihood.fitted_to((sum(sizes), *shape), first.network.dtype)
+        return cls(replace(first, likelihood=likelihood), source, sum(sizes), len(sizes), shape)
+
+    def draws(self, start: int) -> Iterator[Draw]:
+        epochs = itertools.chain.from_iterable(self.partition() for _ in itertools.count())
+        return itertools.islice(epochs, start % self.per_epoch, None)
+
+    def partition(self) -> Iterator[Draw]:
+        dtype, seen = self.objective.network.dtype, 0
+        for x, y in _pairs(self.source):
+            rows = row_count(x)
+            likelihood = self.objective.likelihood.take(np.s_[seen : seen + rows])
+            y = likelihood.targets(y, (rows, *self.output_shape), dtype)
+            x, share = checks.cast(x, dtype), jnp.asarray(self.count / rows, dtype)
+            yield replace(self.objective, x=x, y=y, likelihood=likelihood, share=share), None
+            seen += rows
+        if seen == 0:
+            raise InputError(
+                "The batches ran out after one pass. Pass a list, or an object whose __iter__ "
+                "starts afresh."
+            )
+
+
+Batches: TypeAlias = InMemory | Stream
+
+
+def make_batches(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    x: Any,
+    y: Any,
+    likelihood: Likelihood,
+    *,
+    batch_size: int | None,
+    key: Array | None,
+    prior_precision: PyTree,
+    prior_mean: PyTree,
+    subset: Any,
+) -> Batches:
+    """Check a trainer's arguments. With `y=None`, `x` is a re-iterable of (x, y)."""
+    require_likelihood(likelihood)
+    if is_traced(params, None if y is None else x, y, likelihood, key, prior_precision, prior_mean):
+        raise InputError(
+            "A trainer loops on the host, so it cannot run inside jit, vmap or grad. Use its pure "
+            "step there, such as jaxgp.training.map_step."
+        )
+
+    def create(x: PyTree, y: Any, likelihood: Likelihood) -> Objective:
+        prior = {"prior_precision": prior_precision, "prior_mean": prior_mean}
+        return map_objective(apply_fn, params, x, y, likelihood, subset=subset, **prior)
+
+    if y is None:
+        if batch_size is not None:
+            raise InputError("batch_size is for arrays; an iterable of batches sets its own.")
+        return Stream.create(x, likelihood, create)
+    objective = create(x, y, likelihood)
+    if batch_size is None or checks.require_count("batch_size", batch_size) >= len(objective.y):
+        return InMemory(objective)
+    if key is None:
+        raise InputError("Minibatches are drawn at random: pass key=jax.random.key(seed).")
+    return InMemory(objective, int(batch_size), tuple(jax.random.key_data(key).tolist()))
+
+
+def _pairs(source: Any) -> Iterator[tuple[PyTree, Any]]:
+    wanted = "With y=None, x must be a re-iterable of (x, y) batches, such as a list"
+    if not isinstance(source, Iterable) or isinstance(source, Iterator | np.ndarray | Array):
+        raise InputError(f"{wanted}, but it is a {type(source).__name__}.")
+    for index, batch in enumerate(source):
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError(f"{wanted}, but batch {index} is not a pair.")
+        yield checks.as_inputs(f"x of batch {index}", batch[0]), batch[1]

@@ -1,0 +1,61 @@
+"""A trainer's state on disk: arrays in one `.npz` file, which appears whole or not at all."""
+
+import io
+import zipfile
+from os import PathLike
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgp.errors import InputError
+from jaxgp.files import write_whole
+from jaxgp.pytrees import PyTree
+
+
+def write(path: str | PathLike, state: PyTree, losses: list[float], signature: np.ndarray) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, *map(_plain, jax.tree.leaves(state)), losses=losses, signature=signature)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_whole(Path(path), buffer.getvalue())
+
+
+def read(path: str | PathLike, fresh: PyTree, signature: np.ndarray) -> tuple[PyTree, list[float]]:
+    """The saved state and losses, or `fresh` and none if there is no file yet."""
+    if not Path(path).exists():
+        return fresh, []
+    try:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            saved, losses = archive["signature"], archive["losses"].tolist()
+            arrays = [archive[f"arr_{i}"] for i in range(len(archive) - 2)]
+    except (ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not a training checkpoint: {error}") from error
+    leaves, structure = jax.tree.flatten(fresh)
+    layouts = [[(a.shape, a.dtype) for a in side] for side in (arrays, map(_plain, leaves))]
+    # Accelerators do not repeat their sums bit for bit, so the losses are compared with some slack.
+    slack = 100 * max(np.finfo(a.dtype).eps for a in [signature, *arrays] if a.dtype.kind == "f")
+    same = saved.shape == signature.shape and np.allclose(saved, signature, rtol=slack, atol=0)
+    if layouts[0] != layouts[1] or not same or saved[0] != signature[0]:
+        raise InputError(
+            f"{path} is the checkpoint of another run: its data, network, prior, optimiser or "
+            "number of steps differ. Delete it, or choose another path."
+        )
+    return structure.unflatten(map(_like, arrays, leaves)), losses
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: jax.Array) -> np.ndarray:
+    """`leaf` in a type that NumPy stores. Optimisers may keep keys and bfloat16 moments."""
+    if _is_key(leaf):
+        return np.asarray(jax.random.key_data(leaf))
+    return np.asarray(leaf, np.float32 if leaf.dtype == jnp.bfloat16 else None)
+
+
+def _like(array: np.ndarray, leaf: jax.Array) -> jax.Array:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+    return jnp.asarray(array, leaf.dtype)

@@ -1,0 +1,169 @@
+"""Steps of MAP training: with the user's Optax optimiser, or with the default."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.pytrees import PyTree, pytree, static
+from jaxgp.training.loop import same_types
+from jaxgp.training.objective import Objective
+
+_STILL_NATS = 1e-10  # an L-BFGS step that gains less than this has stalled
+_STILL_STEPS = 10  # so many stalls in a row are convergence
+
+
+@functools.partial(jax.jit, static_argnames="optimizer")
+def map_step(
+    objective: Objective, optimizer: optax.GradientTransformation, params: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree, Array]:
+    """One pure step on `objective`, or on a minibatch `objective.take(rows)`.
+
+    `state` starts as `optimizer.init(params)`, for params in the objective's floating type. Line
+    searches and plateau schedules are given the `value`, `grad` and `value_fn` that they ask for.
+
+    Returns:
+        The new params, the new state, and the loss at the old params.
+    """
+    params = checks.cast(params, objective.network.dtype)
+    loss, gradient = jax.value_and_grad(objective)(params)
+    return *_update(objective, optimizer, params, state, loss, gradient), loss
+
+
+def _update(
+    objective: Objective, optimizer: Any, params: PyTree, state: PyTree, loss: Array, grad: PyTree
+) -> tuple[PyTree, PyTree]:
+    updates, state = optax.with_extra_args_support(optimizer).update(
+        grad, state, params, value=loss, grad=grad, value_fn=lambda params: objective(params)
+    )
+    # Weight decay and added noise move weights whose gradient is zero, so fixed ones are put back.
+    return objective.at(objective.flatten(optax.apply_updates(params, updates))).params, state
+
+
+@pytree
+class OptaxDescent:
+    """The user's optimiser, on the params as a tree, so that its masks and shape rules apply."""
+
+    optimizer: optax.GradientTransformation = static()
+    full_batch: bool = static()
+
+    def init(self, objective: Objective) -> tuple[PyTree, PyTree]:
+        return objective.network.params, self.optimizer.init(objective.network.params)
+
+    def step(self, state: tuple[PyTree, PyTree], objective: Objective) -> tuple[Any, Array]:
+        params, inner = state
+        # A line search has already evaluated the point that it chose, but on the previous batch.
+        kept = (optax.tree.get_all_with_path(inner, name) for name in ("value", "grad"))
+        if self.full_batch and all(len(found) == 1 for found in kept):
+            loss, gradient = optax.value_and_grad_from_state(objective)(params, state=inner)
+        else:
+            loss, gradient = jax.value_and_grad(objective)(params)
+        return _update(objective, self.optimizer, params, inner, loss, gradient), loss
+
+    def finished(self, state: Any) -> bool:
+        return False
+
+    def weights(self, state: tuple[PyTree, PyTree], objective: Objective) -> Array:
+        return objective.flatten(state[0])
+
+
+class AdamState(NamedTuple):
+    weights: Array
+    moments: Any
+
+
+@pytree
+class AnnealedAdam:
+    """Adam, with a rate that falls from `rate` to zero along a cosine in `steps` steps."""
+
+    rate: float
+    steps: int
+
+    def init(self, objective: Objective) -> AdamState:
+        weights = objective.network.weights()
+        return AdamState(weights, optax.scale_by_adam().init(weights))
+
+    def step(self, state: AdamState, objective: Objective) -> tuple[AdamState, Array]:
+        loss, gradient = jax.value_and_grad(objective.loss)(state.weights)
+        direction, moments = optax.scale_by_adam().update(gradient, state.moments)
+        # The prior of a wide layer is narrow, and a step of fixed length would leap out of it.
+        rates = jnp.minimum(self.rate, 0.03 * objective.prior.scale)
+        rates *= cosine(state.moments.count, self.steps, rates.dtype)
+        return AdamState(state.weights - rates * direction, moments), loss
+
+    def finished(self, state: AdamState) -> bool:
+        return False
+
+    def weights(self, state: AdamState, objective: Objective) -> Array:
+        return state.weights
+
+
+def cosine(step: Array, steps: int, dtype: Any) -> Array:
+    """From 1 down to 0. Optax's own schedule needs a concrete length, which would recompile."""
+    return 0.5 * (1 + jnp.cos(jnp.pi * step.astype(dtype) / steps))
+
+
+class PolishState(NamedTuple):
+    adam: AdamState
+    offset: Array  #: from where Adam stopped, in units of the prior's standard deviation
+    lbfgs: Any
+    stalls: Array
+
+
+@pytree
+class AdamThenLbfgs:
+    """Adam to leave the initial plateau, then L-BFGS until the loss stops falling."""
+
+    adam: AnnealedAdam
+
+    def init(self, objective: Objective) -> PolishState:
+        offset = jnp.zeros(objective.network.size, objective.network.dtype)
+        stalls = jnp.zeros((), jnp.int32)
+        return PolishState(self.adam.init(objective), offset, _fresh_lbfgs(offset), stalls)
+
+    def step(self, state: PolishState, objective: Objective) -> tuple[PolishState, Array]:
+        warming = state.adam.moments.count < self.adam.steps
+        return jax.lax.cond(warming, self._warm, self._polish, state, objective)
+
+    def finished(self, state: PolishState) -> Array:
+        return state.stalls >= _STILL_STEPS
+
+    def weights(self, state: PolishState, objective: Objective) -> Array:
+        # Whitening evens out layers of different fan-in. The cap is for nearly flat priors.
+        return state.adam.weights + jnp.minimum(objective.prior.scale, 1) * state.offset
+
+    def _warm(self, state: PolishState, objective: Objective) -> tuple[PolishState, Array]:
+        adam, loss = self.adam.step(state.adam, objective)
+        return state._replace(adam=adam), loss
+
+    def _polish(self, state: PolishState, objective: Objective) -> tuple[PolishState, Array]:
+        @jax.jit  # traced once, though the line search calls it from several places
+        def loss_fn(offset: Array) -> Array:
+            return objective.loss(self.weights(state._replace(offset=offset), objective))
+
+        loss, gradient = optax.value_and_grad_from_state(loss_fn)(state.offset, state=state.lbfgs)
+        update, lbfgs = _lbfgs(state.offset).update(
+            gradient, state.lbfgs, state.offset, value=loss, grad=gradient, value_fn=loss_fn
+        )
+        gain = loss - optax.tree.get(lbfgs, "value")
+        # At a ReLU's kink, or at rounding level, the search fails: stay, and forget the curvature.
+        offset, lbfgs = jax.lax.cond(
+            gain > 0,
+            lambda: (state.offset + update, same_types(lbfgs, state.lbfgs)),
+            lambda: (state.offset, same_types(_fresh_lbfgs(state.offset), state.lbfgs)),
+        )
+        stalls = jnp.where(gain > _STILL_NATS, 0, state.stalls + 1)
+        return PolishState(state.adam, offset, lbfgs, stalls), loss
+
+
+def _lbfgs(weights: Array) -> Any:
+    """Networks are ill-conditioned, so keep a long memory where it is cheap."""
+    return optax.lbfgs(memory_size=30 if weights.size <= 20_000 else 10)
+
+
+def _fresh_lbfgs(weights: Array) -> PyTree:
+    return _lbfgs(weights).init(weights)

@@ -1,0 +1,158 @@
+"""Training a network to the mode of its posterior."""
+
+import warnings
+from collections.abc import Callable
+from os import PathLike
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.likelihoods import Likelihood
+from jaxgp.pytrees import PyTree
+from jaxgp.training import loop
+from jaxgp.training.batches import Batches, InMemory, make_batches
+from jaxgp.training.descent import AdamThenLbfgs, AnnealedAdam, OptaxDescent
+from jaxgp.training.objective import Objective
+
+
+class Fit(NamedTuple):
+    """The result of `train_map`.
+
+    Attributes:
+        params: The trained weights, in the floating type that they shared with x.
+        losses: The objective before each step; with minibatches, its estimate from that batch.
+        loss: The objective at `params`, on all the data.
+        gradient_norm: The norm of its gradient there.
+        converged: Whether the default full-batch optimiser stopped early because it could lower
+            the loss no further. Other optimisers take all their steps, and give None.
+    """
+
+    params: PyTree
+    losses: np.ndarray
+    loss: float
+    gradient_norm: float
+    converged: bool | None
+
+
+def train_map(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    x: Any,
+    y: Any,
+    likelihood: Likelihood,
+    *,
+    prior_precision: PyTree = 1.0,
+    prior_mean: PyTree = None,
+    subset: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    progress: bool = False,
+    checkpoint: str | PathLike | None = None,
+) -> Fit:
+    """Minimise Σᵢ ℓ(yᵢ, f(xᵢ)) + ½ (w − m)ᵀΔ(w − m): a sum over the data, not a mean.
+
+    This is a loop on the host. For `jit` or `vmap`, use `map_objective` and `map_step`.
+
+    Args:
+        apply_fn: The network, `apply_fn(params, x)` on a batch.
+        params: The initial weights, any pytree.
+        x: Inputs, an array or a pytree of arrays; or, with `y=None`, a re-iterable of (x, y).
+        y: Targets.
+        likelihood: Gives the loss ℓ.
+        prior_precision: Δ: a positive scalar, or a pytree prefix of `params` holding scalars or
+            arrays. `inf` holds a weight at its initial value.
+        prior_mean: m, in the same forms. Zero by default.
+        subset: The weights to train: "last_layer", or a prefix of booleans and boolean masks.
+        optimizer: Any Optax optimiser. A new optimiser object compiles anew, so build it once.
+            The default is Adam and then L-BFGS or, with minibatches, Adam on a cosine schedule.
+        steps: The most steps to take. By default 5,000, or 20 epochs if that is more.
+        batch_size: Rows in a minibatch. By default every step sees them all.
+        key: Shuffles the minibatches.
+        progress: Show a progress bar, on a terminal or in a notebook.
+        checkpoint: A file to keep the state in, every 20 seconds and at the end. If it exists, the
+            same call resumes from it and ends with the numbers of an uninterrupted run.
+
+    Raises:
+        NumericalError: If the loss stops being finite. A finite loss that ends well above where
+            it began draws a `ConvergenceWarning`.
+    """
+    batches = make_batches(
+        apply_fn, params, x, y, likelihood, batch_size=batch_size, key=key,
+        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset,
+    )  # fmt: skip
+    steps = default_steps(batches) if steps is None else checks.require_count("steps", steps)
+    algorithm = choose_descent(optimizer, batches, steps)
+    state = loop.initial_state(algorithm, batches.objective)
+    state, losses = loop.run(
+        algorithm, state, batches, steps, progress=progress, checkpoint=checkpoint
+    )
+    fit = summarise(algorithm, state, batches, losses)
+    _report_divergence(fit, batches.per_epoch)
+    return fit
+
+
+def default_steps(batches: Batches) -> int:
+    return max(5000, 20 * batches.per_epoch)
+
+
+def choose_descent(optimizer: Any, batches: Batches, steps: int) -> Any:
+    full_batch = isinstance(batches, InMemory) and batches.size is None
+    if optimizer is None and full_batch:
+        return AdamThenLbfgs(AnnealedAdam(0.02, min(500, steps // 5)))
+    if optimizer is None:
+        return AnnealedAdam(0.003, steps)
+    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps):
+        raise InputError(
+            f"optimizer must be an Optax optimiser, such as optax.adam(1e-3), but is {optimizer!r}."
+        )
+    return OptaxDescent(optimizer, full_batch)
+
+
+def summarise(algorithm: Any, state: PyTree, batches: Batches, losses: np.ndarray) -> Fit:
+    """The `Fit` at `state`, from one more pass over the data."""
+    weights, params = _unpack(algorithm, state, batches.objective)
+    total = (jnp.zeros((), weights.dtype), jnp.zeros_like(weights))
+    for objective, rows in batches.partition():
+        total = _accumulate(total, weights, objective, rows)
+    loss, norm = float(total[0]), float(np.linalg.norm(total[1]))
+    converged = bool(algorithm.finished(state)) if isinstance(algorithm, AdamThenLbfgs) else None
+    return Fit(params, losses, loss, norm, converged)
+
+
+@jax.jit
+def _unpack(algorithm: Any, state: PyTree, objective: Objective) -> tuple[Array, PyTree]:
+    weights = algorithm.weights(state, objective)
+    return weights, objective.at(weights).params
+
+
+@jax.jit
+def _accumulate(total: PyTree, weights: Array, objective: Objective, rows: Any) -> PyTree:
+    """Each batch estimates the whole objective, so the whole is their mean weighted by size."""
+    batch = objective.take(rows)
+    terms = jax.value_and_grad(batch.loss)(weights)
+    return jax.tree.map(lambda whole, term: whole + term / batch.share, total, terms)
+
+
+def _report_divergence(fit: Fit, per_epoch: int) -> None:
+    if not np.isfinite([fit.loss, fit.gradient_norm]).all():
+        raise NumericalError(
+            f"Training diverged: it ends with loss {fit.loss} and gradient norm "
+            f"{fit.gradient_norm}. Lower the learning rate, or standardise x and y."
+        )
+    # The margin allows for the noise of minibatches, and for jitter about a mode.
+    first = fit.losses[0] if per_epoch == 1 else fit.losses[:2].max()
+    if fit.loss > first + abs(first) + 1:
+        warnings.warn(
+            f"Training diverged: the loss rose from {fit.losses[0]:.4g} to {fit.loss:.4g}. Lower "
+            "the learning rate; the loss is a sum, so its gradient is n times that of a mean.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
