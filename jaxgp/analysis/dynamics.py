@@ -1,0 +1,296 @@
+"""Training in closed form, for networks that are linear in their weights.
+
+Gradient flow on the summed loss ½‖f − y‖² moves the outputs by
+
+    fₜ(x*) − f₀(x*) = Θ(x*, X) g(Θ) (y − f₀(X)),    g(λ) = (1 − e^(−tλ)) / λ,
+
+where Θ = Θ(X, X) is the tangent kernel. For k steps at rate η, (1 − ηλ)ᵏ replaces e^(−tλ). One
+eigendecomposition of Θ serves every time.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.kernels.base import Kernel, require_alike
+from jaxgp.kernels.finite import jacobian_kernel
+from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.pytrees import PyTree, pytree, row_count, static
+
+
+@pytree
+class _Modes:
+    """The eigenvalues of Θ + ridge·I, ascending, and its eigenvectors."""
+
+    values: Array
+    vectors: Array
+
+    @classmethod
+    def of(cls, gram: Array, ridge: Any) -> "_Modes":
+        values, vectors = jnp.linalg.eigh(gram)
+        return cls(jnp.maximum(values, 0) + ridge, vectors)
+
+    def gains(self, time: Any, steps: Any, learning_rate: Any) -> Array:
+        """g at each eigenvalue, (*times, n), for gradient flow or for discrete steps."""
+        duration, rate = _schedule(time, steps, learning_rate, self.values.dtype)
+        gains, stable, resolved = _gains(self.values, duration, rate)
+        if checks.known_false(stable):
+            raise NumericalError(
+                f"Gradient descent diverges at learning_rate={learning_rate}. On the summed loss "
+                f"it must be below 2 / λmax = {2 / float(self.values[-1]):.4g}."
+            )
+        if checks.known_false(resolved):
+            warnings.warn(
+                f"The tangent kernel is singular at {gains.dtype} precision, and training lasts "
+                "long enough for that to matter. Its null directions are left untrained, which is "
+                "exact for duplicate inputs. Otherwise pass a ridge, or stop earlier.",
+                PrecisionWarning,
+                stacklevel=3,
+            )
+        return gains
+
+
+def _schedule(time: Any, steps: Any, learning_rate: Any, dtype: Any) -> tuple[Array, Array | None]:
+    """The times and None, or the step counts and the rate."""
+    if (steps is None) != (learning_rate is None) or (time is None) == (steps is None):
+        raise InputError(
+            "Give time for gradient flow, or both steps and learning_rate for gradient descent."
+        )
+    if steps is None:
+        checks.require_positive("time", time, zero=True, inf=True)
+        return jnp.asarray(time, dtype), None
+    steps = checks.as_array("steps", steps)
+    if checks.is_floating(steps) or checks.known_false(steps >= 0):
+        raise InputError(f"steps must be whole numbers, zero or more, but is {steps}.")
+    _require_number("learning_rate", learning_rate)
+    return jnp.asarray(steps, dtype), jnp.asarray(learning_rate, dtype)
+
+
+def _require_number(name: str, value: Any, *, zero: bool = False) -> None:
+    checks.require_positive(name, value, zero=zero)
+    if shape := checks.as_array(name, value).shape:
+        raise InputError(f"{name} must be one number, but has shape {shape}.")
+
+
+@jax.jit
+def _gains(values: Array, duration: Array, rate: Array | None) -> tuple[Array, Array, Array]:
+    values, duration = jnp.broadcast_arrays(
+        jnp.expand_dims(values, range(duration.ndim)), duration[..., None]
+    )
+    positive, endless = values > 0, jnp.isinf(duration)
+    safe, finite = jnp.where(positive, values, 1), jnp.where(endless, 0, duration)
+    if rate is None:
+        time, stable = duration, jnp.array(True)
+        learnt = jnp.where(endless, 1, -jnp.expm1(-finite * safe))
+    else:
+        time, stable = duration * rate, rate * values.max() < 2
+        learnt = _learnt_in_steps(rate * safe, duration)
+    # An eigenvalue below the rounding of the largest is harmless until g is as large as its inverse.
+    rounding = math.sqrt(values.shape[-1]) * jnp.finfo(values.dtype).eps * values.max()
+    lost = (values <= 2 * rounding) & (endless | (time * rounding > 1))
+    gains = jnp.where(lost, 0, jnp.where(positive, learnt / safe, time))
+    return checks.nan_unless(stable, gains), stable, ~lost.any()
+
+
+def _learnt_in_steps(z: Array, steps: Array) -> Array:
+    """1 − (1 − z)^steps, without cancellation at small z."""
+    small = z < 0.5
+    gentle = -jnp.expm1(steps * jnp.log1p(-jnp.where(small, z, 0)))
+    return jnp.where(small, gentle, 1 - (1 - jnp.where(small, 0.5, z)) ** steps)
+
+
+def _checked_inputs(x: PyTree, like: PyTree, kernel: Kernel) -> PyTree:
+    x = checks.as_inputs("x", x)
+    require_alike({"the training inputs": like, "x": x})
+    return kernel.cast_inputs(x, checks.common_dtype(kernel, like))
+
+
+@pytree
+class InfiniteEnsemble:
+    """Infinitely many infinitely wide networks in training; made by `infinite_ensemble`.
+
+    Each method takes `time=` for gradient flow (`inf` is allowed), or `steps=` and
+    `learning_rate=` for gradient descent. An array of times or steps adds its axes in front.
+    """
+
+    _nngp: Kernel
+    _ntk: Kernel
+    _x: PyTree
+    _modes: _Modes
+    _targets: Array  # (n, c), in the eigenbasis
+    _prior: Array  # K(X, X), in the eigenbasis
+    _output_shape: tuple[int, ...] = static()
+
+    @property
+    def max_learning_rate(self) -> Array:
+        """2 / λmax, from which gradient descent on the summed loss diverges."""
+        return 2 / self._modes.values[-1]
+
+    def mean(
+        self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
+    ) -> Array:
+        """A y, with A = Θ(x, X) g(Θ): (m, ...), shaped like the targets."""
+        gains = self._modes.gains(time, steps, learning_rate)
+        mean = _ensemble_mean(self, _checked_inputs(x, self._x, self._ntk), gains)
+        return mean.reshape(*mean.shape[:-1], *self._output_shape)
+
+    def covariance(
+        self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
+    ) -> Array:
+        """K(x, x) + A K Aᵀ − A K(X, x) − K(x, X) Aᵀ: (m, m), alike for all the independent outputs."""
+        gains = self._modes.gains(time, steps, learning_rate)
+        return _ensemble_spread(self, _checked_inputs(x, self._x, self._ntk), gains, joint=True)
+
+    def variance(
+        self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
+    ) -> Array:
+        """The (m,) diagonal of `covariance`, without the matrix."""
+        gains = self._modes.gains(time, steps, learning_rate)
+        return _ensemble_spread(self, _checked_inputs(x, self._x, self._ntk), gains, joint=False)
+
+    def _projected(self, kernel: Kernel, x: PyTree) -> Array:
+        return matmul(kernel.matrix(x, self._x), self._modes.vectors)
+
+
+@jax.jit
+def _ensemble_mean(ensemble: InfiniteEnsemble, x: PyTree, gains: Array) -> Array:
+    cross = ensemble._projected(ensemble._ntk, x)
+    return einsum("mn,...n,nc->...mc", cross, gains, ensemble._targets)
+
+
+@jax.jit(static_argnames="joint")
+def _ensemble_spread(ensemble: InfiniteEnsemble, x: PyTree, gains: Array, *, joint: bool) -> Array:
+    tangent, cross = (ensemble._projected(k, x) for k in (ensemble._ntk, ensemble._nngp))
+    prior = ensemble._nngp.matrix(x) if joint else ensemble._nngp.variances(x)
+
+    def at(gain: Array) -> Array:
+        a = tangent * gain[None, :]
+        half = matmul(a, ensemble._prior) / 2 - cross
+        if not joint:
+            return jnp.maximum(prior + 2 * (a * half).sum(1), 0)
+        change = matmul(a, half.T)
+        return prior + change + change.T
+
+    spread = jax.lax.map(at, gains.reshape(-1, gains.shape[-1]))
+    return spread.reshape(*gains.shape[:-1], *prior.shape)
+
+
+def infinite_ensemble(
+    nngp: Kernel, ntk: Kernel, x: PyTree, y: Any, *, ridge: Any = 0.0
+) -> InfiniteEnsemble:
+    """The Gaussian distribution, over initialisations, of an infinitely wide network in training.
+
+    The loss is the sum ½‖f − y‖². Each weight moves at the learning rate times its initial
+    variance, as in the NTK parameterisation. Costs n³ once, then mn² a call; a covariance costs
+    that for each time. Derivatives in the kernels or in `x` need distinct eigenvalues.
+
+    Args:
+        nngp: The covariance of the outputs at initialisation.
+        ntk: The tangent kernel.
+        x: The n training inputs.
+        y: Their targets, (n,) or (n, ...).
+        ridge: Adds ridge/2 times the squared distance from the initial weights, in units of their
+            initial standard deviations, to the loss. The mean then ends at that of the NTK's GP
+            with this noise variance.
+    """
+    for name, kernel in {"nngp": nngp, "ntk": ntk}.items():
+        if not isinstance(kernel, Kernel) or not kernel.scalar:
+            raise InputError(
+                f"{name} must be a kernel with independent outputs, such as {name}_kernel(model), "
+                f"but is a {type(kernel).__name__}. For a finite network use linearised_network."
+            )
+    _require_number("ridge", ridge, zero=True)
+    y = checks.as_array("y", y)
+    ntk, x = ntk.prepare(nngp, y, x=x)
+    nngp, x = nngp.prepare(ntk, x=x)
+    targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
+    parts = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
+    return InfiniteEnsemble(nngp, ntk, x, *parts, y.shape[1:])
+
+
+@jax.jit
+def _diagonalise_ensemble(
+    prior: Array, tangent: Array, y: Array, ridge: Any
+) -> tuple[_Modes, Array, Array]:
+    modes = _Modes.of(tangent, jnp.asarray(ridge, tangent.dtype))
+    rotate = modes.vectors.T
+    return modes, matmul(rotate, y), matmul(rotate, matmul(prior, rotate.T))
+
+
+@pytree
+class LinearisedNetwork:
+    """One finite network, linear about its initial weights; made by `linearised_network`."""
+
+    _apply_fn: jax.tree_util.Partial
+    _params: PyTree
+    _kernel: Kernel
+    _x: PyTree
+    _modes: _Modes
+    _residuals: Array  # y − f₀(X), (nc,), in the eigenbasis
+
+    @property
+    def max_learning_rate(self) -> Array:
+        """2 / λmax, from which gradient descent on the summed loss diverges."""
+        return 2 / self._modes.values[-1]
+
+    def outputs(
+        self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
+    ) -> Array:
+        """The outputs after gradient flow for `time`, or after `steps` at `learning_rate`.
+
+        They are shaped like the network's. An array of times or steps adds its axes in front.
+        """
+        gains = self._modes.gains(time, steps, learning_rate)
+        return _linearised_outputs(self, _checked_inputs(x, self._x, self._kernel), gains)
+
+
+@jax.jit
+def _linearised_outputs(network: LinearisedNetwork, x: PyTree, gains: Array) -> Array:
+    initial = network._apply_fn(network._params, x)
+    cross = network._kernel.block_matrix(x, network._x).reshape(initial.size, -1)
+    change = einsum("an,nk,k,...k->...a", cross, network._modes.vectors, network._residuals, gains)
+    times = gains.shape[:-1]
+    return jnp.expand_dims(initial, range(len(times))) + change.reshape(*times, *initial.shape)
+
+
+def linearised_network(
+    apply_fn: Callable[..., Array],
+    params: PyTree,
+    x: PyTree,
+    y: Any,
+    *,
+    prior_precision: PyTree = 1.0,
+    ridge: Any = 0.0,
+) -> LinearisedNetwork:
+    """The training of f(x; w₀) + J(x)(w − w₀) on the summed loss ½‖f − y‖², at cost (nc)³.
+
+    Each weight moves at the learning rate over its `prior_precision`. The default is plain gradient
+    descent, and `matching_precision` gives the dynamics that tend to `infinite_ensemble`'s. `ridge`
+    adds ridge/2 · (w − w₀)ᵀΔ(w − w₀) to the loss.
+    """
+    _require_number("ridge", ridge, zero=True)
+    y = checks.as_array("y", y)
+    kernel, x = jacobian_kernel(apply_fn, params, prior_precision=prior_precision).prepare(y, x=x)
+    dtype = checks.common_dtype(kernel, x)
+    if not isinstance(apply_fn, jax.tree_util.Partial):
+        apply_fn = jax.tree_util.Partial(apply_fn)
+    apply_fn, params = checks.cast((apply_fn, params), dtype)
+    y = Gaussian().targets(y, jax.eval_shape(apply_fn, params, x).shape, dtype)
+    parts = _diagonalise_network(apply_fn, params, x, y, kernel.blocks(x), ridge)
+    return LinearisedNetwork(apply_fn, params, kernel, x, *parts)
+
+
+@jax.jit
+def _diagonalise_network(
+    apply_fn: Callable[..., Array], params: PyTree, x: PyTree, y: Array, blocks: Array, ridge: Any
+) -> tuple[_Modes, Array]:
+    modes = _Modes.of(blocks.reshape(y.size, y.size), jnp.asarray(ridge, blocks.dtype))
+    return modes, matmul(modes.vectors.T, y.ravel() - apply_fn(params, x).ravel())
