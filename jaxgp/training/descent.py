@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.jacobians.network import Leafwise
 from jaxgp.pytrees import PyTree, pytree, static
 from jaxgp.training.loop import same_types
 from jaxgp.training.objective import Objective
@@ -41,7 +42,8 @@ def _update(
         grad, state, params, value=loss, grad=grad, value_fn=lambda params: objective(params)
     )
     # Weight decay and added noise move weights whose gradient is zero, so fixed ones are put back.
-    return objective.at(objective.flatten(optax.apply_updates(params, updates))).params, state
+    moved = objective.network.pick(optax.apply_updates(params, updates))
+    return objective.at(moved).params, state
 
 
 @pytree
@@ -67,12 +69,12 @@ class OptaxDescent:
     def finished(self, state: Any) -> bool:
         return False
 
-    def weights(self, state: tuple[PyTree, PyTree], objective: Objective) -> Array:
-        return objective.flatten(state[0])
+    def weights(self, state: tuple[PyTree, PyTree], objective: Objective) -> Leafwise:
+        return objective.network.pick(state[0])
 
 
 class AdamState(NamedTuple):
-    weights: Array
+    weights: Leafwise
     moments: Any
 
 
@@ -84,21 +86,23 @@ class AnnealedAdam:
     steps: int
 
     def init(self, objective: Objective) -> AdamState:
-        weights = objective.network.weights()
-        return AdamState(weights, optax.scale_by_adam().init(weights))
+        return AdamState(objective.start, optax.scale_by_adam().init(objective.start))
 
     def step(self, state: AdamState, objective: Objective) -> tuple[AdamState, Array]:
         loss, gradient = jax.value_and_grad(objective.loss)(state.weights)
         direction, moments = optax.scale_by_adam().update(gradient, state.moments)
+        decay = cosine(state.moments.count, self.steps, loss.dtype)
         # The prior of a wide layer is narrow, and a step of fixed length would leap out of it.
-        rates = jnp.minimum(self.rate, 0.03 * objective.prior.scale)
-        rates *= cosine(state.moments.count, self.steps, rates.dtype)
-        return AdamState(state.weights - rates * direction, moments), loss
+        weights = {
+            i: state.weights[i] - decay * jnp.minimum(self.rate, 0.03 * prior.scale) * direction[i]
+            for i, prior in objective.priors.items()
+        }
+        return AdamState(weights, moments), loss
 
     def finished(self, state: AdamState) -> bool:
         return False
 
-    def weights(self, state: AdamState, objective: Objective) -> Array:
+    def weights(self, state: AdamState, objective: Objective) -> Leafwise:
         return state.weights
 
 
@@ -132,9 +136,13 @@ class AdamThenLbfgs:
     def finished(self, state: PolishState) -> Array:
         return state.stalls >= _STILL_STEPS
 
-    def weights(self, state: PolishState, objective: Objective) -> Array:
+    def weights(self, state: PolishState, objective: Objective) -> Leafwise:
         # Whitening evens out layers of different fan-in. The cap is for nearly flat priors.
-        return state.adam.weights + jnp.minimum(objective.prior.scale, 1) * state.offset
+        offset, priors = objective.network.split(state.offset), objective.priors
+        return {
+            i: start + jnp.minimum(priors[i].scale, 1) * offset[i].reshape(start.shape)
+            for i, start in state.adam.weights.items()
+        }
 
     def _warm(self, state: PolishState, objective: Objective) -> tuple[PolishState, Array]:
         adam, loss = self.adam.step(state.adam, objective)

@@ -1,18 +1,19 @@
 """Training a network to the mode of its posterior."""
 
+import math
 import warnings
 from collections.abc import Callable
 from os import PathLike
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from jaxgp import checks
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.jacobians.network import Leafwise
 from jaxgp.likelihoods import Likelihood
 from jaxgp.pytrees import PyTree
 from jaxgp.training import loop
@@ -119,22 +120,23 @@ def choose_descent(optimizer: Any, batches: Batches, steps: int) -> Any:
 def summarise(algorithm: Any, state: PyTree, batches: Batches, losses: np.ndarray) -> Fit:
     """The `Fit` at `state`, from one more pass over the data."""
     weights, params = _unpack(algorithm, state, batches.objective)
-    total = (jnp.zeros((), weights.dtype), jnp.zeros_like(weights))
+    total = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), (batches.objective.share, weights))
     for objective, rows in batches.partition():
         total = _accumulate(total, weights, objective, rows)
-    loss, norm = float(total[0]), float(np.linalg.norm(total[1]))
+    loss, gradient = jax.device_get(total)
+    norm = math.hypot(*map(np.linalg.norm, gradient.values()))
     converged = bool(algorithm.finished(state)) if isinstance(algorithm, AdamThenLbfgs) else None
-    return Fit(params, losses, loss, norm, converged)
+    return Fit(params, losses, float(loss), norm, converged)
 
 
 @jax.jit
-def _unpack(algorithm: Any, state: PyTree, objective: Objective) -> tuple[Array, PyTree]:
+def _unpack(algorithm: Any, state: PyTree, objective: Objective) -> tuple[Leafwise, PyTree]:
     weights = algorithm.weights(state, objective)
     return weights, objective.at(weights).params
 
 
 @jax.jit
-def _accumulate(total: PyTree, weights: Array, objective: Objective, rows: Any) -> PyTree:
+def _accumulate(total: PyTree, weights: Leafwise, objective: Objective, rows: Any) -> PyTree:
     """Each batch estimates the whole objective, so the whole is their mean weighted by size."""
     batch = objective.take(rows)
     terms = jax.value_and_grad(batch.loss)(weights)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.jacobians.network import Network
-from jaxgp.jacobians.prior import Prior, check_mean, checked_precision
+from jaxgp.jacobians.network import Leafwise, Network
+from jaxgp.jacobians.prior import Prior, check_mean, checked_precision, leafwise
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
 
@@ -21,18 +21,20 @@ class Objective:
 
     Attributes:
         network: Holds the values of the weights that do not move.
+        priors: One for each active leaf. Joining the leaves into a vector at every step would
+            double the time that a large network takes.
         share: The factor on the data term that makes a batch stand for all n rows.
     """
 
     network: Network
-    prior: Prior
+    priors: dict[int, Prior]
     x: PyTree
     y: Array
     likelihood: Likelihood
     share: Array
 
     def __call__(self, params: PyTree) -> Array:
-        return self.loss(self.flatten(params))
+        return self.loss(self.network.pick(params))
 
     def take(self, rows: Any) -> Self:
         """The unbiased estimate of this objective from some of its rows."""
@@ -42,20 +44,28 @@ class Objective:
         share = self.share * (len(self.y) / len(y))
         return replace(self, x=x, y=y, likelihood=self.likelihood.take(rows), share=share)
 
-    def flatten(self, params: PyTree) -> Array:
-        """The (p,) weights of `params` that are in the subset."""
-        return replace(self.network, params=params).weights()
+    @property
+    def prior(self) -> Prior:
+        """The prior as (p,) vectors."""
+        precision = {i: prior.precision for i, prior in self.priors.items()}
+        mean = {i: prior.mean for i, prior in self.priors.items()}
+        return Prior(self.network.join(precision), self.network.join(mean))
 
-    def at(self, weights: Array) -> Network:
-        """The network with these (p,) weights, but for those that the prior freezes."""
-        free = self.prior.free
-        return self.network.with_weights(jnp.where(free, weights, self.network.weights()))
+    @property
+    def start(self) -> Leafwise:
+        """The active weights that the objective was made with."""
+        return self.network.pick(self.network.params)
 
-    def data_loss(self, weights: Array) -> Array:
-        return self.share * self.likelihood.nll(self.at(weights)(self.x), self.y).sum()
+    def at(self, weights: Leafwise) -> Network:
+        """The network with these active weights, but for those that the prior freezes."""
+        start = self.start
+        return self.network.with_parts(
+            {i: jnp.where(prior.free, weights[i], start[i]) for i, prior in self.priors.items()}
+        )
 
-    def loss(self, weights: Array) -> Array:
-        return self.data_loss(weights) + self.prior.penalty(weights)
+    def loss(self, weights: Leafwise) -> Array:
+        penalty = sum(prior.penalty(weights[i]) for i, prior in self.priors.items())
+        return self.share * self.likelihood.nll(self.at(weights)(self.x), self.y).sum() + penalty
 
 
 def map_objective(
@@ -84,8 +94,11 @@ def map_objective(
     shape = (row_count(x), *network.output_shape(x))
     likelihood, y = likelihood.prepare(y, shape, dtype)
     network = network.at(x)
-    prior = _create_prior(network, precision, mean)
-    return Objective(network, prior, x, jnp.asarray(y), likelihood, jnp.ones((), dtype))
+    priors = leaf_priors(network, precision, mean)
+    return Objective(network, priors, x, jnp.asarray(y), likelihood, jnp.ones((), dtype))
 
 
-_create_prior = jax.jit(Prior.create)
+@jax.jit
+def leaf_priors(network: Network, precision: PyTree, mean: PyTree) -> dict[int, Prior]:
+    means = leafwise(network, 0.0 if mean is None else mean)
+    return {i: Prior(value, means[i]) for i, value in leafwise(network, precision).items()}
