@@ -1,0 +1,112 @@
+"""What the library's networks share: a list of layers, and the variances they start from."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from jaxgp.errors import InputError
+
+Layer = Callable[[jax.Array], jax.Array]
+Variance = float | Sequence[float]
+
+
+class Stack(nn.Module):
+    """A network that is a list of layers, so that it and its limit read one description.
+
+    Subclasses have the fields ``weight_variance`` and ``bias_variance``.
+    """
+
+    def __post_init__(self) -> None:
+        # Lists, as a config file gives them, would make the module unhashable.
+        for field in dataclasses.fields(self):
+            if isinstance(value := getattr(self, field.name), list | np.ndarray):
+                object.__setattr__(self, field.name, tuple(np.asarray(value).tolist()))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(x.shape[0], *self.example_shape(x.shape[1:]))
+        for layer in self.stack():
+            x = layer(x)
+        return x
+
+    @nn.nowrap
+    def stack(self) -> list[Layer]:
+        """The layers, in the order they are applied."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def example_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape in which the first layer receives one example of the given shape."""
+        raise NotImplementedError
+
+
+def initialisers(model: Stack, count: int) -> Iterator[dict[str, Any]]:
+    """Keyword arguments that give each of ``count`` layers N(0, σw²/fan-in) and N(0, σb²)."""
+    for weight, bias in zip(*layer_variances(model, count), strict=True):
+        yield {
+            "kernel_init": nn.initializers.variance_scaling(weight, "fan_in", "normal"),
+            "bias_init": nn.initializers.normal(bias**0.5),
+        }
+
+
+def variances(model: Any, count: int, weight_variance: Any, bias_variance: Any) -> list[Any]:
+    """σw² and σb², checked: each a scalar or ``(count,)``, by default the model's own."""
+    given = {"weight_variance": weight_variance, "bias_variance": bias_variance}
+    for name, value in given.items():
+        if value is None and not isinstance(model, Stack):
+            raise InputError(
+                f"{name} must be given for a {type(model).__name__}: only jaxgp's own models "
+                "carry their variances. Flax's default initialisers have weight_variance=1.0 "
+                "and bias_variance=0.0."
+            )
+        given[name] = _checked(name, getattr(model, name) if value is None else value, count)
+    return list(given.values())
+
+
+def layer_variances(
+    model: Any, count: int, weight_variance: Any = None, bias_variance: Any = None
+) -> list[list[Any]]:
+    """σw² and σb² as two lists with an entry for each of ``count`` layers."""
+    return [
+        list(value) if np.ndim(value) else [value] * count
+        for value in variances(model, count, weight_variance, bias_variance)
+    ]
+
+
+def _checked(name: str, value: Any, count: int) -> Any:
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jax.numpy.asarray(value) if traced else np.asarray(value, dtype=float)
+    if array.shape not in ((), (count,)):
+        raise InputError(
+            f"{name} must be one number, or one for each of the {count} dense and convolutional "
+            f"layers; got shape {array.shape}."
+        )
+    if not traced and not np.all(np.isfinite(array) & (array >= 0)):
+        raise InputError(f"{name} must be finite and not negative; got {value}.")
+    return array if traced or array.ndim else float(array)
+
+
+def check_sizes(name: str, sizes: Any) -> None:
+    """Refuse anything but a sequence of positive integers."""
+    if not isinstance(sizes, Sequence) or not all(
+        isinstance(size, int | np.integer) and size > 0 for size in sizes
+    ):
+        raise InputError(f"{name} must hold positive integers, such as (64, 64); got {sizes!r}.")
+
+
+def dense_layers(
+    hidden: Sequence[int], outputs: int, activation: Layer, inits: Iterator[dict[str, Any]]
+) -> list[Layer]:
+    """Dense layers with the activation between them."""
+    check_sizes("hidden", hidden)
+    if not isinstance(outputs, int | np.integer) or outputs < 1:
+        raise InputError(f"outputs must be a positive integer; got {outputs!r}.")
+    layers: list[Layer] = []
+    for width in hidden:
+        layers += [nn.Dense(width, **next(inits)), activation]
+    return [*layers, nn.Dense(outputs, **next(inits))]

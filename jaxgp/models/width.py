@@ -1,0 +1,44 @@
+"""The same architecture at another width."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import flax.linen as nn
+
+from jaxgp.errors import InputError
+from jaxgp.layers import Residual
+from jaxgp.models.convnet import ConvNet
+from jaxgp.models.mlp import MLP
+
+
+def with_width(model: nn.Module, width: int) -> nn.Module:
+    """A copy in which every dense or convolutional layer but the last has ``width`` units."""
+    if isinstance(model, ConvNet):
+        model = model.clone(channels=(width,) * len(model.channels))
+    if isinstance(model, MLP | ConvNet):
+        return model.clone(hidden=(width,) * len(model.hidden))
+    if not isinstance(model, nn.Sequential):
+        raise InputError(
+            f"model must be an MLP, a ConvNet or a flax.linen.Sequential to change its width; "
+            f"got a {type(model).__name__}."
+        )
+    return _widen(model, width, list(weighted_layers([model]))[-1:])
+
+
+def weighted_layers(layers: Sequence[Any]) -> Iterator[nn.Dense | nn.Conv]:
+    """The dense and convolutional layers in order; a residual's branch precedes its shortcut."""
+    for layer in layers:
+        if isinstance(layer, nn.Dense | nn.Conv):
+            yield layer
+        elif isinstance(layer, nn.Sequential | Residual):
+            yield from weighted_layers([*layer.layers, *getattr(layer, "shortcut", ())])
+
+
+def _widen(layer: Any, width: int, kept: list[Any]) -> Any:
+    if isinstance(layer, nn.Dense | nn.Conv) and layer is not kept[0]:
+        return layer.clone(features=width)
+    if isinstance(layer, Residual):
+        layer = layer.clone(shortcut=tuple(_widen(inner, width, kept) for inner in layer.shortcut))
+    if isinstance(layer, nn.Sequential | Residual):
+        return layer.clone(layers=tuple(_widen(inner, width, kept) for inner in layer.layers))
+    return layer
