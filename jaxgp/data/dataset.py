@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from jaxgp.data.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,8 @@ class Dataset:
         features: a name for each of the `d` inputs; empty for images.
         targets: a name for each target.
         classes: the class labels as text, or `None` for regression.
+        rows: each example's row number in its file, from 1; `None` if it came from no table.
+        notes: what the reader passed over or encoded, in sentences.
     """
 
     x: np.ndarray
@@ -25,6 +31,9 @@ class Dataset:
     features: tuple[str, ...] = ()
     targets: tuple[str, ...] = ("y",)
     classes: tuple[str, ...] | None = None
+    rows: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    _layout: Layout | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -32,7 +41,8 @@ class Dataset:
     def take(self, rows: ArrayLike | slice) -> Dataset:
         """The examples picked by indices, a boolean mask or a slice."""
         index = rows if isinstance(rows, slice) else np.asarray(rows)
-        return replace(self, x=self.x[index], y=self.y[index])
+        numbers = None if self.rows is None else self.rows[index]
+        return replace(self, x=self.x[index], y=self.y[index], rows=numbers)
 
 
 def numbered_names(prefix: str, count: int) -> tuple[str, ...]:

@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from jaxgp.data import catalog, synthetic
-from jaxgp.data.dataset import Dataset, numbered_names
+from jaxgp.data.dataset import Dataset
 from jaxgp.data.downloads import locate
 from jaxgp.data.images import read_cifar, read_idx
 from jaxgp.data.splits import standard_split
+from jaxgp.data.tables import read_table
 from jaxgp.errors import InputError
 
 
@@ -65,16 +66,4 @@ def _table(name: str) -> Dataset:
         x = np.loadtxt(locate(name, catalog.SNELSON_INPUTS), ndmin=2)
         return Dataset(x, np.loadtxt(locate(name, catalog.SNELSON_OUTPUTS)), features=("x",))
     source = catalog.TABLES[name]
-    path = locate(name, source.file)
-    if name == "wine-quality-red":
-        cells = np.loadtxt(path, delimiter=";", skiprows=1)
-    elif source.classification:
-        cells = np.loadtxt(path, dtype=str, delimiter=",")
-    else:
-        cells = np.loadtxt(path)
-    x = cells[:, :-1].astype(float)
-    features = numbered_names("column ", x.shape[1])
-    if not source.classification:
-        return Dataset(x, cells[:, -1].astype(float), features)
-    classes, y = np.unique(cells[:, -1], return_inverse=True)
-    return Dataset(x, y.astype(np.int32), features, classes=tuple(map(str, classes)))
+    return read_table(locate(name, source.file), classification=source.classification)

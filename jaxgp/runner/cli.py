@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxgp.errors import JaxgpError
+from jaxgp.version import __version__
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.command_fn(arguments)
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (JaxgpError, OSError, MemoryError) as error:
+        print(f"jaxgp: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("jaxgp: interrupted. The same command resumes a run.", file=sys.stderr)
+        return INTERRUPTED
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"jaxgp: warning: {message}", file=sys.stderr)
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -19,24 +49,67 @@ def _run(arguments: argparse.Namespace) -> None:
     print(f"Results are in {folder}; open {folder / 'report.html'}")
 
 
+def _predict(arguments: argparse.Namespace) -> None:
+    from jaxgp.runner.supervised.predict import predict_file
+
+    options = {name: getattr(arguments, name) for name in ("separator", "header", "encoding")}
+    table, notes = predict_file(arguments.run, arguments.file, arguments.decimal, options)
+    for note in notes:
+        print(f"jaxgp: note: {note}", file=sys.stderr)
+    sys.stdout.buffer.write(table.csv().encode())
+
+
+def _examples(arguments: argparse.Namespace) -> None:
+    from jaxgp.runner.examples import write_examples
+
+    written = write_examples(arguments.folder)
+    width = max(len(str(path)) for path in written)
+    for path, purpose in written.items():
+        print(f"{path!s:{width}}  {purpose}")
+
+
+def _header(text: str) -> bool | int:
+    if text not in ("true", "false") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"should be true, false or a row number, got {text!r}")
+    return int(text) if text.isdecimal() else text == "true"
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxgp")
+    parser = argparse.ArgumentParser(
+        prog="jaxgp",
+        description="Predictions with error bars, from neural networks turned into Gaussian "
+        "processes.",
+        epilog="To begin: jaxgp examples, then jaxgp run configs/quickstart.toml",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"jaxgp {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run = commands.add_parser("run", help="run the experiment in a config")
-    run.add_argument("config", type=Path, metavar="CONFIG.toml")
-    run.add_argument("--out", type=Path, metavar="DIR")
-    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    run.add_argument("--overwrite", action="store_true")
-    run.set_defaults(command=_run)
+
+    def command(name: str, command_fn: Any, purpose: str) -> Any:
+        sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        sub.set_defaults(command_fn=command_fn)
+        return sub.add_argument
+
+    add = command("run", _run, "run the experiment in a config, or resume it")
+    add("config", type=Path, metavar="CONFIG.toml")
+    add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the config, as in --set model.activation=relu; may be repeated",
+    )
+    add("--overwrite", action="store_true", help="replace the run that is in the folder")
+
+    add = command("predict", _predict, "apply a finished run to new rows and print CSV")
+    add("run", type=Path, metavar="DIR", help="the folder of a regression or classification run")
+    add("file", type=Path, metavar="FILE", help="the new rows; columns are matched by name")
+    add("--separator", metavar="CHARACTER", help="between cells (default: worked out)")
+    add("--decimal", choices=(".", ","), metavar="MARK", help='"." or "," (default: worked out)')
+    add("--header", type=_header, metavar="ROW", help="true, false or the header's row number")
+    add("--encoding", default="utf-8", help="of a text file (default: utf-8)")
+
+    add = command("examples", _examples, "write out the example configs")
+    add("folder", type=Path, nargs="?", default="configs", metavar="DIR", help="default: configs")
     return parser
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
-    arguments = _parser().parse_args(argv)
-    try:
-        arguments.command(arguments)
-    except (JaxgpError, OSError) as error:
-        print(f"jaxgp: error: {error}", file=sys.stderr)
-        return 1
-    return 0

@@ -80,20 +80,21 @@ def _fill(
     quiet: bool = False,
 ) -> None:
     """Do the work in `folder`, add the config and report, and last of all mark it finished."""
-    versions = manifest.versions()
-    text = tomli_w.dumps(_resolved(config).model_dump(exclude_none=True))
-
-    def prepare() -> None:
-        if overwrite and manifest.read_manifest(folder) is not None:
-            manifest.set_aside(folder)
-        manifest.write_manifest(folder, identity, config.seed, finished=False)
-        header = "".join(f"# {name} {version}\n" for name, version in versions.items())
-        write_whole(folder / "config.toml", f"{header}\n{text}")
-
-    run = Run(folder, quiet=quiet, prepare=prepare)
+    record = manifest.Manifest(folder, identity, config.seed, overwrite=overwrite)
+    run = Run(folder, quiet=quiet, claim_fn=record.claim)
     work_fn(run)
     run.metrics({})
+    versions, text = manifest.versions(), _as_toml(_resolved(config))
+    header = "".join(f"# {name} {version}\n" for name, version in versions.items())
+    write_whole(run.file("config.toml"), f"{header}\n{text}")
     page = render_report(f"{config.task}: {title}", run.exhibits, text, versions)
     write_whole(run.file("report.html"), page)
-    manifest.write_manifest(folder, identity, config.seed, finished=True)
+    record.write(finished=True)
     shutil.rmtree(folder / STEPS_FOLDER, ignore_errors=True)
+    for leftover in folder.glob(".*.partial"):  # of a write that was killed
+        leftover.unlink(missing_ok=True)
+
+
+def _as_toml(config: Study) -> str:
+    unused = set() if config.sweep else {"sweep"}
+    return tomli_w.dumps(config.model_dump(exclude=unused, exclude_none=True))

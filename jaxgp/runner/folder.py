@@ -35,18 +35,19 @@ class Exhibit:
 class Run:
     """The folder of one run. Every file appears whole or not at all.
 
-    `prepare` is called before the first write, so a run that fails early leaves nothing behind.
+    `claim_fn` hears of each file or folder before it is written. Until the first, nothing is made,
+    so a run that fails early leaves nothing behind.
     A `quiet` run prints nothing, as befits one point of a sweep.
     """
 
     def __init__(
-        self, path: Path, *, quiet: bool = False, prepare: Callable[[], None] | None = None
+        self, path: Path, *, quiet: bool = False, claim_fn: Callable[[str], None] | None = None
     ) -> None:
         self.path = path
         self.quiet = quiet
         self.exhibits: list[Exhibit] = []
         self.recorded: dict[str, Any] = {}
-        self._prepare = prepare
+        self._claim_fn = claim_fn
 
     @property
     def show_progress(self) -> bool:
@@ -55,9 +56,8 @@ class Run:
 
     def file(self, name: str) -> Path:
         """Where to write `name`, with its folder made."""
-        if self._prepare is not None:
-            prepare, self._prepare = self._prepare, None
-            prepare()
+        if self._claim_fn is not None:
+            self._claim_fn(Path(name).parts[0])
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -94,10 +94,15 @@ class Run:
         self._say(text)
 
     def table(
-        self, name: str, rows: Sequence[Mapping[str, Any]], caption: str, *, show: bool = True
+        self,
+        name: str,
+        rows: Table | Sequence[Mapping[str, Any]],
+        caption: str,
+        *,
+        show: bool = True,
     ) -> None:
         """Write `<name>.csv` from one dict a row, put it in the report and print it if `show`."""
-        table = Table.from_records(rows)
+        table = rows if isinstance(rows, Table) else Table.from_records(rows)
         # Excel takes a CSV file for UTF-8 only if it starts with a byte-order mark.
         text = table.csv()
         write_whole(self.file(f"{name}.csv"), text if text.isascii() else f"\ufeff{text}")

@@ -50,14 +50,48 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
-    return manifest if isinstance(manifest, dict) and "fingerprint" in manifest else None
+    keys = {"finished", "fingerprint", "files"}
+    return manifest if isinstance(manifest, dict) and keys <= manifest.keys() else None
 
 
-def write_manifest(folder: Path, identity: str, seed: int, *, finished: bool) -> None:
-    """Mark `folder` as a run."""
-    folder.mkdir(parents=True, exist_ok=True)
-    manifest = {"finished": finished, "seed": seed, "versions": versions(), "fingerprint": identity}
-    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+class Manifest:
+    """The `run.json` of a run in progress. The folder is untouched until the first `claim`."""
+
+    def __init__(self, folder: Path, identity: str, seed: int, *, overwrite: bool) -> None:
+        self._folder, self._overwrite = folder, overwrite
+        self._facts = {"seed": seed, "versions": versions(), "fingerprint": identity}
+        self._files: set[str] | None = None
+
+    def claim(self, name: str) -> None:
+        """Record that the run is about to write the file or folder `name`."""
+        if self._files is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if self._overwrite:
+                _clear(self._folder)
+            self._files = set((read_manifest(self._folder) or {}).get("files", []))
+        if name not in self._files:
+            self._files.add(name)
+            self.write(finished=False)
+
+    def write(self, *, finished: bool) -> None:
+        """Save the manifest."""
+        manifest = {"finished": finished, **self._facts, "files": sorted(self._files or ())}
+        write_whole(self._folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
+def _clear(folder: Path) -> None:
+    """Delete what an earlier run wrote, and nothing that the user put beside it."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return
+    # From here on, no interruption can leave the old run looking finished or resumable.
+    write_whole(folder / MANIFEST, json.dumps(manifest | {"finished": False, "fingerprint": ""}))
+    for path in [path for path in folder.iterdir() if path.name in manifest["files"]]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    write_whole(folder / MANIFEST, json.dumps({"finished": False, "fingerprint": "", "files": []}))
 
 
 def resumes(folder: Path, identity: str) -> bool:
@@ -95,8 +129,3 @@ def check_folder(folder: Path, identity: str, *, overwrite: bool) -> None:
             else ("an unfinished run of another config, data file or software version")
         )
         raise InputError(f"{folder} holds {held}; choose another --out, or add --overwrite.")
-
-
-def set_aside(folder: Path) -> None:
-    """Empty a run's folder."""
-    shutil.rmtree(folder)

@@ -30,8 +30,8 @@ Counts = Annotated[list[Count], Field(min_length=1)]
 Positives = Annotated[list[Positive], Field(min_length=1)]
 
 Activation = Literal[
-    "relu", "leaky_relu", "abs", "erf", "gelu", "sin", "cos", "tanh", "sigmoid", "silu",
-    "softplus", "elu",
+    "relu", "leaky_relu", "abs", "erf", "gelu", "gelu_tanh", "sin", "cos", "tanh", "sigmoid",
+    "silu", "softplus", "elu",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -49,12 +49,15 @@ def _existing_file(value: str, info: ValidationInfo) -> str:
     return str(path)
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+def _columns(value: Any) -> list[str | int]:
+    columns = value if isinstance(value, list) else [value]
+    if not all(type(column) in (str, int) for column in columns):
+        raise ValueError(f"columns are given by name, or by number from 1; got {value!r}")
+    return columns
 
 
 File = Annotated[str, AfterValidator(_existing_file)]
-Columns = Annotated[list[Any], BeforeValidator(_as_list)]
+Columns = Annotated[list[str | int], BeforeValidator(_columns)]
 
 
 class Section(BaseModel):
@@ -90,19 +93,36 @@ class Study(Section):
 
 
 class Data(Section):
-    """A named data set or a file, and how to split it."""
+    """A named data set or a file, and how to split it. `read_table` explains the file's options."""
 
     name: DatasetName | None = None
     path: File | None = None
     target: Columns | None = None
-    split: Index | None = None
-    """Which random split to use; by default, the one numbered by the seed."""
+    features: Columns | None = None
+    ignore: Columns | None = None
+    categorical: Columns | None = None
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | Count | None = None
+    encoding: str | None = None
     test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    split: Annotated[int, Field(ge=0, le=10_000)] | None = None
+    """Which random split to use; by default, the one numbered by the seed."""
+    train_rows: Count | None = None
+    """Train on at most this many of the training rows."""
+    standardize: bool = True
+
+    def file_options(self) -> dict[str, Any]:
+        """The arguments of `read_table` that were given."""
+        others = {"name", "path", "test_fraction", "split", "train_rows", "standardize"}
+        return self.model_dump(exclude=others, exclude_none=True)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.name is None) == (self.path is None):
             raise ValueError("give either path (your own file) or name (a named data set)")
+        if self.name is not None and (options := self.file_options()):
+            raise ValueError(f"{', '.join(options)} can be set for a path, but not for a name")
         return self
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxgp.errors import InputError
+from jaxgp.errors import InputError, JaxgpError
 from jaxgp.runner.config import validate, with_values
 from jaxgp.runner.folder import Run
 from jaxgp.runner.lazy import plots
@@ -62,7 +62,12 @@ def run_sweep(
     results: list[list[dict[str, Any]]] = [[] for _ in settings]
     for at, config in run.progress(points, "sweep"):
         folder = run.file(f"points/{at + 1}-seed-{config.seed}")
-        results[at].append(point_fn(config, folder))
+        try:
+            results[at].append(point_fn(config, folder))
+        except JaxgpError as error:
+            values = settings[at].values | {"seed": config.seed}
+            where = ", ".join(f"{key} = {_label(value)}" for key, value in values.items())
+            raise type(error)(f"With {where}: {error}") from error
     summaries = [summarize(repeats) for repeats in results]
     pairs = zip(settings, summaries, strict=True)
     run.metrics({"sweep": [{"values": one.values, "metrics": summary} for one, summary in pairs]})

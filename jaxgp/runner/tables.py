@@ -60,6 +60,11 @@ class Table:
         columns = list(dict.fromkeys(key for record in records for key in record))
         return cls(columns, [[plain(record.get(key)) for key in columns] for record in records])
 
+    @classmethod
+    def from_columns(cls, columns: Mapping[str, Any]) -> Table:
+        """From one array a column."""
+        return cls(list(columns), [list(row) for row in zip(*plain(columns).values(), strict=True)])
+
     def text_columns(self) -> list[bool]:
         """For each column, whether it holds words and so aligns to the left."""
         return [

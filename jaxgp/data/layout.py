@@ -1,0 +1,72 @@
+"""How a file's columns become inputs: decided once, and applied to any later file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxgp.data.columns import codes_of, find_decimal, numbers_of
+from jaxgp.data.numbers import Decimal
+from jaxgp.data.sheet import Sheet
+from jaxgp.errors import InputError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The roles of the training file's columns. Every field is plain JSON.
+
+    Attributes:
+        columns: all of them, in the file's order.
+        inputs: those that the model sees, in the model's order.
+        targets: those that it predicts.
+        named: whether a later file must have these names, rather than these positions.
+        categories: the labels of each text input, which becomes one 0/1 column a label.
+    """
+
+    columns: Sequence[str]
+    inputs: Sequence[str]
+    targets: Sequence[str]
+    named: bool
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def features(self) -> tuple[str, ...]:
+        """A name for each column of `encode`'s result."""
+        names: list[str] = []
+        for name in self.inputs:
+            labels = self.categories.get(name)
+            names += [name] if labels is None else [f"{name}={label}" for label in labels]
+        return tuple(names)
+
+    def encode(self, sheet: Sheet, decimal: Decimal | None, advice: str = "") -> np.ndarray:
+        """The `(n, d)` inputs that `sheet` holds; `advice` ends a message about stray text."""
+        source = self._match(sheet)
+        numeric = [source[name] for name in self.inputs if name not in self.categories]
+        decimal = decimal or find_decimal(sheet, numeric)
+        blocks = []
+        for name in self.inputs:
+            if (labels := self.categories.get(name)) is None:
+                blocks.append(numbers_of(sheet, source[name], decimal, advice))
+            else:
+                blocks.append(np.eye(len(labels))[codes_of(sheet, source[name], labels)])
+        return np.column_stack(blocks)
+
+    def _match(self, sheet: Sheet) -> dict[str, str]:
+        """The sheet's column for each input."""
+        if self.named and not sheet.named:
+            raise InputError(
+                f"{sheet.path} has no header, but columns are matched by name. "
+                f"Add a first row of names, such as {self.inputs[0]!r}."
+            )
+        if self.named or (sheet.named and all(map(sheet.matches, self.inputs))):
+            return {name: sheet.find(name, "an input of the model") for name in self.inputs}
+        untargeted = [name for name in self.columns if name not in self.targets]
+        if len(sheet.columns) not in (len(self.columns), len(untargeted)):
+            raise InputError(
+                f"{sheet.path} has {len(sheet.columns)} columns. The training file had no header, "
+                f"so columns are matched by position: give its {len(self.columns)} columns, "
+                f"or the {len(untargeted)} without the target."
+            )
+        names = self.columns if len(sheet.columns) == len(self.columns) else untargeted
+        return dict(zip(names, sheet.columns, strict=True))

@@ -1,0 +1,85 @@
+"""A user's file as named columns, before any of them is given a role."""
+
+from __future__ import annotations
+
+import difflib
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxgp.errors import InputError
+
+
+def fold(name: str) -> str:
+    """A name without the differences that people do not mean: case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def listing(names: tuple[str, ...] | list[str], most: int = 12) -> str:
+    """Names for a message, cut short if there are many."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """Columns of equal length, holding either numbers or text.
+
+    Attributes:
+        path: the file, for messages.
+        columns: the cells of each column, under its name.
+        rows: each row's number in the file, counted from 1 as a spreadsheet would.
+        named: whether the names are the file's own rather than `column 1`, `column 2`, ...
+        last: the columns that are the target unless the user says otherwise.
+        separator: what separated the cells of a text file.
+        notes: whatever in the file was passed over.
+        stacked: whether some columns are slices of one array, so that their order identifies them.
+    """
+
+    path: Path
+    columns: dict[str, np.ndarray]
+    rows: np.ndarray
+    named: bool
+    last: tuple[str, ...]
+    separator: str | None = None
+    notes: tuple[str, ...] = ()
+    stacked: bool = False
+
+    def matches(self, name: str) -> list[str]:
+        """The column called exactly `name`, or else those that differ only in case or spacing."""
+        if name in self.columns:
+            return [name]
+        return [other for other in self.columns if fold(other) == fold(name)]
+
+    def find(self, column: str | int, role: str) -> str:
+        """The column with this name or number (from 1); `role` says who is asking."""
+        names = list(self.columns)
+        if isinstance(column, int):
+            if 1 <= column <= len(names):
+                return names[column - 1]
+            raise InputError(
+                f"{self.path} has no column {column} ({role}); its columns count from 1 "
+                f"to {len(names)}."
+            )
+        found = self.matches(column)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"{self.path}: {column!r} ({role}) could be any of {listing(found)}.")
+        if not self.named:
+            hint = f"It has no header, so give a column's number, from 1 to {len(names)}."
+        elif close := difflib.get_close_matches(column, names, n=1):
+            hint = f"Did you mean {close[0]!r}?"
+        else:
+            hint = f"Its columns are {listing(names)}."
+        raise InputError(f"{self.path} has no column {column!r} ({role}). {hint}")
+
+    def place(self, name: str, at: int) -> str:
+        """Where the `at`-th cell of a column is, in the user's terms."""
+        return f"row {self.rows[at]}, " + (f"column {name!r}" if self.named else name)
+
+    def error(self, name: str, at: int, problem: str) -> InputError:
+        """An error about one cell."""
+        return InputError(f"{self.path}, {self.place(name, at)}: {problem}")

@@ -1,0 +1,5 @@
+"""Fitting each method."""
+
+
+def fit(*a):
+    raise NotImplementedError

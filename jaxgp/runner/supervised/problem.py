@@ -1,0 +1,134 @@
+"""A config's data, split and put in the units that the models work in."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxgp.data import Dataset, Standardizer, load_dataset, read_table, standard_split
+from jaxgp.data.catalog import IMAGE_SETS
+from jaxgp.data.dataset import numbered_names
+from jaxgp.data.layout import Layout
+from jaxgp.data.sheet import listing
+from jaxgp.errors import InputError
+from jaxgp.runner.schema import Data
+
+FEWEST_ROWS = 3
+ENCODING_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Everything between a user's table and a model: columns, units and class labels."""
+
+    layout: Layout
+    inputs: Standardizer
+    targets: Standardizer
+    classes: tuple[str, ...] | None
+
+    @property
+    def outputs(self) -> int:
+        """The number of latent functions. Two classes need only one logit."""
+        if self.classes is None:
+            return len(self.layout.targets)
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
+    def encode_targets(self, y: np.ndarray) -> np.ndarray:
+        """`(n, c)` standardised values, or `(n,)` class indices."""
+        return y if self.classes else self.targets.apply(y.reshape(len(y), -1))
+
+    def to_json(self, **extra: Any) -> str:
+        """The text of `encoding.json`."""
+        document = {"version": ENCODING_VERSION, **extra, **asdict(self)}
+        return json.dumps(document, indent=1, default=np.ndarray.tolist) + "\n"
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> Encoding:
+        """The inverse of `to_json`, from its parsed text."""
+        inputs, targets = (
+            Standardizer(np.array(document[side]["mean"]), np.array(document[side]["scale"]))
+            for side in ("inputs", "targets")
+        )
+        classes = document["classes"] and tuple(document["classes"])
+        return cls(Layout(**document["layout"]), inputs, targets, classes)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Training rows, and the rows to score: held-out ones or, failing those, the same."""
+
+    train: Dataset
+    scored: Dataset
+    held_out: bool
+    encoding: Encoding
+
+
+def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
+    """Read and split the data, and fit the standardisation to the training rows alone."""
+    split = seed % 10_000 if data.split is None else data.split
+    if data.name in IMAGE_SETS:
+        train, test = (
+            _flat(load_dataset(data.name, "train")),
+            _flat(load_dataset(data.name, "test")),
+        )
+    else:
+        train, test = _split(_read(data, classification), split, data.test_fraction)
+    if (train.classes is not None) != classification:
+        task = "regression" if classification else "classification"
+        raise InputError(f'Data set {data.name!r} needs task = "{task}".')
+    if data.train_rows is not None and data.train_rows < len(train):
+        train = train.take(np.random.RandomState(split).permutation(len(train))[: data.train_rows])
+    _require_something_to_learn(train)
+    identity = Standardizer(np.zeros(()), np.ones(()))
+    # Pixels share their units already, and a pixel that is nearly always black would explode.
+    scale_inputs = data.standardize and data.name not in IMAGE_SETS
+    scale_targets = data.standardize and not classification
+    encoding = Encoding(
+        train._layout or _plain_layout(train),
+        Standardizer.fit(train.x) if scale_inputs else identity,
+        Standardizer.fit(train.y.reshape(len(train), -1)) if scale_targets else identity,
+        train.classes,
+    )
+    return Problem(train, train if test is None else test, test is not None, encoding)
+
+
+def _read(data: Data, classification: bool) -> Dataset:
+    if data.path is not None:
+        return read_table(data.path, classification=classification, **data.file_options())
+    return _numbered(load_dataset(str(data.name)))
+
+
+def _split(data: Dataset, split: int, fraction: float) -> tuple[Dataset, Dataset | None]:
+    if fraction == 0:
+        return data, None
+    train_rows, test_rows = standard_split(len(data), split, test_fraction=fraction)
+    return data.take(np.sort(train_rows)), data.take(np.sort(test_rows))
+
+
+def _numbered(data: Dataset) -> Dataset:
+    return data if data.rows is not None else replace(data, rows=np.arange(1, len(data) + 1))
+
+
+def _flat(images: Dataset) -> Dataset:
+    return _numbered(replace(images, x=images.x.reshape(len(images), -1)))
+
+
+def _plain_layout(data: Dataset) -> Layout:
+    inputs = data.features or numbered_names("pixel ", data.x.shape[1])
+    return Layout((*inputs, *data.targets), inputs, data.targets, named=bool(data.features))
+
+
+def _require_something_to_learn(train: Dataset) -> None:
+    if len(train) < FEWEST_ROWS:
+        raise InputError(
+            f"There are {len(train)} training rows; at least {FEWEST_ROWS} are needed."
+        )
+    spread = np.ptp(train.y.reshape(len(train), -1), axis=0)
+    if constant := [name for name, width in zip(train.targets, spread, strict=True) if not width]:
+        raise InputError(
+            f"The target {listing(constant)} has one value in every training row, so there is "
+            "nothing to learn. Is it the right column?"
+        )

@@ -1,0 +1,115 @@
+"""Fit each method, score it, and write the run's files."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgp.errors import BudgetError, InputError, NumericalError
+from jaxgp.files import write_whole
+from jaxgp.runner.folder import Run
+from jaxgp.runner.lazy import jnp
+from jaxgp.runner.supervised import scores
+from jaxgp.runner.supervised.config import Method, Supervised
+from jaxgp.runner.supervised.fitting import fit
+from jaxgp.runner.supervised.forecast import columns, forecast
+from jaxgp.runner.supervised.predict import ENCODING_FILE
+from jaxgp.runner.supervised.problem import Problem, load_problem
+from jaxgp.runner.tables import Table
+
+
+def run_supervised(config: Supervised, run: Run, noise_variance: float | None = None) -> None:
+    """The whole of either task."""
+    problem = load_problem(config.data, config.seed, classification=config.task == "classification")
+    methods = _affordable(config, problem)
+    run.note(_describe(config, problem, methods))
+    outcomes = {
+        method: run.step(method, lambda: _evaluate(method, config, problem, run, noise_variance))  # noqa: B023
+        for method in run.progress(methods, "methods")
+    }
+    for method in methods:
+        if "failure" in outcomes[method]:
+            run.note(f"{method} is left out. {outcomes.pop(method)['failure']}")
+    _report(run, problem, outcomes)
+
+
+def _affordable(config: Supervised, problem: Problem) -> list[Method]:
+    size = len(problem.train) * (problem.encoding.outputs if problem.encoding.classes else 1)
+    if size <= config.posterior.kernel_rows:
+        return config.methods
+    if config.methods[0] != "dnn2gp":
+        raise InputError(
+            f"{config.methods[0]} needs a kernel matrix of {size:,} rows, but "
+            f"posterior.kernel_rows is {config.posterior.kernel_rows:,}. Raise that, lower "
+            "data.train_rows, or use dnn2gp."
+        )
+    return ["dnn2gp"]
+
+
+def _describe(config: Supervised, problem: Problem, methods: list[Method]) -> str:
+    train, source = problem.train, config.data.name or Path(str(config.data.path)).name
+    inputs = len(problem.encoding.layout.inputs)
+    classes = f" ({len(train.classes)} classes)" if train.classes else ""
+    held = f"{len(problem.scored):,} are held out" if problem.held_out else "none is held out"
+    sentences = [
+        f"{source}: predicting {', '.join(map(repr, train.targets))}{classes} from {inputs} "
+        f"column{'s' * (inputs > 1)}. {len(train):,} rows train the models and {held}.",
+        *train.notes,
+    ]
+    if skipped := [method for method in config.methods if method not in methods]:
+        sentences.append(f"Left out as larger than posterior.kernel_rows: {', '.join(skipped)}.")
+    return "\n".join(sentences)
+
+
+def _evaluate(
+    method: Method, config: Supervised, problem: Problem, run: Run, noise_variance: float | None
+) -> dict[str, Any]:
+    """Fit and predict. The first method is saved, and only its failure is the run's failure."""
+    encoding, dtype = problem.encoding, jnp.result_type(float).name
+    try:
+        posterior = fit(method, config, problem, run, noise_variance)
+    except (BudgetError, NumericalError) as error:
+        if method == config.methods[0]:
+            raise
+        return {"failure": str(error)}
+    if method == config.methods[0]:
+        run.posterior(posterior)
+        write_whole(run.file(ENCODING_FILE), encoding.to_json(method=method, precision=dtype))
+    grid = scores.curve_inputs(problem)
+    # A density over standardised targets becomes one over the originals through the Jacobian.
+    stretch = len(problem.train) * math.fsum(np.log(encoding.targets.scale).ravel())
+    return {
+        "forecast": forecast(posterior, encoding, problem.scored.x, dtype),
+        "curve": None if grid is None else forecast(posterior, encoding, grid, dtype),
+        "log_evidence": float(posterior.log_evidence()) - stretch,
+    }
+
+
+def _report(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) -> None:
+    data, encoding = problem.scored, problem.encoding
+    results: dict[str, Any] = {method: outcome["forecast"] for method, outcome in outcomes.items()}
+    metrics: dict[str, Any] = {
+        method: scores.score(results[method], data.y) | {"log_evidence": outcome["log_evidence"]}
+        for method, outcome in outcomes.items()
+    }
+    metrics["baseline"] = scores.score(scores.baseline(problem), data.y)
+    run.metrics(metrics)
+    rows = "held-out rows" if problem.held_out else "training rows, which flatter every method"
+    records = [{"method": method} | values for method, values in metrics.items()]
+    run.table("scores", records, f"Scores on the {rows}. The baseline ignores the inputs.")
+    if encoding.classes is not None:
+        scores.draw_confusion(run, data, results)
+    elif scores.curve_inputs(problem) is None:
+        scores.draw_parity(run, data, results)
+    else:
+        scores.draw_curves(run, problem, {name: one["curve"] for name, one in outcomes.items()})
+    scores.draw_calibration(run, data, results)
+    first, *others = results
+    cells = {"row": data.rows} | columns(results[first], encoding, data.y)
+    for method in others:
+        cells |= {f"{method} {k}": v for k, v in columns(results[method], encoding).items()}
+    caption = f"Predictions of {first}, then of the other methods, by row of the data."
+    run.table("predictions", Table.from_columns(cells), caption, show=False)

@@ -1,0 +1,146 @@
+"""`save` and `load`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.storage import registry
+from jaxgp.storage.codec import Decoder, Encoder, Part
+from jaxgp.storage.container import read_file, write_file
+
+
+def save(path: str | os.PathLike[str], posterior: Any) -> None:
+    """Write a posterior to one safetensors file, which appears whole or not at all.
+
+    Code is never saved. If the posterior holds some of the user's (a network, activation, kernel
+    or likelihood), the file keeps its name and a few predictions, by which `load` recognises it.
+    """
+    if not hasattr(posterior, "predict") or registry.class_name(type(posterior)) is None:
+        raise InputError(
+            "save(path, posterior) takes a posterior, as condition or dnn2gp return; "
+            f"got a {type(posterior).__name__}."
+        )
+    encoder = Encoder()
+    header = {"posterior": encoder.encode(posterior)}
+    if encoder.parts:
+        header["parts"] = [{"name": part.name, "node": _is_node(part)} for part in encoder.parts]
+        header["probe"] = encoder.encode(_probe(posterior))
+    write_file(Path(path), header, encoder.arrays)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Read a posterior that `save` wrote. Nothing in the file is executed.
+
+    Args:
+        path: the file.
+        like: the user's own code, if the posterior held any: the network (`apply_fn` or a Flax
+            model), activation, kernel or likelihood; a tuple of several; or a posterior built the
+            same way. Add `params` if they are not plain dicts, lists and tuples. Only the code
+            and structure are taken from `like`; every array comes from the file.
+
+    Raises:
+        InputError: if the file is truncated, damaged, foreign or of a newer format, or if `like`
+            is missing or does not predict what the saved posterior did.
+    """
+    path = Path(path)
+    header, arrays = read_file(path)
+    supplied = Encoder(keep_arrays=False)
+    supplied.encode(like)
+    try:
+        decoder = Decoder(_to_device(path, arrays), _match(header.get("parts", []), supplied.parts))
+        posterior = decoder.decode(header["posterior"])
+        if "probe" in header:
+            _verify(posterior, decoder.decode(header["probe"]))
+        elif like is not None:
+            _refuse_other_model(header["posterior"], like)
+    except InputError as error:
+        raise InputError(f"Cannot load {path}: {error}") from error
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"Cannot load {path}: its contents are not what this jaxgp expects ({error}). "
+            "If a later release wrote it, upgrade jaxgp."
+        ) from error
+    return posterior
+
+
+def _is_node(part: Part) -> bool:
+    return isinstance(part.value, PyTreeDef)
+
+
+def _probe(posterior: Any) -> list[jax.Array]:
+    prediction = posterior.predict(posterior.example)
+    return [prediction.mean, prediction.variance]
+
+
+def _to_device(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, jax.Array]:
+    if not jax.config.jax_enable_x64 and any(a.dtype == np.float64 for a in arrays.values()):  # type: ignore[attr-defined]
+        warnings.warn(
+            f"{path} holds float64 arrays, which lose precision because 64-bit mode is off. Call "
+            'jax.config.update("jax_enable_x64", True) before loading it.',
+            PrecisionWarning,
+            stacklevel=3,
+        )
+    return {name: jnp.asarray(array) for name, array in arrays.items()}
+
+
+def _match(wanted: list[dict[str, Any]], supplied: list[Part]) -> list[Any]:
+    """Pair parts by name, in order. One function may have been renamed; the probe will tell."""
+    spare = list(supplied)
+    found: list[Any] = []
+    for part in wanted:
+        fitting = ((other.name, _is_node(other)) == (part["name"], part["node"]) for other in spare)
+        at = next((at for at, fits in enumerate(fitting) if fits), None)
+        found.append(None if at is None else spare.pop(at).value)
+    missing = [at for at, value in enumerate(found) if value is None]
+    functions = [part.value for part in spare if callable(part.value)]
+    if len(missing) == len(functions) == 1 and not wanted[missing[0]]["node"]:
+        found[missing.pop()] = functions[0]
+    if missing:
+        names = ", ".join(dict.fromkeys(wanted[at]["name"] for at in missing))
+        raise InputError(
+            f"it needs your own code ({names}), which is never saved. Pass that as like=: the "
+            "network, activation, kernel or likelihood, or a tuple of them and params."
+        )
+    return found
+
+
+def _verify(posterior: Any, expected: list[jax.Array]) -> None:
+    problem = "like is not the network, activation or kernel that was saved"
+    try:
+        actual = _probe(posterior)
+    except Exception as error:  # the user's code, run on weights that may not be its own
+        raise InputError(f"{problem}: it fails on the saved weights. {error}") from error
+    # Another device rounds differently, and a variance loses half its digits to cancellation.
+    tolerance = 10 * np.sqrt(jnp.finfo(expected[0].dtype).eps)
+    scale = np.max(np.abs(expected[0])) + np.sqrt(np.max(expected[1]))
+    for got, saved, size in zip(actual, expected, (scale, scale**2), strict=True):
+        if got.shape != saved.shape or not np.all(np.abs(got - saved) <= tolerance * size):
+            raise InputError(f"{problem}: it predicts differently on the saved inputs.")
+
+
+def _refuse_other_model(outline: Any, like: Any) -> None:
+    """A file that needs no code still must not pass for a posterior of the caller's network."""
+    encoder = Encoder(keep_arrays=False)
+    theirs, ours = list(_models(encoder.encode(like))), list(_models(outline))
+    if ours and (encoder.parts or any(model not in ours for model in theirs)):
+        raise InputError(
+            f"like is another network than the saved {ours[0]['class']}, which needs no like=."
+        )
+
+
+def _models(outline: Any) -> Any:
+    """The outlines of jaxgp's own networks within an outline."""
+    if isinstance(outline, dict) and outline.get("class") in registry.MODELS:
+        yield outline
+    elif isinstance(outline, dict | list):
+        for item in outline.values() if isinstance(outline, dict) else outline:
+            yield from _models(item)

@@ -1,0 +1,60 @@
+"""What importing costs, and what a wheel holds."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
+
+ROOT = Path(__file__).parents[1]
+
+
+def modules_after(code, cwd=ROOT):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split())
+
+
+def test_help_loads_nothing_heavy():
+    code = "from jaxgp.runner.cli import main\ntry: main(['--help'])\nexcept SystemExit: pass"
+    assert not modules_after(code) & {"jax", "numpy", "pydantic", "matplotlib"}
+
+
+def test_checking_a_config_of_any_task_loads_no_jax():
+    code = """
+from jaxgp.runner import execute, studies
+assert [studies.find_task(name).Config for name in studies.task_names()]
+"""
+    assert not modules_after(code) & {"jax", "matplotlib", "pandas"}
+
+
+def test_the_library_loads_no_plotting_or_table_reader_and_changes_no_setting():
+    code = """
+import flax.linen, jax, optax
+before = dict(jax.config.values)
+import jaxgp
+[getattr(jaxgp, name) for name in jaxgp.__all__ if name != "plots"]
+assert before.items() <= jax.config.values.items()
+"""
+    assert not modules_after(code) & {"matplotlib", "pandas", "pooch", "pydantic"}
+
+
+def test_the_wheel_has_its_types_and_writes_out_the_examples(tmp_path):
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"jaxgp/py.typed", "jaxgp/__init__.pyi"} <= set(archive.namelist())
+        archive.extractall(tmp_path)
+    code = """
+import jaxgp.runner.cli as cli, os
+assert os.path.samefile(cli.__file__, "jaxgp/runner/cli.py")
+assert cli.main(["examples"]) == 0
+"""
+    modules_after(code, cwd=tmp_path)
+    written, originals = (
+        {path.name: path.read_bytes() for path in folder.glob("configs/*.toml")}
+        for folder in (tmp_path, ROOT)
+    )
+    assert written == originals
+    assert "quickstart.toml" in written
