@@ -1,0 +1,156 @@
+"""Training a Gaussian over a network's weights by natural gradients."""
+
+from collections.abc import Callable
+from os import PathLike
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import BudgetError, InputError, NumericalError
+from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
+from jaxgp.pytrees import PyTree, pytree, static
+from jaxgp.training import loop, natural
+from jaxgp.training.batches import Batches, InMemory, make_batches
+from jaxgp.training.descent import cosine
+from jaxgp.training.map import default_steps
+from jaxgp.training.natural import VariationalState
+from jaxgp.training.objective import Objective
+
+_RATES = {"vogn": 0.02, "voggn": 0.05, "oggn": 0.1}
+_MOMENTUM = 0.9  # a diagonal misses directions of high curvature, where plain steps oscillate
+
+
+class VariationalFit(NamedTuple):
+    """The result of `train_variational`.
+
+    Attributes:
+        params: The mean of q, as a tree like the initial params.
+        state: q itself, over the flat active weights.
+        losses: Before each step, an estimate of the negative evidence lower bound; for OGGN, of
+            the MAP loss.
+    """
+
+    params: PyTree
+    state: VariationalState
+    losses: np.ndarray
+
+
+@pytree
+class _NaturalGradient:
+    """One of the three steps, on a cosine schedule that lets the noise of the draws die down."""
+
+    key: Array | None
+    rate: float
+    steps: int
+    curvature: float
+    method: str = static()
+    samples: int = static()
+
+    def init(self, objective: Objective) -> tuple[VariationalState, Array]:
+        diagonal = jnp.full(objective.network.size, self.curvature)
+        curvature = diagonal if self.method == "vogn" else jnp.diag(diagonal)
+        return natural.variational_state(objective, curvature), jnp.zeros((), jnp.int32)
+
+    def step(self, state: tuple[VariationalState, Array], objective: Objective) -> Any:
+        q, count = state
+        rate = self.rate * cosine(count, self.steps, q.mean.dtype)
+        if self.key is None:
+            q, loss = natural.oggn_step(objective, q, rate)
+            return (q, count + 1), loss
+        arguments = objective, q, jax.random.fold_in(self.key, count), rate
+        if self.method == "vogn":
+            q, loss = natural.vogn_step(*arguments, samples=self.samples, momentum=_MOMENTUM)
+        else:
+            q, loss = natural.voggn_step(*arguments, samples=self.samples)
+        return (q, count + 1), loss
+
+    def finished(self, state: Any) -> bool:
+        return False
+
+
+def train_variational(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    x: Any,
+    y: Any,
+    likelihood: Likelihood,
+    *,
+    key: Array | None = None,
+    method: str = "vogn",
+    prior_precision: PyTree = 1.0,
+    prior_mean: PyTree = None,
+    subset: Any = None,
+    rate: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    samples: int = 1,
+    initial_curvature: float | None = None,
+    progress: bool = False,
+    checkpoint: str | PathLike | None = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> VariationalFit:
+    """Fit q(w) = N(μ, (S + Δ)⁻¹), starting from μ = `params`. `dnn2gp_vi` predicts with it.
+
+    This is a loop on the host over `vogn_step`, `voggn_step` or `oggn_step`. The arguments that
+    are not listed are those of `train_map`.
+
+    Args:
+        key: Draws the weights and shuffles the minibatches. Full-batch OGGN needs none.
+        method: "vogn" keeps a diagonal S and suits any size. "voggn" keeps all of S, at p³ a
+            step. "oggn" is VOGGN without draws, and ends at the Laplace posterior.
+        rate: The first β, in (0, 1]; it falls to zero along a cosine. By default 0.02 for VOGN,
+            0.05 for VOGGN and 0.1 for OGGN.
+        samples: Draws of the weights in each step.
+        initial_curvature: S starts as this times I, by default n, so that the first draws are
+            narrow. A share exp(−rate · steps / 2) of it is left at the end.
+        memory_budget: Bytes. A full S and its Jacobians are refused if they need more.
+    """
+    checks.require_choice("method", method, tuple(_RATES))
+    rate = _RATES[method] if rate is None else rate
+    if not 0 < rate <= 1:
+        raise InputError(f"rate must be above 0 and at most 1, but is {rate}.")
+    if key is None and method != "oggn":
+        raise InputError(f"{method} draws weights at random: pass key=jax.random.key(seed).")
+    batches = make_batches(
+        apply_fn, params, x, y, likelihood, batch_size=batch_size, key=key,
+        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset,
+    )  # fmt: skip
+    objective = batches.objective
+    objective.network.check(objective.x)
+    if method != "vogn":
+        _require_room(batches, memory_budget)
+    steps = default_steps(batches) if steps is None else checks.require_count("steps", steps)
+    curvature = batches.count if initial_curvature is None else initial_curvature
+    checks.require_positive("initial_curvature", curvature, zero=True)
+    key, samples = None if method == "oggn" else key, checks.require_count("samples", samples)
+    algorithm = _NaturalGradient(key, float(rate), steps, float(curvature), method, samples)
+    state = loop.initial_state(algorithm, objective)
+    (q, _), losses = loop.run(
+        algorithm, state, batches, steps, progress=progress, checkpoint=checkpoint
+    )
+    if not all(np.isfinite(part).all() for part in q):
+        raise NumericalError("Training diverged in its last step. Lower the rate.")
+    return VariationalFit(_params(objective, q.mean), q, losses)
+
+
+@jax.jit
+def _params(objective: Objective, weights: Array) -> PyTree:
+    return objective.network.with_weights(weights).params
+
+
+def _require_room(batches: Batches, memory_budget: int) -> None:
+    network, x = batches.objective.network, batches.objective.x
+    rows = (isinstance(batches, InMemory) and batches.size) or len(batches.objective.y)
+    p, c = network.size, int(np.prod(network.output_shape(x)))
+    needed = (5 * p + 2 * rows * c) * p * network.dtype.itemsize
+    if needed > memory_budget:
+        raise BudgetError(
+            f"A full curvature of {p:,} weights, from {rows:,} rows a step, needs "
+            f"{needed / 1e9:.3g} GB, and memory_budget is {memory_budget / 1e9:.3g} GB. Use "
+            'method="vogn", a subset of the weights or a smaller batch_size.'
+        )
