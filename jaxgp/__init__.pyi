@@ -36,3 +36,4 @@ from .models import matching_precision as matching_precision
 from .storage import load as load
 from .storage import save as save
 from .training.map import train_map as train_map
+from .version import __version__ as __version__

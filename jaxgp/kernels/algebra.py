@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -68,10 +69,12 @@ class _Combination(Kernel):
             raise InputError(f"Kernels with outputs shaped {shapes} cannot be combined.")
         return known[0] if known else None
 
-    def check(self, x: PyTree) -> None:
-        self.left.check(x)
-        self.right.check(x)
+    def checked(self, x: PyTree) -> Self:
         self.output_shape(x)
+        return replace(self, left=self.left.checked(x), right=self.right.checked(x))
+
+    def data_leaves(self) -> PyTree:
+        return self.left.data_leaves(), self.right.data_leaves()
 
     def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
         return self.right.cast_inputs(self.left.cast_inputs(x, dtype), dtype)

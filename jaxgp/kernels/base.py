@@ -118,12 +118,21 @@ class Kernel:
         """The kernel and the named batches, checked and in one floating type with `others`."""
         batches = {name: checks.as_inputs(name, x) for name, x in inputs.items()}
         require_alike(batches)
-        dtype = checks.common_dtype(self, batches, others)
+        dtype = checks.common_dtype(self.data_leaves(), batches, others)
         kernel = checks.cast(self, dtype)
         prepared = [kernel.cast_inputs(x, dtype) for x in batches.values()]
         for x in prepared:
-            kernel.check(x)
+            kernel = kernel.checked(x)
         return kernel, *prepared
+
+    def checked(self, x: PyTree) -> Self:
+        """This kernel after `check`. One whose check may be traced turns itself to NaN here."""
+        self.check(x)
+        return self
+
+    def data_leaves(self) -> PyTree:
+        """The leaves that have a say in the floating type: weights do, hyperparameters do not."""
+        return None
 
     def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
         """Integers count as real numbers, unless a subclass has another use for them."""

@@ -1,0 +1,251 @@
+"""A user's network as a function of one flat vector of weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial, keystr
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.jacobians.discovery import Site, find_layers
+from jaxgp.jacobians.program import Program
+from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static, take_rows
+
+Leafwise: TypeAlias = dict[int, Array]
+"""A flat vector or a scalar for each active leaf of `params`, by the leaf's position."""
+
+_PROBE_ROWS = 4
+
+
+@pytree
+class Network:
+    """`apply_fn(params, x)`, and which p of its weights are active.
+
+    Attributes:
+        indices: For each partly active leaf, the flat positions of its active weights.
+        active: The positions of the active leaves. None stands for "the last layer" until `at`
+            has seen an input to find it with.
+    """
+
+    apply_fn: Partial
+    params: PyTree
+    indices: dict[int, Array]
+    active: tuple[int, ...] | None = static()
+
+    @classmethod
+    def create(cls, apply_fn: Callable[..., Any], params: PyTree, subset: Any = None) -> "Network":
+        """Check the arguments. `subset` is "last_layer", or a prefix of booleans and masks."""
+        if not callable(apply_fn) or hasattr(apply_fn, "apply"):
+            raise InputError(
+                f"apply_fn must be a function of (params, x), such as model.apply, but is a "
+                f"{type(apply_fn).__name__}."
+            )
+        _check_params(params)
+        apply_fn = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
+        return cls(apply_fn, params, *_select(params, subset))
+
+    def at(self, x: PyTree) -> "Network":
+        """This network with `subset="last_layer"` resolved."""
+        if self.active is not None:
+            return self
+        return replace(self, active=jax.eval_shape(_last_layer, self, one_row(x)).active)
+
+    # The weights.
+
+    @property
+    def leaves(self) -> list[Array]:
+        return jax.tree.leaves(self.params)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.result_type(*self.leaves)
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        """The number of active weights in each active leaf."""
+        assert self.active is not None, "call `at` first"
+        leaves = self.leaves
+        return {i: jnp.size(self.indices.get(i, leaves[i])) for i in self.active}
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def pick(self, tree: PyTree) -> Leafwise:
+        """The active part of a tree that holds a scalar or a whole array for each leaf."""
+        leaves = jax.tree.leaves(tree)
+        chosen = range(len(leaves)) if self.active is None else self.active
+        flat = {i: jnp.ravel(leaves[i]) for i in chosen if jnp.ndim(leaves[i])}
+        flat = {i: v[self.indices[i]] if i in self.indices else v for i, v in flat.items()}
+        return {i: flat[i] if i in flat else jnp.asarray(leaves[i]) for i in chosen}
+
+    def join(self, parts: Leafwise) -> Array:
+        """One (..., p) array from a part for each leaf. A scalar part fills its leaf."""
+        return jnp.concatenate(
+            [parts[i] if parts[i].ndim else jnp.full(n, parts[i]) for i, n in self.sizes.items()],
+            -1,
+        )
+
+    def split(self, flat: Array) -> Leafwise:
+        stops = np.cumsum(list(self.sizes.values()))[:-1]
+        return dict(zip(self.sizes, jnp.split(flat, stops, axis=-1), strict=True))
+
+    def weights(self) -> Array:
+        """The (p,) active weights."""
+        return self.join(self.pick(self.params))
+
+    def with_parts(self, parts: Leafwise) -> "Network":
+        leaves, structure = jax.tree.flatten(self.params)
+        for i, part in parts.items():
+            whole = leaves[i].ravel().at[self.indices[i]].set(part) if i in self.indices else part
+            leaves[i] = whole.reshape(leaves[i].shape)
+        return replace(self, params=structure.unflatten(leaves))
+
+    def with_weights(self, weights: Array) -> "Network":
+        return self.with_parts(self.split(weights))
+
+    # The function.
+
+    def __call__(self, x: PyTree) -> Array:
+        """The (n, c) outputs, in full precision. A pytree of them is joined in leaf order."""
+        with jax.default_matmul_precision("highest"):
+            outputs = jax.tree.leaves(self.apply_fn(self.params, x))
+        flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
+        return jnp.concatenate(flat, axis=1).astype(self.dtype)
+
+    def jvp(self, x: PyTree, direction: Array) -> tuple[Array, Array]:
+        """The outputs and J v, both (n, c)."""
+        return jax.jvp(lambda w: self.with_weights(w)(x), (self.weights(),), (direction,))
+
+    def vjp(self, x: PyTree) -> tuple[Array, Callable[[Array], Array]]:
+        """The outputs, and the function from u, (n, c), to Jᵀu, (p,)."""
+        outputs, pull_fn = jax.vjp(lambda w: self.with_weights(w)(x), self.weights())
+        return outputs, lambda u: pull_fn(u)[0]
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...]:
+        """The shape of one example's outputs."""
+        batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((3, *a.shape[1:]), a.dtype), x)
+        try:
+            outputs = _apply.eval_shape(self, batch)
+        except Exception as error:
+            shapes = jax.tree.map(jnp.shape, x)
+            raise InputError(
+                f"apply_fn(params, x) failed for x of shape {shapes}. It must take a batch of any "
+                f"size, and be in evaluation mode. {type(error).__name__}: {error}"
+            ) from error
+        shapes = [leaf.shape for leaf in jax.tree.leaves(outputs)]
+        if not shapes or any(shape[:1] != (3,) for shape in shapes):
+            raise InputError(
+                f"apply_fn must return one row an example, but for a batch of 3 it gave {shapes}."
+            )
+        return shapes[0][1:] if len(shapes) == 1 else (sum(math.prod(s[1:]) for s in shapes),)
+
+    def check(self, x: PyTree) -> Array:
+        """Raise unless each example's outputs depend on that example alone; traced, a flag."""
+        self.output_shape(x)
+        independent = _independent(self, x)
+        if checks.known_false(independent):
+            raise InputError(
+                "The network's output for one example depends on the rest of the batch, as with "
+                "batch normalisation or dropout in training mode. Pass apply_fn in evaluation mode."
+            )
+        return independent
+
+    # The structure.
+
+    def trace(self, x: PyTree) -> tuple[Program, list[Site], set[int]]:
+        """The program of (leaves, one example), its active layers, and the values that vary by x."""
+        leaves, structure = jax.tree.flatten(self.params)
+        program = Program(
+            lambda leaves, x: replace(self, params=structure.unflatten(leaves))(x)[0],
+            leaves,
+            one_row(x),
+        )
+        data = program.downstream(range(len(leaves), len(leaves) + len(jax.tree.leaves(x))))
+        active = range(len(leaves)) if self.active is None else self.active
+        return program, find_layers(program, active, data), data
+
+
+@jax.jit
+def _apply(network: Network, x: PyTree) -> PyTree:
+    return network.apply_fn(network.params, x)
+
+
+@jax.jit
+def _independent(network: Network, x: PyTree) -> Array:
+    rows = np.linspace(0, row_count(x) - 1, min(_PROBE_ROWS, row_count(x))).astype(int)
+    network, x = jax.lax.stop_gradient((network, take_rows(x, rows)))
+    together = network(x)
+    alone = jax.vmap(network)(take_rows(x, np.s_[:, None]))[:, 0]
+    tolerance = 10 * np.sqrt(jnp.finfo(jnp.float32).eps) * jnp.abs(together).max()
+    return ~(jnp.abs(together - alone) > tolerance).any()
+
+
+def _last_layer(network: Network, x: PyTree) -> Network:
+    sites = network.trace(x)[1]
+    if not sites:
+        raise InputError(
+            'subset="last_layer" found no plain dense or convolutional layer in this network. Pass '
+            "a pytree of booleans that marks the weights to use."
+        )
+    weight, bias = sites[-1].layout[:2]
+    return replace(network, active=(weight,) if bias is None else tuple(sorted((weight, bias))))
+
+
+def _check_params(params: PyTree) -> None:
+    advice = "Bind state that is no weight with jax.tree_util.Partial(apply_fn, state) instead."
+    leaves = jax.tree.leaves_with_path(params)
+    if not leaves:
+        raise InputError(f"params holds no weights: it is {params!r}.")
+    for path, leaf in leaves:
+        if "'batch_stats'" in keystr(path):
+            raise InputError(
+                f"params holds a batch_stats collection, which is not weights. {advice}"
+            )
+        if not checks.is_floating(leaf):
+            kind = getattr(leaf, "dtype", type(leaf).__name__)
+            raise InputError(f"params{keystr(path)} is {kind}, not floating point. {advice}")
+    checks.require_finite("params", params)
+
+
+def spread(name: str, prefix: PyTree, params: PyTree) -> PyTree:
+    """A pytree prefix of `params`, with a scalar or an array of the leaf's shape at every leaf."""
+    try:
+        tree = jax.tree.broadcast(prefix, params)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{name} must be a scalar or a pytree prefix of params. Its structure is "
+            f"{jax.tree.structure(prefix)}, and that of params is {jax.tree.structure(params)}."
+        ) from error
+
+    def fit(path: Any, value: Any, leaf: Any) -> Any:
+        got, shape = np.shape(value), np.shape(leaf)
+        if got in ((), shape):
+            return value
+        if len(got) == len(shape) and all(a in (1, b) for a, b in zip(got, shape, strict=True)):
+            return (jnp if is_traced(value) else np).broadcast_to(value, shape)
+        raise InputError(f"{name}{keystr(path)} has shape {got}, but its weights have {shape}.")
+
+    return jax.tree.map_with_path(fit, tree, params)
+
+
+def _select(params: PyTree, subset: Any) -> tuple[dict[int, Array], tuple[int, ...] | None]:
+    if isinstance(subset, str):
+        checks.require_choice("subset", subset, ("last_layer",))
+        return {}, None
+    if is_traced(subset):
+        raise InputError("subset decides array shapes, so it cannot be traced: close over it.")
+    tree = spread("subset", True if subset is None else subset, params)
+    masks = [np.asarray(mask) for mask in jax.tree.leaves(tree)]
+    if any(mask.dtype != bool for mask in masks):
+        raise InputError("subset must hold booleans: True for the weights to use.")
+    active = tuple(i for i, mask in enumerate(masks) if mask.any())
+    if not active:
+        raise InputError("subset picks no weights.")
+    return {i: jnp.asarray(np.flatnonzero(masks[i])) for i in active if not masks[i].all()}, active

@@ -1,0 +1,109 @@
+"""The DNN2GP kernel of a finite network, k(x, x') = J(x) Δ⁻¹ J(x')ᵀ."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Jacobian
+from jaxgp.jacobians.network import Leafwise, Network
+from jaxgp.jacobians.prior import checked_precision, leafwise
+from jaxgp.kernels.base import Footprint, Kernel
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
+from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, static
+
+
+@pytree
+class JacobianKernel(Kernel):
+    """See `jacobian_kernel`."""
+
+    network: Network
+    prior_precision: PyTree
+    method: str = static(default="auto")
+
+    @property
+    def scalar(self) -> bool:
+        return False
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...]:
+        return self.network.output_shape(x)
+
+    def checked(self, x: PyTree) -> Self:
+        independent = self.network.check(x)
+        if not is_traced(independent):
+            return self
+        return replace(self, prior_precision=checks.nan_unless(independent, self.prior_precision))
+
+    def data_leaves(self) -> PyTree:
+        return self.network
+
+    def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
+        """Integer inputs stay integers: they may index an embedding."""
+        return checks.cast(x, dtype)
+
+    def weight_variances(self) -> Leafwise:
+        return {i: 1 / value for i, value in leafwise(self.network, self.prior_precision).items()}
+
+    def footprint(self, x: PyTree) -> Footprint:
+        cost = structured.cost(self.network, x)
+        point = cost.structured
+        if self.method in ("jacfwd", "jacrev"):
+            point += cost.outputs * self.network.at(x).size
+        pair = jax.eval_shape(self.features, one_row(x)).pair_size(self.weight_variances())
+        return Footprint(pair, point, tile=640)
+
+    def features(self, x: PyTree) -> Jacobian:
+        network = self.network.at(x)
+        if self.method == "jacfwd":
+            elements = self.memory_budget / 4 / network.dtype.itemsize
+            return structured.forward_jacobian(network, x, elements)
+        if self.method == "jacrev":
+            return structured.reverse_jacobian(network, x)
+        return structured.jacobian(network, x).compact()
+
+    def cross(self, a: Jacobian, b: Jacobian) -> Array:
+        return a.gram(b, self.weight_variances(), trace=True) / a.outputs
+
+    def cross_blocks(self, a: Jacobian, b: Jacobian) -> Array:
+        return a.gram(b, self.weight_variances())
+
+    def diagonal(self, a: Jacobian) -> Array:
+        return jnp.einsum("ncc->nc", self.diagonal_blocks(a)).mean(-1)
+
+    def diagonal_blocks(self, a: Jacobian) -> Array:
+        return a.marginals(self.weight_variances())
+
+
+def jacobian_kernel(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    *,
+    prior_precision: PyTree = 1.0,
+    method: str = "auto",
+    subset: Any = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> JacobianKernel:
+    """The DNN2GP kernel J(x) Δ⁻¹ J(x')ᵀ, with J the Jacobian of the outputs in the weights.
+
+    With Δ = I it is the empirical neural tangent kernel.
+
+    Args:
+        apply_fn: The network, `apply_fn(params, x)` on a batch, in evaluation mode.
+        params: Any pytree of weights.
+        prior_precision: Δ: a positive scalar, or a pytree prefix of `params` holding scalars or
+            arrays. `inf` freezes a weight.
+        method: "structured", which "auto" takes, never forms the Jacobian of a dense layer, and
+            uses ordinary per-example gradients for weights that belong to none. "jacfwd" is the
+            definition and "jacrev" its reverse-mode twin. All are exact, and so equal.
+        subset: "last_layer", or a pytree prefix of booleans and boolean masks.
+        memory_budget: Bytes of working memory beside the result.
+    """
+    checks.require_choice("method", method, ("auto", "structured", "jacfwd", "jacrev"))
+    network = Network.create(apply_fn, params, subset)
+    kernel = JacobianKernel(network, checked_precision(prior_precision, params), method)
+    return kernel.with_budget(memory_budget)
