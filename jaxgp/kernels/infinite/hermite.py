@@ -1,0 +1,211 @@
+"""E[f(u) f(v)] for any piecewise smooth f, by Mehler's series.
+
+With aⱼ(q) = E[f(√q z) hⱼ(z)], z standard normal and hⱼ the orthonormal Hermite polynomials,
+
+    E[f(u) f(v)] = Σⱼ aⱼ(q1) aⱼ(q2) ρʲ.
+
+The coefficients cost one 1-D quadrature a point, so a pair costs two operations a term. What a
+point's coefficients have not yet explained, tail = E[f²] − Σ aⱼ², is known, and the terms from j
+on sum to at most √(tail1 tail2) |ρ|ʲ. The loop stops once that is negligible, or at `MAX_DEGREE`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgp.kernels.infinite.moments import polynomial, rounding, safe_sqrt
+from jaxgp.kernels.infinite.positions import Pairs
+
+MAX_DEGREE = 2048
+TERMS = 16  #: terms summed in one pass over the pairs
+NODES = 128  #: Gauss-Legendre nodes a piece: enough for the oscillations of the last polynomial
+REACH = 8.5  #: standard deviations integrated over; the mass beyond is 2e-17
+
+_legendre = functools.cache(np.polynomial.legendre.leggauss)
+
+
+@dataclass(frozen=True)
+class Integrand:
+    """A function f, and what is known of its shape.
+
+    Attributes:
+        fn: f, elementwise.
+        kinks: Where f or a low derivative jumps, other than at zero. Quadrature splits there.
+        parity: 0 if f is even, 1 if f − `offset` is odd, otherwise None. Halves the work.
+        offset: The constant part of an odd f.
+        jumps: Whether f itself jumps somewhere.
+        jump_at_zero: By how much it does so at zero.
+    """
+
+    fn: Callable[[Any], Any]
+    kinks: tuple[float, ...] = ()
+    parity: int | None = None
+    offset: float = 0.0
+    jumps: bool = False
+    jump_at_zero: float = 0.0
+
+    @property
+    def stride(self) -> int:
+        return 1 if self.parity is None else 2
+
+    def rule(self, s: Any, xp: Any = jnp, nodes: int = NODES, reach: float = REACH) -> Any:
+        """Nodes z and weights for even or general E[g(z)], split where f(s z) is not smooth.
+
+        Without kinks all points share them, (N,); otherwise they are (*s.shape, N).
+        """
+        low = -reach if self.parity is None else 0.0
+        edges = xp.asarray(sorted({low, 0.0, reach}), s.dtype)
+        if kinks := [kink for kink in self.kinks if kink > 0 or low < 0]:
+            moving = [xp.clip(kink / s, low, reach) for kink in kinks]
+            edges = xp.sort(xp.stack(xp.broadcast_arrays(*edges, *moving), -1), axis=-1)
+        t, w = (a.astype(s.dtype).reshape((1,) * edges.ndim + (-1,)) for a in _legendre(nodes))
+        half = xp.diff(edges)[..., None] / 2
+        z = edges[..., :-1, None] + half * (t + 1)
+        weights = half * w * xp.exp(-z * z / 2) * (self.stride / math.sqrt(2 * math.pi))
+        return z.reshape(*z.shape[:-2], -1), weights.reshape(*z.shape[:-2], -1)
+
+    def sample(self, s: Array) -> tuple[Array, Array, Array]:
+        """The nodes, the weighted values of f − offset there, and E[(f − offset)²]."""
+        z, weights = self.rule(s)
+        lead = (1,) * (s.ndim + 1 - z.ndim)
+        values = self.fn(s[..., None] * z.reshape(lead + z.shape)).astype(s.dtype) - self.offset
+        weighted = values * weights.reshape(lead + z.shape)
+        return z, weighted, (weighted * values).sum(-1)
+
+    def deviation(self, q: Array) -> Array:
+        """√q. A zero q is raised a little, or a smooth f would lose its derivative in k there."""
+        info = jnp.finfo(q.dtype)
+        return jnp.sqrt(jnp.where(q == 0, info.eps**2 if self.jumps else info.eps, q))
+
+    def mean(self, q: Array) -> Array:
+        if self.parity == 1:
+            return jnp.full_like(q, self.offset)
+        return self.sample(self.deviation(q))[1].sum(-1)
+
+    def mean_square(self, q: Array) -> Array:
+        at_zero = self.fn(jnp.zeros_like(q)).astype(q.dtype) ** 2
+        return jnp.where(q == 0, at_zero, self.sample(self.deviation(q))[2] + self.offset**2)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
+    """E[f(u) f(v)], for variances and covariances laid out as `Moments.moments` takes them."""
+    return _sum_series(f, pairs, q1, q2, k)
+
+
+@product_mean.defjvp
+def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
+    # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
+    # only, so three forward passes give every partial derivative.
+    def along(direction: Array) -> tuple[Array, Array]:
+        seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
+        return jax.jvp(functools.partial(_sum_series, f, pairs), primals, seeds)
+
+    values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
+    dq1, dq2, dk = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
+    return values[0], partials[0] * dq1 + partials[1] * dq2 + partials[2] * dk
+
+
+class _Side(NamedTuple):
+    """How far the expansion of one tile's points has got."""
+
+    previous: Array  #: the Hermite polynomial before `current`, at the nodes
+    current: Array  #: the next one to be used
+    tail: Array
+
+
+def _sum_series(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
+    deviations = f.deviation(q1), f.deviation(q2)
+    s1, s2 = (pairs.spread(s, side) for side, s in enumerate(deviations))
+    rho = k * (1 / s1) * (1 / s2)
+    # A point with itself needs no terms: the tail that is added at the end completes E[f²].
+    same = (rho >= 1 - rounding(k)) & (jnp.abs(s1 - s2) <= rounding(k) * s1)
+    rho = jnp.where(same, 1, jnp.clip(rho, -1, 1))
+    largest = jnp.where(same, 0, jnp.abs(lax.stop_gradient(rho))).max()
+    samples = [f.sample(s) for s in deviations]
+    first = f.parity or 0
+    tolerance = max(1e-13, rounding(k))
+
+    def unfinished(state: Any) -> Array:
+        degree, sides, *_ = state
+        tails = [
+            jnp.where(mass > 0, side.tail / mass, 0).max().clip(0)
+            for side, (*_, mass) in zip(sides, samples, strict=True)
+        ]
+        bound = jnp.sqrt(tails[0] * tails[1]) * largest ** degree.astype(k.dtype)
+        return (degree == first) | ((bound > tolerance) & (degree < MAX_DEGREE))
+
+    def add_terms(state: Any) -> Any:
+        degree, sides, power, total = state
+        (side1, a1), (side2, a2) = (
+            _expand(side, z, weighted, degree, f.stride)
+            for side, (z, weighted, _) in zip(sides, samples, strict=True)
+        )
+        a1, a2 = pairs.spread(a1, 0, start=1), pairs.spread(a2, 1, start=1)
+        total += power * polynomial([a1[j] * a2[j] for j in range(TERMS)], rho**f.stride)
+        return degree + TERMS * f.stride, [side1, side2], power * rho ** (TERMS * f.stride), total
+
+    sides = [_Side(jnp.full_like(z, first), z**first, mass) for z, _, mass in samples]
+    start = jnp.int32(first), sides, rho**first, jnp.zeros_like(rho)
+    _, sides, power, total = lax.while_loop(unfinished, add_terms, start)
+    t1, t2 = (pairs.spread(safe_sqrt(side.tail), index) for index, side in enumerate(sides))
+    return f.offset**2 + total + t1 * t2 * _tail_correlation(f, rho, power)
+
+
+def _expand(side: _Side, z: Array, weighted: Array, degree: Array, stride: int) -> Any:
+    """The next `TERMS` coefficients, (TERMS, *points), by the three-term recurrence."""
+    shared = z.ndim == 1
+
+    def step(carry: Any, j: Array) -> Any:
+        previous, current = carry
+        used = current if shared else (weighted * current).sum(-1)
+        for i in range(stride):
+            following = (z * current - jnp.sqrt(j + i) * previous) / jnp.sqrt(j + i + 1)
+            previous, current = current, following
+        return (previous, current), used
+
+    degrees = (degree + stride * jnp.arange(TERMS)).astype(z.dtype)
+    carry, a = lax.scan(step, side[:2], degrees)
+    if shared:
+        a = jnp.tensordot(a, weighted, (1, -1), precision="highest")
+    return _Side(*carry, side.tail - (a * a).sum(0)), a
+
+
+def _tail_correlation(f: Integrand, rho: Array, power: Array) -> Array:
+    """An estimate of the mean of ρʲ over the terms left out, the first of which has `power`.
+
+    After a jump the squared coefficients fall as j^(−3/2), and this is that sum's integral.
+    """
+    if not f.jumps:
+        return power * jnp.abs(power) * (1 if f.parity is not None else rho > 0)
+    size = jnp.maximum(jnp.abs(power), jnp.finfo(power.dtype).eps)
+    root = safe_sqrt(-jnp.log(size))
+    sign = 1 if f.parity == 0 else jnp.sign(rho)
+    return sign * (size - math.sqrt(math.pi) * root * lax.erfc(root))
+
+
+def series_error(f: Integrand, host_fn: Callable[[Any], Any], q: np.ndarray) -> np.ndarray:
+    """The share of E[f²] that the whole series misses at each variance q, in NumPy.
+
+    E[f²] comes from a finer and wider rule, so the quadrature is checked along with the cut-off.
+    The tail of a jump at zero does not count, since `_tail_correlation` sums it.
+    """
+    s = np.sqrt(q)
+    z, weights = f.rule(s, np, 3 * NODES, 1.5 * REACH)
+    mass = (weights * (host_fn(s[:, None] * z) - f.offset) ** 2).sum(-1)
+    z, weights = f.rule(s, np)
+    weighted = weights * (host_fn(s[:, None] * z) - f.offset)
+    missed = mass - f.jump_at_zero**2 / math.sqrt(2 * math.pi**3 * MAX_DEGREE)
+    previous, current = np.zeros_like(z), np.ones_like(z)
+    for j in range(MAX_DEGREE):
+        if f.parity in (None, j % 2):
+            missed -= (weighted * current).sum(-1) ** 2
+        previous, current = current, (z * current - math.sqrt(j) * previous) / math.sqrt(j + 1)
+    return np.abs(missed) / np.maximum(mass + f.offset**2, np.finfo(float).tiny)

@@ -1,0 +1,299 @@
+"""The NNGP and NTK as kernels, and the functions that make them from a model."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.kernels.base import Footprint, Kernel
+from jaxgp.kernels.infinite import architecture, hermite, steps
+from jaxgp.kernels.infinite.activations import Series, name_of
+from jaxgp.kernels.infinite.architecture import Architecture, Collapse, Weighted, walk
+from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
+from jaxgp.kernels.infinite.interpolation import interpolate
+from jaxgp.kernels.infinite.planning import Plan, plan
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
+from jaxgp.models.base import variances
+from jaxgp.pytrees import is_traced, pytree, static
+
+SERIES_TOLERANCE = 1e-4  #: a larger error of a numerical activation draws a warning
+NORM_TOLERANCE = 1e-5  #: how far, relatively, an input's norm may be from `input_norm`
+_FEW_CHANNELS = 8  #: up to here products are summed in place, rather than by a matrix product
+
+
+def nngp_kernel(
+    model: Any,
+    *,
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+    input_norm: float | None = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Kernel:
+    """The covariance of a model's outputs over initialisations, as every layer grows wide.
+
+    A weighted layer gives K ← σw² K + σb², from K = x·x'/d, and an activation K ← E[φ(u) φ(v)]
+    (Lee et al., arXiv 1711.00165). A fully connected kernel costs O(n m (d + depth)). A
+    convolutional one multiplies that by the positions, or after global pooling by their square.
+
+    Args:
+        model: An `MLP`, a `ConvNet`, or a `flax.linen.Sequential` of `Dense`, `Conv`,
+            `LayerNorm`, elementwise functions and `jaxgp.layers`.
+        weight_variance: σw², so that weights have variance σw²/fan-in. One number, or one for each
+            dense and convolutional layer. Defaults to a jaxgp model's own.
+        bias_variance: σb², likewise.
+        input_norm: The Euclidean norm of every input, if all are equal. A fully connected kernel
+            is then a function of one cosine, and its cost does not grow with depth.
+        memory_budget: Bytes of working memory beside the result.
+    """
+    return _limit(NNGP, model, weight_variance, bias_variance, input_norm, memory_budget)
+
+
+def ntk_kernel(
+    model: Any,
+    *,
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+    input_norm: float | None = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Kernel:
+    """The neural tangent kernel: the limit of `jacobian_kernel` under `matching_precision`.
+
+    Beside the NNGP's K, a weighted layer gives Θ ← σw² Θ + K and an activation
+    Θ ← E[φ'(u) φ'(v)] Θ (Jacot et al., arXiv 1806.07572). Arguments and cost are `nngp_kernel`'s.
+    """
+    return _limit(NTK, model, weight_variance, bias_variance, input_norm, memory_budget)
+
+
+def _limit(
+    kind: type["NNGP"], model: Any, weight: Any, bias: Any, norm: float | None, budget: int
+) -> Kernel:
+    read = architecture.read(model)
+    count = sum(isinstance(layer, Weighted) for layer in walk(read.layers))
+    weight, bias = variances(model, count, weight, bias)
+    if norm is not None:
+        checks.require_positive("input_norm", norm)
+        first = next(layer for layer in read.layers if not isinstance(layer, Collapse))
+        if not isinstance(first, Weighted) or first.window:
+            raise InputError("input_norm is for fully connected models that begin with Dense.")
+        norm = float(norm)
+    return kind(_weak(weight), _weak(bias), read, norm).with_budget(budget)
+
+
+def _weak(variance: Any) -> Any:
+    """Variances given by layer should have no more say in the floating type than one number."""
+    if isinstance(variance, np.ndarray):
+        return jnp.stack([jnp.asarray(value) for value in variance.tolist()])
+    return variance
+
+
+class Points(NamedTuple):
+    """What is computed once a point. Every array has the rows first."""
+
+    x: Array  #: (n, *positions, channels)
+    fingerprint: Array
+    diagonal: Array
+    records: Any
+
+
+@pytree
+class NNGP(Kernel):
+    """See `nngp_kernel`. The hyperparameters are scalars, or have an entry a weighted layer."""
+
+    weight_variance: Any
+    bias_variance: Any
+    architecture: Architecture = static()
+    input_norm: float | None = static(default=None)
+
+    @property
+    def tangent(self) -> bool:
+        return False
+
+    def series_error(self, x: Any) -> float:
+        """The relative error that a numerical activation may make in one layer on these inputs.
+
+        It is the share of E[φ²], and for the NTK of E[φ'²], that the series misses at the largest
+        variance that `x` leads to. Only nearly parallel inputs come close to it. Closed forms
+        give zero. Runs on the host, so not under `jit`.
+        """
+        with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
+            kernel, x = self.prepare(x=x)
+        return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
+
+    def output_shape(self, x: Any) -> tuple[int, ...]:
+        return (self.architecture.outputs,)
+
+    def check(self, x: Any) -> None:
+        if not isinstance(x, jax.Array) or not x.size:
+            raise InputError("x must be one array, with features, for an infinite-width kernel.")
+        checks.require_positive("weight_variance", self.weight_variance, zero=True)
+        checks.require_positive("bias_variance", self.bias_variance, zero=True)
+        if self._plan(x).pairs.sizes and self.input_norm is not None:
+            raise InputError(f"input_norm needs inputs without position axes; x has {x.shape}.")
+        if is_traced(self, x):
+            return
+        if self.input_norm is not None:
+            _require_norm(x, self.input_norm)
+        for error, activation, variance in self._series_errors(x):
+            if error > SERIES_TOLERANCE:
+                warnings.warn(
+                    f"The kernel of {name_of(activation)} may lose precision between nearly "
+                    f"parallel inputs: a relative error of up to {error:.0e} a layer, at "
+                    f"pre-activation variances up to {variance:.3g}. Standardise x, lower "
+                    "weight_variance, or use an activation with a closed form.",
+                    PrecisionWarning,
+                    stacklevel=2,
+                )
+
+    def footprint(self, x: Any) -> Footprint:
+        planned = self._plan(x)
+        arrays = (6 + 4 * bool(self._series())) * (1 + self.tangent)
+        channels = self._example_shape(x)[-1]
+        point = 2 * channels * math.prod(planned.pairs.shape)
+        if self._series():
+            point += 16 * hermite.NODES * math.prod(planned.pairs.sizes)
+            point += 2 * hermite.TERMS * planned.widest
+        return Footprint(arrays * planned.widest, point, max(8, 1024 / math.sqrt(planned.widest)))
+
+    def features(self, x: Array) -> Points:
+        x = x.reshape(len(x), *self._example_shape(x))
+        fingerprint = fingerprints(x)
+        if self.input_norm is not None:
+            norms = jnp.linalg.norm(x, axis=1)
+            ok = jnp.abs(norms / self.input_norm - 1) <= NORM_TOLERANCE
+            diagonal = self._result(self._own(self._reference(x))[0])
+            return Points(x / norms[:, None], fingerprint, jnp.where(ok, diagonal, jnp.nan), None)
+        state, records = self._own(x)
+        records = jax.tree.map(lambda record: jnp.moveaxis(record, -1, 0), records)
+        return Points(x, fingerprint, self._result(state), records)
+
+    def diagonal(self, a: Points) -> Array:
+        return a.diagonal
+
+    def cross(self, a: Points, b: Points) -> Array:
+        same = equal_rows(a.fingerprint, b.fingerprint)
+        # The mean of the two diagonals also has the right derivative in each argument.
+        diagonal = (a.diagonal[:, None] + b.diagonal[None, :]) / 2
+        if self.input_norm is not None:
+            matrix = interpolate(lambda rho: self._of_cosine(rho, a.x), _inner(a.x, b.x))
+            return jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
+        # The barrier keeps these small transposes out of the loop over pairs.
+        left, right = lax.optimization_barrier(
+            jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1), (a.records, b.records))
+        )
+        left = jax.tree.map(lambda record: record[..., :, None], left)
+        right = jax.tree.map(lambda record: record[..., None, :], right)
+        planned = self._plan(a.x)
+        start = self._start(_input_covariances(planned, a.x, b.x, same))
+        state = planned.chain.cross(start, self._variances(planned, a.x), left, right)
+        return jnp.where(same, diagonal, self._result(state))
+
+    def _own(self, x: Array) -> tuple[steps.State, Any]:
+        planned, units = self._plan(x), jnp.moveaxis(x, 0, -1)
+        state = self._start(
+            (planned.pairs.spread(units, 0) * planned.pairs.spread(units, 1)).mean(-2)
+        )
+        if planned.needs_mean:
+            state = state._replace(mean=units.mean(-2))
+        return planned.chain.own(state, self._variances(planned, x))
+
+    def _reference(self, x: Array) -> Array:
+        """One input of norm `input_norm`."""
+        assert self.input_norm is not None
+        return jnp.full((1, 1), self.input_norm / math.sqrt(x.shape[1]), x.dtype)
+
+    def _of_cosine(self, rho: Array, x: Array) -> Array:
+        reference, planned = self._reference(x), self._plan(x)
+        records = self._own(reference)[1]
+        start = self._start(rho * reference[0] ** 2)
+        return self._result(
+            planned.chain.cross(start, self._variances(planned, x), records, records)
+        )
+
+    def _start(self, covariances: Array) -> steps.State:
+        return steps.State(covariances, jnp.zeros_like(covariances) if self.tangent else None)
+
+    def _result(self, state: steps.State) -> Array:
+        return state.ntk if self.tangent else state.nngp
+
+    def _example_shape(self, x: Any) -> tuple[int, ...]:
+        if self.architecture.layers[0] == Collapse(averaged=False):
+            return (math.prod(x.shape[1:]),)
+        return self.architecture.example_shape(x.shape[1:])
+
+    def _plan(self, x: Any) -> Plan:
+        return plan(self.architecture.layers, self._example_shape(x)[:-1])
+
+    def _variances(self, planned: Plan, x: Array) -> Array:
+        """(weighted layers, 2)."""
+        both = self.weight_variance, self.bias_variance
+        shape = (planned.chain.weighted,)
+        return jnp.stack([jnp.broadcast_to(v, shape) for v in both], 1).astype(x.dtype)
+
+    def _series(self) -> list[Series]:
+        return [layer for layer in walk(self.architecture.layers) if isinstance(layer, Series)]
+
+    def _series_errors(self, x: Array) -> list[tuple[float, Any, float]]:
+        """For each numerical activation: its error, itself, and the largest variance it meets."""
+        if not self._series():
+            return []
+        with jax.ensure_compile_time_eval():  # concrete arguments may arrive inside a trace
+            records = jax.device_get(_largest_records(self, x))
+        return [
+            (layer.error(float(q.max()), self.tangent), layer.activation, float(q.max()))
+            for layer, q in steps.activations(self._plan(x).chain, records)
+            if isinstance(layer, Series)
+        ]
+
+
+@pytree
+class NTK(NNGP):
+    """See `ntk_kernel`."""
+
+    @property
+    def tangent(self) -> bool:
+        return True
+
+
+@jax.jit
+def _largest_records(kernel: NNGP, x: Array) -> Any:
+    def largest(rows: Array) -> Any:
+        records = kernel._own(rows.reshape(len(rows), *kernel._example_shape(rows)))[1]
+        return jax.tree.map(lambda r: r.reshape(-1, len(rows)).max(0), records)
+
+    return map_rows(largest, x if kernel.input_norm is None else x[:1], kernel.row_limit(x))
+
+
+def _inner(x1: Array, x2: Array) -> Array:
+    return jnp.matmul(x1, x2.mT, precision="highest")
+
+
+def _input_covariances(planned: Plan, x1: Array, x2: Array, same: Array) -> Array:
+    """The mean over channels of x(p) x'(p'), (*pairs, n, m)."""
+    channels = x1.shape[-1]
+    u = planned.pairs.spread(jnp.moveaxis(x1, 0, -1), 0)
+    v = planned.pairs.spread(jnp.moveaxis(x2, 0, -1), 1)
+    if channels <= _FEW_CHANNELS:
+        u, v = lax.optimization_barrier((u, v))
+        products = [u[..., c, :, None] * v[..., c, None, :] for c in range(channels)]
+        return sum(products[1:], products[0]) / channels
+    if planned.pairs.sizes:
+        return _inner(u.mT, v.mT) / channels
+    # A long sum rounds enough to hide equal rows from a series, which would then run its length.
+    return jnp.where(same, (x1 * x1).sum(1, keepdims=True), _inner(x1, x2)) / channels
+
+
+def _require_norm(x: Array, norm: float) -> None:
+    rows = np.asarray(x).reshape(len(x), -1)
+    norms = np.sqrt(np.einsum("nd,nd->n", rows, rows, dtype=float))
+    worst = int(np.abs(norms - norm).argmax())
+    if abs(norms[worst] / norm - 1) > NORM_TOLERANCE:
+        raise InputError(
+            f"input_norm is {norm:.8g}, but row {worst} of x has norm {norms[worst]:.8g}. Scale "
+            "every row to that norm, or leave input_norm out."
+        )
