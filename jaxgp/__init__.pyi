@@ -2,6 +2,7 @@ from . import analysis as analysis
 from . import data as data
 from . import layers as layers
 from . import plots as plots
+from . import training as training
 from .analysis import metrics as metrics
 from .analysis.widths import compare_widths as compare_widths
 from .errors import BudgetError as BudgetError

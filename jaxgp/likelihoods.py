@@ -109,6 +109,10 @@ class Gaussian(Elementwise):
         noise = checks.cast(noise, dtype).astype(dtype).reshape(shapes[noise.shape])
         return replace(self, noise_variance=noise)
 
+    def tunable_noise(self) -> Array:
+        """The shape of what tuning fits: a noise an output, but one factor on noise by example."""
+        return self.noise_variance[0, 0] if self.per_example else self.noise_variance
+
     def take(self, rows: Any) -> Self:
         return replace(self, noise_variance=self.noise_variance[rows]) if self.per_example else self
 

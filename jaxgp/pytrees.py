@@ -1,12 +1,14 @@
 """Frozen dataclasses that JAX can trace: numbers are leaves, structure is static."""
 
 import dataclasses
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def static(**options: Any) -> Any:
@@ -18,6 +20,11 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and register it with JAX."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def compiled(fn: F) -> F:
+    """`jax.jit`, keeping the signature for type checkers, which lose `self` otherwise."""
+    return cast(F, jax.jit(fn))
 
 
 def is_traced(*trees: PyTree) -> bool:

@@ -155,6 +155,10 @@ class Jacobian:
         first = self.blocks[0]
         return (first.gradients if isinstance(first, Layer) else first.values).shape[1]
 
+    @property
+    def layers(self) -> list[Layer]:
+        return [block for block in self.blocks if isinstance(block, Layer)]
+
     def compact(self) -> "Jacobian":
         """Multiply out the layers with so many positions that pairs of them cost more."""
         blocks: list[Explicit | Layer] = []

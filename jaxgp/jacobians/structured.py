@@ -107,7 +107,7 @@ def _cost(network: Network, x: PyTree) -> _Static:
     forward = sum(op.size() for op in program.operations if data.intersection(op.outputs))
     c = program.shape(program.result)[0]
     shapes = jacobian.eval_shape(network, x)
-    layers = [block for block in shapes.blocks if isinstance(block, Layer)]
+    layers = shapes.layers
     products = sum(math.prod(layer.layout.shape) for layer in layers if layer.positions > 1)
     held = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     return _Static(Cost(forward + 1, (1 + c) * forward + 2 * held + 2 * c * products, c))

@@ -69,6 +69,14 @@ class _Combination(Kernel):
             raise InputError(f"Kernels with outputs shaped {shapes} cannot be combined.")
         return known[0] if known else None
 
+    def with_real_hyperparameters(self) -> Self:
+        left, right = (k.with_real_hyperparameters() for k in (self.left, self.right))
+        return replace(self, left=left, right=right)
+
+    def check(self, x: PyTree) -> None:
+        self.left.check(x)
+        self.right.check(x)
+
     def checked(self, x: PyTree) -> Self:
         self.output_shape(x)
         return replace(self, left=self.left.checked(x), right=self.right.checked(x))

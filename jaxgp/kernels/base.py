@@ -119,11 +119,15 @@ class Kernel:
         batches = {name: checks.as_inputs(name, x) for name, x in inputs.items()}
         require_alike(batches)
         dtype = checks.common_dtype(self.data_leaves(), batches, others)
-        kernel = checks.cast(self, dtype)
+        kernel = checks.cast(self.with_real_hyperparameters(), dtype)
         prepared = [kernel.cast_inputs(x, dtype) for x in batches.values()]
         for x in prepared:
             kernel = kernel.checked(x)
         return kernel, *prepared
+
+    def with_real_hyperparameters(self) -> Self:
+        """`RBF(1, 2)` and `RBF([1.0, 2.0])` as they were meant: floating arrays."""
+        return self
 
     def checked(self, x: PyTree) -> Self:
         """This kernel after `check`. One whose check may be traced turns itself to NaN here."""

@@ -1,7 +1,8 @@
 """The RBF, Matérn and linear kernels. Each flattens an example to a vector of d inputs."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,12 @@ def _summed_differences(a: Array, b: Array) -> Array:
 class _Stationary(Kernel):
     lengthscale: Any = 1.0
     variance: Any = 1.0
+
+    def with_real_hyperparameters(self) -> Self:
+        lengthscale = checks.as_array("lengthscale", self.lengthscale) * 1.0
+        return replace(
+            self, lengthscale=lengthscale, variance=checks.as_array("variance", self.variance) * 1.0
+        )
 
     def check(self, x: PyTree) -> None:
         _check_scale("lengthscale", self.lengthscale, x)
@@ -105,6 +112,9 @@ class Linear(Kernel):
     """
 
     variance: Any = 1.0
+
+    def with_real_hyperparameters(self) -> Self:
+        return replace(self, variance=checks.as_array("variance", self.variance) * 1.0)
 
     def check(self, x: PyTree) -> None:
         _check_scale("variance", self.variance, x, zero=True)

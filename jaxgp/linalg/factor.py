@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
+from jaxgp.linalg.tiling import pairwise
 from jaxgp.pytrees import is_traced, pytree
 
 TRUSTED_ERROR = 0.02
@@ -27,6 +28,12 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
 
 
+def outer_square(rows: Array) -> Array:
+    """A Aᵀ. On a CPU a large one is tiled, which halves the work by symmetry."""
+    limit = 512 if jax.default_backend() == "cpu" and len(rows) > 1024 else len(rows)
+    return pairwise(lambda a, b: matmul(a, b.T), rows, None, limit)
+
+
 def add_diagonal(matrix: Array, values: Any) -> Array:
     index = jnp.arange(matrix.shape[-1])
     return matrix.at[..., index, index].add(values, unique_indices=True, indices_are_sorted=True)
@@ -38,8 +45,8 @@ class Cholesky:
 
     Attributes:
         lower: L, which is NaN if A was not positive definite.
-        error: The relative error that rounding may leave in a solve: the machine epsilon over the
-            smallest eigenvalue of A scaled to a unit diagonal.
+        error: The relative error that rounding may leave in a solve: a few machine epsilons over
+            the smallest eigenvalue of A scaled to a unit diagonal.
     """
 
     lower: Array
@@ -81,7 +88,7 @@ def _rounding_error(lower: Array, diagonal: Array) -> Array:
     for _ in range(2):
         half = _solve_lower(lower, scale * vector / jnp.linalg.norm(vector), transpose=False)
         vector = scale * _solve_lower(lower, half, transpose=True)
-    return jnp.finfo(lower.dtype).eps * jnp.linalg.norm(vector)
+    return 4 * jnp.finfo(lower.dtype).eps * jnp.linalg.norm(vector)
 
 
 def report_factorisation(error: Array, what: str, remedy: str) -> None:
@@ -124,9 +131,30 @@ def _psd_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def _roots(matrix: Array) -> tuple[Array, Array, Array]:
-    values, vectors = jnp.linalg.eigh(matrix)
-    values = jnp.sqrt(jnp.maximum(values, 0))
+    values, vectors = eigh_psd(matrix)
+    values = jnp.sqrt(values)
     return matmul(vectors * values[None, :], vectors.T), values, vectors
+
+
+@jax.custom_jvp
+def eigh_psd(matrix: Array) -> tuple[Array, Array]:
+    """The ascending eigenvalues, none negative, and eigenvectors of a semidefinite matrix.
+
+    Its derivative does not turn the eigenvectors within a repeated eigenvalue, where that of
+    `jnp.linalg.eigh` is NaN. Dead units and constant inputs make such repeats common.
+    """
+    values, vectors = jnp.linalg.eigh(matrix)
+    return jnp.maximum(values, 0), vectors
+
+
+@eigh_psd.defjvp
+def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    values, vectors = eigh_psd(primals[0])
+    rotated = matmul(vectors.T, matmul((tangents[0] + tangents[0].T) / 2, vectors))
+    gaps = values[None, :] - values[:, None]
+    distinct = jnp.abs(gaps) > 100 * jnp.finfo(gaps.dtype).eps * values[-1]
+    turn = matmul(vectors, rotated / jnp.where(distinct, gaps, jnp.inf))
+    return (values, vectors), (jnp.diagonal(rotated), turn)
 
 
 def gaussian_draws(key: Array, covariance: Array, count: int) -> Array:

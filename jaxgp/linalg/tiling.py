@@ -46,6 +46,25 @@ def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
     return lax.scan(step, empty, starts)[0]
 
 
+def sum_rows(fn: Callable[[PyTree, Array], PyTree], x: PyTree, limit: float) -> PyTree:
+    """Σ `fn(tile, fresh)`, where `fresh` is false for the rows that an earlier tile has counted."""
+    size, starts = tiles(row_count(x), limit)
+    if len(starts) == 1:
+        return fn(x, jnp.ones(size, bool))
+
+    @jax.jit
+    @jax.checkpoint
+    def tile_fn(k: Array) -> PyTree:
+        start = jnp.asarray(starts)[k]
+        return fn(slice_rows(x, start, size), start + jnp.arange(size) >= k * size)
+
+    order = jnp.arange(len(starts))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile_fn, order[0]))
+    return lax.scan(
+        lambda total, k: (jax.tree.map(jnp.add, total, tile_fn(k)), None), zeros, order
+    )[0]
+
+
 def pairwise(
     fn: Callable[[PyTree, PyTree], Array], a: PyTree, b: PyTree | None, limit: float
 ) -> Array:

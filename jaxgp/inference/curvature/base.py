@@ -1,0 +1,95 @@
+"""The contract of a curvature."""
+
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inference.linearised import LinearModel
+from jaxgp.inference.observations import Observations
+from jaxgp.jacobians.network import Network
+from jaxgp.pytrees import PyTree, pytree, static
+
+
+@pytree
+class Options:
+    """The settings of a fit, kept so that it can be repeated at other hyperparameters."""
+
+    seed: Array
+    method: str = static()
+    hessian: bool = static(default=False)
+    rank: int = static(default=100)
+
+    @property
+    def key(self) -> Array:
+        return jax.random.key(self.seed)
+
+
+class Problem(NamedTuple):
+    """The sizes from which a curvature's memory follows."""
+
+    network: Network
+    example: PyTree
+    rows: int
+    outputs: int
+
+
+class Curvature:
+    """Σ = (H + Δ)⁻¹, or an approximation of it, factorised for one prior.
+
+    Methods take the `LinearModel` that it was fitted to. Weight vectors are rows of (k, p) arrays.
+    """
+
+    exact: ClassVar[bool] = False
+
+    @classmethod
+    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        """The array elements that fitting holds, beside tiles."""
+        raise NotImplementedError
+
+    @property
+    def error(self) -> Array:
+        """The relative rounding error; NaN or at least 1 if the factorisation failed."""
+        return jnp.zeros_like(self.log_det()) * self.log_det()
+
+    def log_det(self) -> Array:
+        """log det(H + Δ) − log det Δ."""
+        raise NotImplementedError
+
+    def rescaled(self, model: LinearModel, factor: Array) -> Self | None:
+        """The curvature of `factor` · H under the model's prior, or None if that needs the data."""
+        return None
+
+    def solve(self, model: LinearModel, vectors: Array) -> Array:
+        """Σ v."""
+        raise NotImplementedError
+
+    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
+        """Draws from N(0, Σ)."""
+        raise NotImplementedError
+
+    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array | None]:
+        """J Σ Jᵀ for each point, (m, c, c), and the variances it was subtracted from, if any."""
+        raise NotImplementedError
+
+    def joint(self, model: LinearModel, x: PyTree) -> Array:
+        """J Σ Jᵀ, (m, c, m, c)."""
+        raise NotImplementedError
+
+    def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
+        """How many points `marginals` can take at once."""
+        return model.row_limit(x, jacobian=True)
+
+
+def white_noise(model: LinearModel, key: Array, count: int) -> Array:
+    return jax.random.normal(key, (count, model.network.size), model.network.dtype)
+
+
+def directional(model: LinearModel, x: PyTree, vectors: Array) -> Array:
+    """J(x) v for each row of (k, p), as (k, m, c)."""
+    return jax.vmap(lambda vector: model.network.jvp(x, vector)[1])(vectors)

@@ -1,0 +1,188 @@
+"""Curvatures that are diagonal: in the weights themselves, or in each layer's own eigenbasis."""
+
+import math
+from dataclasses import replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.errors import InputError
+from jaxgp.inference.curvature.base import Curvature, Options, Problem, white_noise
+from jaxgp.inference.linearised import LinearModel
+from jaxgp.inference.observations import Batch, Observations
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
+from jaxgp.jacobians.discovery import Layout
+from jaxgp.jacobians.network import Leafwise
+from jaxgp.linalg.factor import eigh_psd, matmul, outer_square
+from jaxgp.linalg.tiling import pairwise
+from jaxgp.pytrees import PyTree, compiled, one_row, pytree, static
+
+
+@pytree
+class Diagonal(Curvature):
+    """The exact diagonal of H, at about the cost of c backward passes over the data."""
+
+    values: Array
+    precision: Array
+
+    @classmethod
+    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        limit = model.row_limit(data.example, jacobian=True)
+        return cls(data.sum(_diagonal_term, model, limit=limit), model.prior().precision)
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        return 8.0 * problem.network.size
+
+    @compiled
+    def log_det(self) -> Array:
+        return jnp.log1p(self.values / self.precision).sum()
+
+    def rescaled(self, model: LinearModel, factor: Array) -> Self:
+        return replace(self, values=factor * self.values, precision=model.prior().precision)
+
+    @compiled
+    def solve(self, model: LinearModel, vectors: Array) -> Array:
+        scaled = self._rotate(model, vectors, back=False) / (self.values + self.precision)[None]
+        return self._rotate(model, scaled, back=True)
+
+    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
+        scale = jax.lax.rsqrt(self.values + self.precision)
+        return self._rotate(model, scale[None] * white_noise(model, key, count), back=True)
+
+    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, None]:
+        return self._jacobian(model, x).marginals(self._variances(model)), None
+
+    def joint(self, model: LinearModel, x: PyTree) -> Array:
+        variances = self._variances(model)
+        pair = jax.eval_shape(self._jacobian, model, one_row(x)).pair_size(variances)
+        limit = min(model.row_limit(x, jacobian=True), math.sqrt(model.row_limit(x, extra=pair)))
+
+        def tile_fn(a: PyTree, b: PyTree) -> Array:
+            return (
+                self._jacobian(model, a)
+                .compact()
+                .gram(self._jacobian(model, b).compact(), variances)
+            )
+
+        return pairwise(tile_fn, x, None, limit)
+
+    def _variances(self, model: LinearModel) -> Leafwise:
+        return model.network.split(1 / (self.values + self.precision))
+
+    def _jacobian(self, model: LinearModel, x: PyTree) -> Jacobian:
+        """J in the basis in which this curvature is diagonal."""
+        return structured.jacobian(model.network, x)
+
+    def _rotate(self, model: LinearModel, vectors: Array, *, back: bool) -> Array:
+        """Weight vectors into that basis, or back."""
+        return vectors
+
+
+def _diagonal_term(batch: Batch, model: LinearModel) -> Array:
+    return model.weighted_jacobian(batch).squared_sum()
+
+
+@pytree
+class Basis:
+    """The eigenvectors of one layer's two Kronecker factors, as columns."""
+
+    inputs: Array
+    units: Array
+    layout: Layout = static()
+
+
+@pytree
+class Kronecker(Diagonal):
+    """Each dense or convolutional layer's block of H as A ⊗ G, and its bias's block as G.
+
+    A is the mean of a aᵀ over examples and positions, and G the sum of b Λ bᵀ. In their eigenbases
+    the block is diagonal, so the prior is added exactly and can change without new factors. Weights
+    that belong to no such layer, or to a partly masked one, keep their exact diagonal.
+    """
+
+    bases: tuple[Basis, ...]
+
+    @classmethod
+    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        shapes = structured.jacobian.eval_shape(model.network, one_row(data.example))
+        variances = jax.eval_shape(type(model.kernel).weight_variances, model.kernel)
+        if not all(layer.uniform(variances) for layer in shapes.layers):
+            raise InputError(
+                'method="kronecker" needs one prior_precision for each layer\'s weights and one for '
+                'its biases, but got an array. Use scalars, or method="diagonal".'
+            )
+        sums = data.sum(_factor_term, model, limit=model.row_limit(data.example, jacobian=True))
+        layouts = tuple(layer.layout for layer in shapes.layers)
+        values, bases = _diagonalise(layouts, model, *sums, data.rows)
+        return cls(values, model.prior().precision, bases)
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        layers = structured.jacobian.eval_shape(problem.network, one_row(problem.example)).layers
+        sides = [array.shape[-1] for layer in layers for array in (layer.inputs, layer.gradients)]
+        return super().elements(problem, options) + 4.0 * sum(side**2 for side in sides)
+
+    def _jacobian(self, model: LinearModel, x: PyTree) -> Jacobian:
+        jacobian = structured.jacobian(model.network, x)
+        layers = [
+            Layer(
+                _times(layer.inputs, basis.inputs),
+                _times(layer.gradients, basis.units),
+                layer.layout,
+            )
+            for layer, basis in zip(jacobian.layers, self.bases, strict=True)
+        ]
+        return Jacobian((*layers, *(b for b in jacobian.blocks if isinstance(b, Explicit))))
+
+    def _rotate(self, model: LinearModel, vectors: Array, *, back: bool) -> Array:
+        parts = model.network.split(vectors)
+        for basis in self.bases:
+            left, right = (basis.inputs, basis.units.T) if back else (basis.inputs.T, basis.units)
+            layout = basis.layout
+            matrices = jax.vmap(layout.to_matrix)(parts[layout.weight])
+            parts[layout.weight] = layout.to_flat(
+                jax.vmap(matmul, (None, 0))(left, _times(matrices, right))
+            )
+            if layout.bias is not None:
+                parts[layout.bias] = matmul(parts[layout.bias], right)
+        return model.network.join(parts)
+
+
+def _times(array: Array, matrix: Array) -> Array:
+    return matmul(array.reshape(-1, len(matrix)), matrix).reshape(array.shape)
+
+
+def _factor_term(batch: Batch, model: LinearModel) -> tuple[list[tuple[Array, Array]], Leafwise]:
+    jacobian = model.weighted_jacobian(batch)
+
+    def square(array: Array) -> Array:
+        return outer_square(array.reshape(-1, array.shape[-1]).T)
+
+    factors = [
+        (square(batch.weighted(layer.inputs)) / layer.positions, square(layer.gradients))
+        for layer in jacobian.layers
+    ]
+    others = (block.squared_sum() for block in jacobian.blocks if isinstance(block, Explicit))
+    return factors, {leaf: values for part in others for leaf, values in part.items()}
+
+
+@jax.jit(static_argnames="layouts")
+def _diagonalise(
+    layouts: tuple[Layout, ...],
+    model: LinearModel,
+    factors: list[tuple[Array, Array]],
+    others: Leafwise,
+    rows: int,
+) -> tuple[Array, tuple[Basis, ...]]:
+    values, bases = dict(others), []
+    for layout, (inputs, units) in zip(layouts, factors, strict=True):
+        (a, input_basis), (g, unit_basis) = eigh_psd(inputs / rows), eigh_psd(units)
+        values[layout.weight] = layout.to_flat(jnp.outer(a, g))
+        if layout.bias is not None:
+            values[layout.bias] = g
+        bases.append(Basis(input_basis, unit_basis, layout))
+    return model.network.join(values), tuple(bases)

@@ -1,0 +1,99 @@
+"""Weight space: the whole p × p matrix. Exact, in time n c p² + p³."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inference.curvature.base import Curvature, Options, Problem, white_noise
+from jaxgp.inference.linearised import LinearModel
+from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.systems import inner_products
+from jaxgp.jacobians import structured
+from jaxgp.linalg.factor import Cholesky, add_diagonal, outer_square
+from jaxgp.linalg.tiling import map_rows
+from jaxgp.pytrees import PyTree, compiled, pytree
+
+
+@pytree
+class Full(Curvature):
+    """The factor of I + S H S, with S = Δ^(−1/2), so that a frozen weight is no special case."""
+
+    scale: Array
+    factor: Cholesky
+    exact: ClassVar[bool] = True
+
+    @classmethod
+    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        p, c = model.network.size, structured.cost(model.network, data.example).outputs
+        if options.hessian:
+            limit = model.row_limit(data.example, passes=2 * _HESSIAN_COLUMNS)
+            return cls.of(model, data.sum(_hessian_term, model, limit=limit))
+        limit = model.row_limit(data.example, jacobian=True, extra=3 * c * p)
+        return cls.of(model, data.sum(_gauss_newton_term, model, limit=limit))
+
+    @classmethod
+    def of(cls, model: LinearModel, matrix: Array) -> Self:
+        """From H itself."""
+        return cls(*_factorise(model, matrix))
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        return 3.0 * problem.network.size**2
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    @compiled
+    def rescaled(self, model: LinearModel, factor: Array) -> Self:
+        inverse = jnp.where(self.scale > 0, 1 / self.scale, 0)
+        whitened = add_diagonal(outer_square(self.factor.lower), -1)
+        return self.of(model, factor * inverse[:, None] * whitened * inverse[None, :])
+
+    @compiled
+    def solve(self, model: LinearModel, vectors: Array) -> Array:
+        return self.scale[None] * self.factor.solve((self.scale[None] * vectors).T).T
+
+    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
+        return self.scale[None] * self.factor.colour(white_noise(model, key, count).T).T
+
+    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, None]:
+        return inner_products(self._whitened(model, x), joint=False), None
+
+    def joint(self, model: LinearModel, x: PyTree) -> Array:
+        return inner_products(self._whitened(model, x), joint=True)
+
+    def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
+        return model.row_limit(x, jacobian=True, extra=4 * outputs * len(self.scale))
+
+    def _whitened(self, model: LinearModel, x: PyTree) -> Array:
+        dense = structured.jacobian(model.network, x).dense()
+        columns = (dense.reshape(-1, dense.shape[-1]) * self.scale[None]).T
+        return self.factor.whiten(columns).reshape(-1, *dense.shape[:2])
+
+
+@jax.jit
+def _factorise(model: LinearModel, matrix: Array) -> tuple[Array, Cholesky]:
+    scale = model.prior().scale
+    return scale, Cholesky.of(add_diagonal(scale[:, None] * matrix * scale[None, :], 1))
+
+
+def _gauss_newton_term(batch: Batch, model: LinearModel) -> Array:
+    return outer_square(model.weighted_jacobian(batch).dense().reshape(-1, model.network.size).T)
+
+
+_HESSIAN_COLUMNS = 64
+
+
+def _hessian_term(batch: Batch, model: LinearModel) -> Array:
+    network = model.network
+    gradient_fn = jax.grad(lambda weights: batch.loss(network.with_weights(weights)(batch.x)))
+    product_fn = jax.linearize(gradient_fn, network.weights())[1]
+    return map_rows(
+        jax.vmap(product_fn), jnp.eye(network.size, dtype=network.dtype), _HESSIAN_COLUMNS
+    )

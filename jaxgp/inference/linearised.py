@@ -1,0 +1,99 @@
+"""A network linearised in its weights, and the sums over data that define its posterior."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inference import newton
+from jaxgp.inference.observations import Batch, Observations
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Jacobian
+from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.prior import Prior
+from jaxgp.kernels.finite import JacobianKernel
+from jaxgp.linalg.factor import einsum
+from jaxgp.pytrees import PyTree, compiled, pytree
+
+_CPU_TILE_BYTES = 2**27  # beyond this, a tile's passes over memory outweigh its larger products
+
+
+@pytree
+class LinearModel:
+    """f(x) + J(x)·shift: the network linearised at its weights w*, and evaluated at w* + shift."""
+
+    kernel: JacobianKernel
+    prior_mean: PyTree
+    shift: Array | None
+
+    @property
+    def network(self) -> Network:
+        return self.kernel.network
+
+    @compiled
+    def prior(self) -> Prior:
+        return Prior.create(self.network, self.kernel.prior_precision, self.prior_mean)
+
+    def weights(self) -> Array:
+        return self.network.weights() + (0 if self.shift is None else self.shift)
+
+    def __call__(self, x: PyTree) -> Array:
+        if self.shift is None:
+            return self.network(x)
+        return jnp.add(*self.network.jvp(x, self.shift))
+
+    def weighted_jacobian(self, batch: Batch) -> Jacobian:
+        """Lᵀ J, whose Gram matrix is the batch's share of H."""
+        return structured.jacobian(self.network, batch.x, batch.root(self(batch.x)))
+
+    def row_limit(
+        self, x: PyTree, *, passes: int = 0, jacobian: bool = False, extra: float = 0
+    ) -> float:
+        """The rows that fit the budget, each with forward passes, a Jacobian and `extra` elements."""
+        cost = structured.cost(self.network, x)
+        budget = self.kernel.memory_budget
+        if jax.default_backend() == "cpu" and not extra:
+            budget = min(budget, _CPU_TILE_BYTES)
+        elements = (1 + 2 * passes) * cost.forward + jacobian * cost.structured + extra
+        return budget / self.network.dtype.itemsize / elements
+
+    def loss_and_gradient(self, data: Observations) -> tuple[Array, Array]:
+        """Σ ℓ and Σ Jᵀr."""
+        return data.sum(_loss_term, self, limit=self.row_limit(data.example, passes=1))
+
+    def curvature_products(self, data: Observations, vectors: Array) -> Array:
+        """H v for each row v of (k, p), from one forward and one backward pass each."""
+        limit = self.row_limit(data.example, passes=len(vectors))
+        return data.sum(_product_term, self, vectors, limit=limit)
+
+    def objectives_along(self, data: Observations, move: Array) -> Array:
+        """The penalised loss at each of Newton's trial lengths along `move`."""
+        losses = data.sum(_line_term, self, move, limit=self.row_limit(data.example, passes=2))
+        return losses + _line_penalties(self, move)
+
+
+def _loss_term(batch: Batch, model: LinearModel) -> tuple[Array, Array]:
+    f = model(batch.x)
+    return batch.loss(f), model.network.vjp(batch.x)[1](batch.residual(f))
+
+
+def _product_term(batch: Batch, model: LinearModel, vectors: Array) -> Array:
+    root, pull_fn = batch.root(model(batch.x)), model.network.vjp(batch.x)[1]
+
+    def product(vector: Array) -> Any:
+        pushed = einsum("nck,nc->nk", root, model.network.jvp(batch.x, vector)[1])
+        return pull_fn(einsum("nck,nk->nc", root, pushed))
+
+    return jax.vmap(product)(vectors)
+
+
+def _line_term(batch: Batch, model: LinearModel, move: Array) -> Array:
+    f, df = model(batch.x), model.network.jvp(batch.x, move)[1]
+    return jax.vmap(lambda t: batch.loss(f + t * df))(newton.trial_lengths(f.dtype))
+
+
+@jax.jit
+def _line_penalties(model: LinearModel, move: Array) -> Array:
+    penalty_fn = lambda t: model.prior().penalty(model.weights() + t * move)  # noqa: E731
+    return jax.lax.map(penalty_fn, newton.trial_lengths(move.dtype))

@@ -1,0 +1,216 @@
+"""The evidence of a DNN2GP posterior as a function of its prior precision and noise.
+
+There are three routes, from cheapest to most general:
+
+1. One eigendecomposition, after which a candidate costs time linear in its size. This serves an
+   exact method with one factor on the prior and one on the noise, while H stays fixed in shape.
+2. Rescaling the curvature, with no new sums over the data.
+3. Fitting it again, when Λ moves with the mode or the noise differs between outputs.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import NumericalError
+from jaxgp.inference import search
+from jaxgp.inference.curvature.full import Full
+from jaxgp.inference.network_posterior import NetworkPosterior
+from jaxgp.inference.observations import Observations
+from jaxgp.inference.search import Factors
+from jaxgp.jacobians.network import spread
+from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, eigh_psd, matmul, outer_square
+from jaxgp.pytrees import PyTree
+
+
+class NetworkTuner:
+    """What `tune` needs of a DNN2GP posterior: its values, their factors, and the objective."""
+
+    def __init__(
+        self, posterior: NetworkPosterior, data: Any, *, refit: bool, per_layer: bool | None
+    ) -> None:
+        if per_layer:
+            precision = spread("prior_precision", posterior.prior_precision, posterior.params)
+            posterior = replace(
+                posterior, kernel=replace(posterior.kernel, prior_precision=precision)
+            )
+        self.posterior, self.refit, self._data = posterior, refit, data
+        self.gaussian = isinstance(posterior.likelihood, Gaussian)
+        self.values: dict[str, PyTree] = {"prior_precision": posterior.prior_precision}
+        one = jnp.zeros((), posterior.dtype)
+        each = jax.tree.map(lambda _: one, posterior.prior_precision)
+        self.factors: dict[str, PyTree] = {"prior_precision": one if per_layer is False else each}
+        if isinstance(posterior.likelihood, Gaussian):
+            self.values["noise_variance"] = posterior.likelihood.noise_variance
+            self.factors["noise_variance"] = posterior.likelihood.tunable_noise()
+        if refit:
+            self.posterior = posterior.refit(data=data)
+        self.shift = self.posterior.shift  # the last mode, from which the next search starts
+
+    def objective(self, start: Factors) -> search.Objective:
+        single = all(
+            sum(leaf.size for leaf in jax.tree.leaves(logs)) == 1 for logs in start.values()
+        )
+        if single and self.posterior.curvature.exact and (self.gaussian or not self.refit):
+            spectrum = _spectrum(self.posterior, self.refit)
+            return lambda factors: _spectral_objective(factors, spectrum)
+        return self._general_objective
+
+    def result(self, factors: Factors) -> NetworkPosterior:
+        candidate = self._candidate(factors, self.shift)
+        return candidate.at_mode(self._observations(candidate)) if self.refit else candidate
+
+    def _observations(self, candidate: NetworkPosterior) -> Observations:
+        return candidate.observations(self._data)
+
+    def _candidate(self, factors: Factors, shift: Array | None) -> NetworkPosterior:
+        """The posterior with other hyperparameters, at the given weights."""
+        base = self.posterior
+        candidate, noise_factor = _with_factors(base, factors), factors.get("noise_variance")
+        model, curvature = replace(candidate.model, shift=shift), None
+        if (self.gaussian or not self.refit) and (noise_factor is None or noise_factor.size == 1):
+            log_noise = (
+                jnp.zeros((), base.dtype) if noise_factor is None else noise_factor.reshape(())
+            )
+            curvature = base.curvature.rescaled(model, jnp.exp(-log_noise))
+            if curvature is not None and not self.refit:
+                return _rescaled(replace(candidate, curvature=curvature), base, log_noise)
+        return base.fit(
+            model, self._observations(candidate), base.options, base.output_shape, curvature
+        )
+
+    def _general_objective(self, factors: Factors) -> tuple[Array, Factors]:
+        def evidence(factors: Factors, shift: Array | None) -> Array:
+            candidate = self._candidate(factors, shift)
+            return checks.nan_unless(
+                candidate.curvature.error < TRUSTED_ERROR, candidate.log_evidence()
+            )
+
+        if not self.refit:
+            return jax.value_and_grad(evidence)(factors, self.shift)
+        try:
+            mode = self.result(factors)
+        except NumericalError:
+            return jnp.asarray(jnp.nan), factors
+        if not mode.ok:
+            return jnp.asarray(jnp.nan), factors
+        self.shift = mode.shift
+        if self.gaussian:  # the mode maximises the rest, so its own movement adds no slope
+            return jax.value_and_grad(evidence)(factors, mode.shift)
+        # Λ follows the mode, whose derivative is −Σ ∂g/∂θ.
+        value, (direct, in_mode) = jax.value_and_grad(evidence, (0, 1))(factors, mode.shift)
+        pull = mode.solve(self._observations(mode), in_mode, tolerance=1e-4, quiet=True)
+        return value, jax.tree.map(
+            jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
+        )
+
+
+@jax.jit
+def _scaled_values(posterior: NetworkPosterior, factors: Factors) -> tuple[PyTree, Any]:
+    precision, likelihood = posterior.prior_precision, posterior.likelihood
+    if "prior_precision" in factors:
+        logs = jax.tree.broadcast(factors["prior_precision"], precision)
+        precision = jax.tree.map(search.scaled, precision, logs)
+    if isinstance(likelihood, Gaussian) and "noise_variance" in factors:
+        likelihood = Gaussian(search.scaled(likelihood.noise_variance, factors["noise_variance"]))
+    return precision, likelihood
+
+
+def _with_factors(posterior: NetworkPosterior, factors: Factors) -> NetworkPosterior:
+    """New hyperparameters, with every sum still that of the old ones."""
+    precision, likelihood = _scaled_values(posterior, factors)
+    return replace(
+        posterior,
+        kernel=replace(posterior.kernel, prior_precision=precision),
+        likelihood=likelihood,
+    )
+
+
+@jax.jit
+def _loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
+    """The squared errors in a Gaussian loss, and half the number of targets; else the loss and 0."""
+    if not isinstance(posterior.likelihood, Gaussian):
+        return posterior.loss, jnp.zeros_like(posterior.loss)
+    half = posterior.rows.astype(posterior.dtype) * math.prod(posterior.output_shape) / 2
+    return posterior.loss - half * jnp.log(
+        2 * jnp.pi * posterior.likelihood.noise_variance
+    ).mean(), half
+
+
+def _loss_change(squares: Array, half: Array, log_noise: Array) -> Array:
+    return squares * jnp.expm1(-log_noise) + half * log_noise
+
+
+def _rescaled(
+    candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Array
+) -> NetworkPosterior:
+    return replace(
+        candidate,
+        ok=candidate.ok & (candidate.curvature.error < 1),
+        loss=base.loss + _loss_change(*_loss_parts(base), log_noise),
+        loss_gradient=base.loss_gradient * jnp.exp(-log_noise),
+    )
+
+
+@jax.jit
+@jax.grad
+def _prior_slope(factors: Factors, posterior: NetworkPosterior, shift: Array, pull: Array) -> Array:
+    model = replace(_with_factors(posterior, factors).model, shift=shift)
+    return jnp.vdot(model.prior().gradient(model.weights()), pull)
+
+
+class _Spectrum(NamedTuple):
+    eigenvalues: Array  #: of Δ^(−1/2) H Δ^(−1/2)
+    projections: Array  #: the squares of Δ^(1/2) w in that basis if refitting, else zeros
+    loss: Array
+    squares: Array
+    half: Array
+    penalty: Array
+
+
+@jax.jit(static_argnames="refit")
+def _spectrum(posterior: NetworkPosterior, refit: bool) -> _Spectrum:
+    curvature: Any = posterior.curvature
+    prior, weights = posterior.model.prior(), posterior.model.weights()
+    in_weights = isinstance(curvature, Full)
+    factor = curvature.factor if in_weights else curvature.system.factor
+    matrix = add_diagonal(outer_square(factor.lower), -1)
+    if posterior.options.hessian:  # which alone may have negative eigenvalues
+        values, vectors = jnp.linalg.eigh(matrix)
+    else:
+        values, vectors = eigh_psd(matrix)
+    if not refit:
+        projections = jnp.zeros_like(values)
+    elif in_weights:
+        projections = matmul(prior.scale * prior.gradient(weights), vectors) ** 2
+    else:  # at the mode w is a combination of the Jacobian's rows, with the residuals as weights
+        errors = posterior.means(curvature.anchors) - posterior.y
+        projections = values * matmul(curvature.system.push(errors)[:, 0], vectors) ** 2
+    return _Spectrum(
+        values, projections, posterior.loss, *_loss_parts(posterior), prior.penalty(weights)
+    )
+
+
+@jax.jit
+@jax.value_and_grad
+def _spectral_objective(factors: Factors, spectrum: _Spectrum) -> Array:
+    zero = jnp.zeros_like(spectrum.loss)
+    log_prior, log_noise = (
+        jax.tree.leaves(factors.get(name, zero))[0].reshape(())
+        for name in ("prior_precision", "noise_variance")
+    )
+    alpha, tau = jnp.exp(log_prior), jnp.exp(-log_noise)
+    loss = spectrum.loss + _loss_change(spectrum.squares, spectrum.half, log_noise)
+    log_det = jnp.log1p(tau / alpha * spectrum.eigenvalues).sum()
+    gap = (
+        0.5
+        * (alpha - tau) ** 2
+        * (spectrum.projections / (alpha + tau * spectrum.eigenvalues)).sum()
+    )
+    return -loss - alpha * spectrum.penalty - 0.5 * log_det + gap

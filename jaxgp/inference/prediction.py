@@ -1,0 +1,272 @@
+"""What a posterior says at m new points: of the latent function f, and of the observation y."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import entr, logsumexp, ndtr, ndtri
+from jax.scipy.stats import multivariate_normal, norm
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.likelihoods import Bernoulli, Categorical, Elementwise, Gaussian, Likelihood
+from jaxgp.linalg.factor import einsum, psd_sqrt
+from jaxgp.linalg.scalar import bisect, log_expectation
+from jaxgp.pytrees import compiled, is_traced, pytree
+
+
+class _Predictive:
+    """What Gaussian and sampled predictions share."""
+
+    likelihood: Likelihood | None
+    mean: Array
+
+    @property
+    def probabilities(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def entropy(self) -> Array:
+        """The entropy of the class probabilities in nats, (m,)."""
+        return _entropy(self._classifier(), self._flat(self.probabilities))
+
+    def log_prob(self, y: Any) -> Array:
+        """The log predictive density, or probability, of each example's target, (m,)."""
+        return self._log_prob(self._observed().targets(y, self.mean.shape, self.mean.dtype))
+
+    def interval(self, level: float = 0.95, *, latent: bool = False) -> tuple[Array, Array]:
+        """The central interval that holds `level` of the probability, as (lower, upper).
+
+        It is for y, noise included, under a Gaussian likelihood, and for the probability or rate
+        under a Bernoulli or Poisson one. With `latent` it is for f.
+        """
+        if not is_traced(level) and not 0 < level < 1:
+            raise InputError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
+        tails = (1 - level) / 2, (1 + level) / 2
+        likelihood = None if latent else self._observed()
+        if not (latent or isinstance(likelihood, Elementwise)):
+            raise InputError(
+                f"{type(likelihood).__name__} has no interval for y. Pass latent=True."
+            )
+        if isinstance(likelihood, Gaussian):
+            return self._quantile(tails[0], self.aleatoric), self._quantile(
+                tails[1], self.aleatoric
+            )
+        lower, upper = (self._quantile(tail, None) for tail in tails)
+        if likelihood is None:
+            return lower, upper
+        return likelihood.moments(lower)[0], likelihood.moments(upper)[0]
+
+    @property
+    def aleatoric(self) -> Array:
+        raise NotImplementedError
+
+    def _log_prob(self, y: Array) -> Array:
+        raise NotImplementedError
+
+    def _quantile(self, probability: float, noise: Array | None) -> Array:
+        raise NotImplementedError
+
+    def _flat(self, array: Array) -> Array:
+        return array.reshape(len(self.mean), -1)
+
+    def _observed(self) -> Likelihood:
+        if self.likelihood is None:
+            raise InputError(
+                "The noise was given for each training example, so it is unknown at new points. "
+                "Call predict(x, likelihood=Gaussian(noise_variance))."
+            )
+        return self.likelihood
+
+    def _classifier(self) -> Likelihood:
+        if not isinstance(self.likelihood, Bernoulli | Categorical):
+            name = type(self._observed()).__name__
+            raise InputError(f"Class probabilities need Bernoulli or Categorical, not {name}.")
+        return self.likelihood
+
+
+@pytree
+class Prediction(_Predictive):
+    """A Gaussian over the latent outputs at each point.
+
+    Attributes:
+        mean: (m, ...), shaped like the latent function's output.
+        variance: The latent variance, shaped alike. None after `predict(x, variance=False)`.
+        output_covariance: (m, c, c) between each point's outputs, or None if they are independent.
+    """
+
+    mean: Array
+    variance: Any
+    likelihood: Likelihood | None
+    output_covariance: Array | None = None
+
+    @classmethod
+    def certain(cls, outputs: Any, likelihood: Likelihood) -> "Prediction":
+        """The prediction of a plain network, which takes its outputs to be exact."""
+        outputs = checks.as_inputs("outputs", outputs)
+        dtype = checks.common_dtype(outputs)
+        mean = checks.cast(outputs, dtype).astype(dtype)
+        return cls(mean, jnp.zeros_like(mean), likelihood.fitted_to(mean.shape, dtype))
+
+    @property
+    @compiled
+    def epistemic(self) -> Array:
+        """The variance of y that more data would remove: that of E[y | f], to first order in f."""
+        if self.likelihood is None:
+            return self._variance().reshape(self.mean.shape)
+        likelihood, f = self.likelihood, self._flat(self.mean)
+        if isinstance(likelihood, Elementwise):
+            slope = jax.jvp(lambda f: likelihood.moments(f)[0], (f,), (jnp.ones_like(f),))[1]
+            return (slope**2 * self._variance()).reshape(self.mean.shape)
+        slope = jax.vmap(jax.jacfwd(lambda f: likelihood.moments(f[None])[0][0]))(f)
+        variance = einsum("mca,mab,mcb->mc", slope, self._covariance(), slope)
+        return jnp.maximum(variance, 0).reshape(self.mean.shape)
+
+    @property
+    @compiled
+    def aleatoric(self) -> Array:
+        """The variance of y at the mean of f: σ², π(1 − π), or the Poisson rate."""
+        return self._observed().moments(self._flat(self.mean))[1].reshape(self.mean.shape)
+
+    @property
+    @compiled
+    def probabilities(self) -> Array:
+        """Class probabilities by the centred probit rule. For one logit, that of the label 1."""
+        return self._classifier().moments(self._probit())[0].reshape(self.mean.shape)
+
+    def monte_carlo(self, key: Array, count: int = 1000) -> "SampledPrediction":
+        """The same prediction as `count` draws a point, for what has no closed form."""
+        return self._draw(key, checks.require_count("count", count))
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def _draw(self, key: Array, count: int) -> "SampledPrediction":
+        f = self._flat(self.mean)
+        noise = jax.random.normal(key, (count, *f.shape), f.dtype)
+        if self.output_covariance is None:
+            offsets = jnp.sqrt(self._variance())[None] * noise
+        else:
+            offsets = einsum("mcd,kmd->kmc", jax.vmap(psd_sqrt)(self.output_covariance), noise)
+        draws = (f[None] + offsets).reshape(count, *self.mean.shape)
+        return SampledPrediction(draws, self.likelihood)
+
+    def _variance(self) -> Array:
+        if self.variance is None:
+            raise InputError("This needs the variance, but predict was called with variance=False.")
+        return self._flat(self.variance)
+
+    def _covariance(self) -> Array:
+        if self.output_covariance is None:
+            return jax.vmap(jnp.diag)(self._variance())
+        return self.output_covariance
+
+    def _probit(self) -> Array:
+        """Logits shrunk so that their plain probabilities approximate the integrated ones."""
+        f, variance = self._flat(self.mean), self._variance()
+        if isinstance(self.likelihood, Categorical):
+            # The softmax ignores a shift of all logits, so the variance of that shift must not count.
+            shared = self._covariance().mean(-1)
+            f = f - f.mean(-1, keepdims=True)
+            variance = jnp.maximum(variance - 2 * shared + shared.mean(-1, keepdims=True), 0)
+        return f / jnp.sqrt(1 + np.pi / 8 * variance)
+
+    @compiled
+    def _log_prob(self, y: Array) -> Array:
+        likelihood, f, variance = self._observed(), self._flat(self.mean), self._variance()
+        if isinstance(likelihood, Bernoulli | Categorical):
+            return -likelihood.nll(self._probit(), y)
+        if isinstance(likelihood, Gaussian):
+            noise = likelihood.moments(f)[1]
+            if self.output_covariance is None:
+                return norm.logpdf(y, f, jnp.sqrt(variance + noise)).sum(-1)
+            total = self.output_covariance + jax.vmap(jnp.diag)(noise)
+            return jax.vmap(multivariate_normal.logpdf)(y, f, total)
+
+        def integrate(f: Array, variance: Array, y: Array) -> Array:
+            return log_expectation(lambda u: likelihood.nll(u[None, None], y[None])[0], f, variance)
+
+        if f.shape[1] == 1:
+            return jax.vmap(integrate)(f[:, 0], variance[:, 0], y)
+        if isinstance(likelihood, Elementwise):  # each output's own marginal
+            return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
+        raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
+
+    @compiled
+    def _quantile(self, probability: float, noise: Array | None) -> Array:
+        variance = self._variance().reshape(self.mean.shape) + (0 if noise is None else noise)
+        return self.mean + ndtri(jnp.asarray(probability, self.mean.dtype)) * jnp.sqrt(variance)
+
+
+@pytree
+class SampledPrediction(_Predictive):
+    """An equal mixture over k draws of the latent outputs, with the interface of `Prediction`.
+
+    It serves Monte Carlo integration, a network under weight draws, and an ensemble.
+
+    Attributes:
+        draws: (k, m, ...).
+    """
+
+    draws: Array
+    likelihood: Likelihood | None
+
+    @property
+    def mean(self) -> Array:  # type: ignore[override]
+        return self.draws.mean(0)
+
+    @property
+    def variance(self) -> Array:
+        return self.draws.var(0)
+
+    @property
+    @compiled
+    def epistemic(self) -> Array:
+        """The variance of E[y | f] over the draws."""
+        return self.variance if self.likelihood is None else self._moments()[0].var(0)
+
+    @property
+    @compiled
+    def aleatoric(self) -> Array:
+        """The mean of Var[y | f] over the draws."""
+        return self._moments()[1].mean(0)
+
+    @property
+    @compiled
+    def probabilities(self) -> Array:
+        self._classifier()
+        return self._moments()[0].mean(0)
+
+    @property
+    @compiled
+    def mutual_information(self) -> Array:
+        """The part of the entropy that comes from disagreement between the draws, (m,)."""
+        each = jax.vmap(lambda p: _entropy(self._classifier(), self._flat(p)))(self._moments()[0])
+        return jnp.maximum(self.entropy - each.mean(0), 0)
+
+    def _moments(self) -> tuple[Array, Array]:
+        mean, variance = jax.vmap(lambda f: self._observed().moments(self._flat(f)))(self.draws)
+        return mean.reshape(self.draws.shape), variance.reshape(self.draws.shape)
+
+    @compiled
+    def _log_prob(self, y: Array) -> Array:
+        losses = jax.vmap(lambda f: self._observed().nll(self._flat(f), y))(self.draws)
+        return logsumexp(-losses, axis=0) - jnp.log(len(losses))
+
+    @compiled
+    def _quantile(self, probability: float, noise: Array | None) -> Array:
+        if noise is None:
+            return jnp.quantile(self.draws, jnp.asarray(probability, self.draws.dtype), axis=0)
+        scale = jnp.sqrt(noise)
+        return bisect(
+            lambda y: ndtr((y[None] - self.draws) / scale[None]).mean(0) - probability,
+            self.draws.min(0) - 10 * scale,
+            self.draws.max(0) + 10 * scale,
+        )
+
+
+@jax.jit
+def _entropy(likelihood: Likelihood, probabilities: Array) -> Array:
+    rest = entr(1 - probabilities) if isinstance(likelihood, Bernoulli) else 0
+    return (entr(probabilities) + rest).sum(-1)

@@ -1,0 +1,127 @@
+"""Maximising an objective over positive hyperparameters, on a grid or by quasi-Newton steps."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxgp import checks
+from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.pytrees import PyTree
+
+Factors = dict[str, PyTree]
+"""For each hyperparameter, the logarithms of the factors that multiply its present value."""
+
+Objective = Callable[[Factors], tuple[Any, Factors]]
+"""The log evidence and its gradient. NaN marks a point where the arithmetic cannot be trusted."""
+
+_MAX_ITERATIONS = 200
+_STEEP = 0.5  # nats for each factor of e; a search that ends on such a slope has not converged
+
+
+class Axis(NamedTuple):
+    """One hyperparameter's grid: the values, and the log factors that reach them."""
+
+    values: np.ndarray
+    factors: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, values: Any, present: PyTree) -> "Axis":
+        """A hyperparameter that is one number takes the values; any other is multiplied by them."""
+        values = np.unique(np.asarray(checks.as_array(f"grid[{name!r}]", values), float))
+        checks.require_positive(f"grid[{name!r}]", values)
+        if not values.size:
+            raise InputError(f"grid[{name!r}] has no values.")
+        flat = np.asarray(ravel_pytree(present)[0], float)
+        if flat.size == 1:
+            checks.require_positive(f"To be tuned on a grid, {name}", flat)
+        return cls(values, np.log(values / (flat[0] if flat.size == 1 else 1)))
+
+
+def scaled(value: Array, log_factor: Array) -> Array:
+    """value · exp(log_factor), where an infinite value stays out of the derivative."""
+    finite = jnp.isfinite(value)
+    return jnp.where(finite, jnp.where(finite, value, 0) * jnp.exp(log_factor), value)
+
+
+def maximise(
+    objective_fn: Objective, start: Factors, grid: Mapping[str, Axis], dtype: Any
+) -> Factors:
+    """The best factors: over the grid for the names in it, and freely for the rest."""
+    free = {name: factors for name, factors in start.items() if name not in grid}
+    results = []
+    for point in itertools.product(*(range(len(axis.values)) for axis in grid.values())):
+        fixed = {
+            name: jax.tree.map(lambda leaf, v=axis.factors[k]: np.full_like(leaf, v), start[name])
+            for (name, axis), k in zip(grid.items(), point, strict=True)
+        }
+        results.append((*_climb(objective_fn, free, fixed, dtype), point))
+    value, factors, slope, point = max(
+        results, key=lambda result: np.nan_to_num(result[0], nan=-np.inf)
+    )
+    if not np.isfinite(value):
+        raise NumericalError(
+            f"The evidence cannot be computed at {np.dtype(dtype)} precision from this start. Raise "
+            "the noise variance or the prior precision, or use float64."
+        )
+    for (name, axis), k in zip(grid.items(), point, strict=True):
+        if len(axis.values) > 1 and k in (0, len(axis.values) - 1):
+            _warn(
+                f"The best {name}, {axis.values[k]:g}, is at the edge of its grid. Extend the grid."
+            )
+    if slope > _STEEP:
+        _warn(
+            f"Tuning stopped while the evidence was still rising, by {slope:.2g} nats for each factor "
+            "of e. It may have no maximum (as for noiseless data), or need more precision."
+        )
+    return factors
+
+
+def _climb(
+    objective_fn: Objective, free: Factors, fixed: Factors, dtype: Any
+) -> tuple[float, Factors, float]:
+    """The highest value found, its factors, and the steepest slope there."""
+    leaves, structure = jax.tree.flatten(free)
+    stops = np.cumsum([leaf.size for leaf in leaves], dtype=int)
+    best = (-np.inf, free | fixed, 0.0)
+
+    def negative(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best
+        parts = zip(np.split(flat.astype(dtype), stops), leaves, strict=False)
+        factors = structure.unflatten([part.reshape(leaf.shape) for part, leaf in parts]) | fixed
+        value, gradients = objective_fn(factors)
+        slopes = [
+            np.ravel(leaf) for leaf in jax.tree.leaves({name: gradients[name] for name in free})
+        ]
+        value, gradient = float(value), np.concatenate([np.zeros(0), *slopes])
+        if not np.isfinite(value) or not np.isfinite(gradient).all():
+            # A finite wall, unlike an infinite one, lets the line search step back.
+            return (abs(best[0]) + 100 if np.isfinite(best[0]) else 0.0), np.zeros_like(flat)
+        if value >= best[0]:
+            best = value, factors, np.abs(gradient).max(initial=0)
+        return -value, -gradient
+
+    if not leaves:
+        negative(np.zeros(0))
+        return best
+    precise = np.dtype(dtype) == np.float64
+    options = {
+        "maxiter": _MAX_ITERATIONS,
+        "ftol": 1e-13 if precise else 1e-6,
+        "gtol": 1e-7 if precise else 1e-3,
+    }
+    scipy.optimize.minimize(
+        negative, np.zeros(stops[-1]), jac=True, method="L-BFGS-B", options=options
+    )
+    return best
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ConvergenceWarning, stacklevel=5)
