@@ -1,0 +1,143 @@
+"""The deep GP that a network tends to when some layers stay narrow and the others widen."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.infinite import nngp_kernel
+from jaxgp.linalg.factor import gaussian_draws
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
+from jaxgp.models.base import Stack, layer_variances
+from jaxgp.models.width import weighted_layers
+from jaxgp.pytrees import pytree, static
+
+
+@pytree
+class _Stretch:
+    """The layers from one bottleneck to the next, which become a GP with `units` outputs.
+
+    `entry` holds those before the first weights. They act on finite values, not on a Gaussian.
+    """
+
+    kernel: Kernel
+    entry: tuple[Any, ...] = static()
+    units: int = static()
+
+    def draw(self, key: Array, h: Array) -> Array:
+        if self.entry:
+            h = nn.Sequential(self.entry).init_with_output(key, h)[0]
+        return gaussian_draws(key, self.kernel(h), self.units).T
+
+
+def sample_deep_gp(
+    model: nn.Module,
+    key: Array,
+    x: Array,
+    count: int = 1,
+    *,
+    bottlenecks: Sequence[int],
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Array:
+    """Joint prior draws, (count, n, c), from a network whose other layers are infinitely wide.
+
+    The pre-activations of each bottleneck are independent draws from the NNGP of the layers since
+    the previous one, and its activations are the next NNGP's inputs. Each draw costs n³ a stretch.
+
+    Args:
+        model: An `MLP`, a `ConvNet`, or a `flax.linen.Sequential` that ends in a dense layer.
+        key: Chooses the draws.
+        x: The n inputs.
+        count: The number of draws.
+        bottlenecks: The dense layers that keep their width in `model`, numbered from 0 among its
+            dense and convolutional layers; for an `MLP`, indices into `hidden`. With none, the
+            draws are the NNGP's.
+        weight_variance: σw², as for `nngp_kernel`.
+        bias_variance: σb², likewise.
+        memory_budget: Bytes of working memory.
+    """
+    count, x = checks.require_count("count", count), checks.as_inputs("x", x)
+    checks.require_positive("memory_budget", memory_budget)
+    if isinstance(model, Stack):
+        layers, x = model.stack(), x.reshape(len(x), *model.example_shape(x.shape[1:]))
+    elif isinstance(model, nn.Sequential):
+        layers = list(model.layers)
+    else:
+        raise InputError(
+            "model must be an MLP, a ConvNet or a flax.linen.Sequential, but is a "
+            f"{type(model).__name__}."
+        )
+    variances = layer_variances(model, _weighted(layers), weight_variance, bias_variance)
+    stretches = _stretches(layers, _cuts(layers, bottlenecks), variances, memory_budget)
+    dtype = checks.common_dtype(x)
+    at_once = max(1, memory_budget // (16 * len(x) ** 2 * dtype.itemsize))
+    draws = _draws(
+        stretches, jax.random.split(key, count), checks.cast(x, dtype).astype(dtype), at_once
+    )
+    if checks.known_false(jax.numpy.isfinite(draws).all()):
+        raise NumericalError(
+            f"The draws are not finite in {dtype}. Scale the inputs or the variances down."
+        )
+    return draws
+
+
+@jax.jit(static_argnames="at_once")
+def _draws(stretches: list[_Stretch], keys: Array, x: Array, at_once: int) -> Array:
+    def draw(key: Array) -> Array:
+        h = x
+        for stretch, stretch_key in zip(
+            stretches, jax.random.split(key, len(stretches)), strict=True
+        ):
+            h = stretch.draw(stretch_key, h)
+        return h
+
+    return map_rows(jax.vmap(draw), keys, at_once)
+
+
+def _weighted(layers: Sequence[Any]) -> int:
+    return len(list(weighted_layers(layers)))
+
+
+def _cuts(layers: list[Any], bottlenecks: Sequence[int]) -> list[int]:
+    """The positions in `layers` where stretches start and end."""
+    if not layers or not isinstance(layers[-1], nn.Dense):
+        raise InputError("model must end in a dense layer.")
+    ends = {
+        _weighted(layers[:position]): position + 1
+        for position, layer in enumerate(layers[:-1])
+        if isinstance(layer, nn.Dense)
+    }
+    if np.ndim(bottlenecks) != 1 or not set(bottlenecks) <= set(ends):
+        raise InputError(
+            f"bottlenecks must list hidden dense layers outside any nested block, which here are "
+            f"{list(ends)}, but is {bottlenecks!r}."
+        )
+    return [0, *sorted({ends[index] for index in bottlenecks}), len(layers)]
+
+
+def _stretches(
+    layers: list[Any], cuts: list[int], variances: list[list[Any]], memory_budget: int
+) -> list[_Stretch]:
+    stretches = []
+    for start, end in itertools.pairwise(cuts):
+        first = next(i for i in range(start, end) if _weighted([layers[i]]))
+        weights, biases = (
+            v[_weighted(layers[:start]) : _weighted(layers[:end])] for v in variances
+        )
+        kernel = nngp_kernel(
+            nn.Sequential(layers[first:end]),
+            weight_variance=weights,
+            bias_variance=biases,
+            memory_budget=memory_budget,
+        )
+        stretches.append(_Stretch(kernel, tuple(layers[start:first]), layers[end - 1].features))
+    return stretches

@@ -1,0 +1,115 @@
+"""How far a finite network's outputs, over initialisations, are from the NNGP's Gaussian."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.analysis.rates import Rate, as_widths, convergence_rate
+from jaxgp.analysis.widths import relative_error
+from jaxgp.errors import InputError
+from jaxgp.kernels.infinite import nngp_kernel
+from jaxgp.kernels.monte_carlo import MonteCarloKernel, monte_carlo_kernel, running_moments
+from jaxgp.models.width import with_width
+
+_BATCHES = 20  # the draws are averaged in this many groups, whose scatter gives standard errors
+
+
+@dataclass(frozen=True, eq=False)
+class OutputComparison:
+    """What `compare_outputs` measured, with one entry a width.
+
+    Attributes:
+        widths: The widths, in the order given.
+        kurtosis: The excess kurtosis of an output, averaged over the inputs. A Gaussian has none.
+        kurtosis_error: Its standard error.
+        kurtosis_rate: The power of the width at which it falls.
+        covariance_error: ‖C − K‖ / ‖K‖ between the outputs' covariance C and the NNGP kernel K.
+        covariance_noise: The size that Monte Carlo noise alone gives that error.
+        covariance_rate: The power at which the error falls; meaningful well above the noise.
+    """
+
+    widths: np.ndarray
+    kurtosis: np.ndarray
+    kurtosis_error: np.ndarray
+    kurtosis_rate: Rate
+    covariance_error: np.ndarray
+    covariance_noise: np.ndarray
+    covariance_rate: Rate
+
+
+def compare_outputs(
+    model: Any,
+    x: Array,
+    *,
+    key: Array,
+    widths: Sequence[int] = (4, 8, 16, 32, 64),
+    draws: int = 10_000,
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+) -> OutputComparison:
+    """Compare the distribution of random finite networks' outputs with the NNGP, width by width.
+
+    Given the hidden layers, the outputs are exactly Gaussian with the read-out layer's kernel S.
+    So their covariance is E[S], and their excess kurtosis is 3 Var(s) / E[s]² for s on its
+    diagonal. Both are far less noisy than the moments of sampled outputs.
+
+    `model` is as for `compare_widths`, and ends in a dense layer. `draws` networks are drawn at
+    each width, rounded up to a multiple of 20. This is a host-side driver.
+    """
+    sizes = as_widths(widths)
+    count = -(-checks.require_count("draws", draws, minimum=2 * _BATCHES) // _BATCHES)
+    variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
+    limit = np.asarray(nngp_kernel(model, **variances)(x), float)
+    if not np.diag(limit).all():
+        raise InputError(
+            "x holds an input where the outputs are always zero, and have no kurtosis."
+        )
+    rows = []
+    for width in sizes:
+        wide, width_key = with_width(model, width), jax.random.fold_in(key, width)
+        kernel, inputs = monte_carlo_kernel(wide, width_key, **variances).prepare(x=x)
+        if not kernel.integrates_readout(inputs):
+            raise InputError("model must end in a dense layer for its outputs to be compared.")
+        means, squares = (np.asarray(a, float) for a in _batch_moments(kernel, inputs, count))
+        rows.append(_statistics(means, squares, limit))
+    kurtosis, kurtosis_error, error, noise = np.transpose(rows)
+    return OutputComparison(
+        widths=np.array(sizes),
+        kurtosis=kurtosis,
+        kurtosis_error=kurtosis_error,
+        kurtosis_rate=convergence_rate(sizes, kurtosis),
+        covariance_error=error,
+        covariance_noise=noise,
+        covariance_rate=convergence_rate(sizes, error),
+    )
+
+
+@jax.jit(static_argnames="count")
+def _batch_moments(kernel: MonteCarloKernel, x: Array, count: int) -> tuple[Array, Array]:
+    """Each batch's mean of S, (batches, n, n), and its variance of the diagonal, (batches, n)."""
+
+    def batch(number: Array) -> tuple[Array, Array]:
+        mean, squares = running_moments(
+            lambda i: kernel.one_network(number * count + i, x, x), count
+        )
+        return mean, jnp.diagonal(squares) / count
+
+    return jax.lax.map(batch, jnp.arange(_BATCHES))
+
+
+def _statistics(means: np.ndarray, spreads: np.ndarray, limit: np.ndarray) -> list[float]:
+    def kurtosis(kept: np.ndarray) -> float:
+        diagonals = np.diagonal(means[kept], axis1=1, axis2=2)
+        return 3 * np.mean((spreads[kept].mean(0) + diagonals.var(0)) / diagonals.mean(0) ** 2)
+
+    batches = np.arange(_BATCHES)
+    jackknife = [kurtosis(np.delete(batches, left_out)) for left_out in batches]
+    noise = np.sqrt(means.var(0, ddof=1).sum() / _BATCHES) / np.linalg.norm(limit)
+    kurtosis_error = np.std(jackknife) * np.sqrt(_BATCHES - 1)
+    return [kurtosis(batches), kurtosis_error, relative_error(means.mean(0), limit), noise]

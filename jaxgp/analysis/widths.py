@@ -1,0 +1,238 @@
+"""Finite networks against their infinite-width limits, over widths and seeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from jaxgp import checks
+from jaxgp.analysis.rates import Rate, as_widths, convergence_rate
+from jaxgp.errors import InputError
+from jaxgp.inference.condition import condition
+from jaxgp.inference.laplace import dnn2gp
+from jaxgp.kernels.finite import jacobian_kernel
+from jaxgp.kernels.infinite import nngp_kernel, ntk_kernel
+from jaxgp.kernels.monte_carlo import MonteCarloKernel, monte_carlo_kernel
+from jaxgp.likelihoods import Likelihood
+from jaxgp.models.width import with_width
+from jaxgp.pytrees import PyTree
+from jaxgp.training.map import train_map
+
+# The weights whose DNN2GP kernel tends to each limit.
+_SUBSETS = {"nngp": "last_layer", "ntk": None}
+
+
+@dataclass(frozen=True, eq=False)
+class KernelComparison:
+    """One finite kernel K against its limit K∞. Arrays are (widths, seeds) unless stated.
+
+    Attributes:
+        relative_error: ‖K − K∞‖ / ‖K∞‖, in the Frobenius norm.
+        rate: The power of the width at which that error falls.
+        alignment: The cosine between K and K∞ once their rows and columns are centred.
+        spectrum: The eigenvalues of K in falling order, (widths, seeds, n).
+        limit_spectrum: Those of K∞, (n,).
+        mean_distance: The root mean square difference between the two posteriors' latent means
+            on the test inputs; None without targets.
+        std_distance: The same for their latent standard deviations.
+        movement: ‖K − K₀‖ / ‖K₀‖, with K₀ the same network's kernel at initialisation; None
+            before training.
+    """
+
+    relative_error: np.ndarray
+    rate: Rate
+    alignment: np.ndarray
+    spectrum: np.ndarray
+    limit_spectrum: np.ndarray
+    mean_distance: np.ndarray | None = None
+    std_distance: np.ndarray | None = None
+    movement: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class WidthComparison:
+    """What `compare_widths` measured; `jaxgp.plots.width_comparison` draws it.
+
+    Attributes:
+        widths: The widths, in the order given.
+        initial: Under `"nngp"` the read-out layer's kernel against the NNGP, and under `"ntk"` the
+            kernel of all the weights against the NTK, at initialisation.
+        trained: The same after MAP training; empty without training.
+    """
+
+    widths: np.ndarray
+    initial: dict[str, KernelComparison]
+    trained: dict[str, KernelComparison]
+
+
+def compare_widths(
+    model: Any,
+    x: Array,
+    y: Any = None,
+    likelihood: Likelihood | None = None,
+    *,
+    key: Array,
+    widths: Sequence[int] = (16, 64, 256, 1024),
+    seeds: int = 5,
+    x_test: Array | None = None,
+    train: bool = False,
+    prior_mean: str = "zero",
+    train_fn: Callable[..., Any] = train_map,
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+    progress: bool = False,
+) -> WidthComparison:
+    """Compare an architecture's finite kernels and posteriors with their infinite-width limits.
+
+    Every hidden layer is set to each width in turn, and the prior is `matching_precision`. The
+    finite posterior is the finite kernel's GP at initialisation, and `dnn2gp` after training. This
+    is a host-side driver: it compiles once a width and returns NumPy arrays.
+
+    Args:
+        model: An `MLP`, a `ConvNet`, or a `flax.linen.Sequential` that has analytic limits.
+        x: The n inputs on which kernels are compared, at a cost of n³ a network.
+        y: Targets, to compare posteriors too.
+        likelihood: Their likelihood.
+        key: Chooses the initialisations.
+        widths: The units, or channels, in each hidden layer.
+        seeds: How many networks to draw at each width.
+        x_test: Where posteriors are compared; by default at `x`.
+        train: Whether to compare again after MAP training.
+        prior_mean: Where training's prior is centred. At `"zero"` the weights shrink and the kernel
+            moves however wide the network is. At `"initial"` it moves less as the width grows.
+        train_fn: Called as `train_map` is, such as `functools.partial(train_map, steps=500)`.
+        weight_variance: σw², as for `nngp_kernel`.
+        bias_variance: σb², likewise.
+        progress: Whether to show a progress bar.
+    """
+    sizes, seeds = as_widths(widths), checks.require_count("seeds", seeds)
+    checks.require_choice("prior_mean", prior_mean, ("zero", "initial"))
+    if (y is None) != (likelihood is None) or (y is None and (train or x_test is not None)):
+        raise InputError("Give y and likelihood together. Both train and x_test need them.")
+    variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
+    models = [with_width(model, width) for width in sizes]
+    limits = {"nngp": nngp_kernel(model, **variances), "ntk": ntk_kernel(model, **variances)}
+    batches = {"x": x} if x_test is None else {"x": x, "x_test": x_test}
+    _, x, *rest = limits["nngp"].prepare(None if y is None else checks.as_array("y", y), **batches)
+    problem = _Problem(x, y, likelihood, rest[0] if rest else x)
+    infinite = {name: problem.at_prior(kernel) for name, kernel in limits.items()}
+
+    scores = []
+    with tqdm(total=len(sizes) * seeds, desc="networks", leave=False, disable=not progress) as bar:
+        for width, wide in zip(sizes, models, strict=True):
+            source = monte_carlo_kernel(wide, jax.random.fold_in(key, width), **variances)
+            apply_fn = wide.apply
+            for seed in range(seeds):
+                params, precision = _draw_network(source, seed, x)
+                before = problem.at_initialisation(apply_fn, params, precision)
+                scores.append({("initial", k): _score(before[k], infinite[k]) for k in limits})
+                if train:
+                    centre = params if prior_mean == "initial" else None
+                    after = problem.after_training(train_fn, apply_fn, params, precision, centre)
+                    for k in limits:
+                        scores[-1]["trained", k] = _score(after[k], infinite[k], before[k])
+                bar.update()
+
+    stages: dict[str, dict[str, KernelComparison]] = {"initial": {}, "trained": {}}
+    for stage, name in scores[0]:
+        stages[stage][name] = _collect([s[stage, name] for s in scores], sizes, infinite[name])
+    return WidthComparison(np.array(sizes), **stages)
+
+
+_draw_network = jax.jit(MonteCarloKernel.network)
+
+
+@dataclass(frozen=True, eq=False)
+class _Snapshot:
+    """A kernel on the training inputs, and its posterior's prediction if there are targets."""
+
+    gram: np.ndarray
+    prediction: Any
+
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    x: Array
+    y: Any
+    likelihood: Any
+    x_test: Array
+
+    def at_prior(self, kernel: Any) -> _Snapshot:
+        if self.y is None:
+            return _Snapshot(np.asarray(kernel(self.x), float), None)
+        return self._snapshot(condition(kernel, self.x, self.y, self.likelihood))
+
+    def at_initialisation(
+        self, apply_fn: Callable[..., Array], params: PyTree, precision: PyTree
+    ) -> dict[str, _Snapshot]:
+        return {
+            name: self.at_prior(
+                jacobian_kernel(apply_fn, params, prior_precision=precision, subset=subset)
+            )
+            for name, subset in _SUBSETS.items()
+        }
+
+    def after_training(
+        self,
+        train_fn: Callable[..., Any],
+        apply_fn: Callable[..., Array],
+        params: PyTree,
+        precision: PyTree,
+        centre: PyTree,
+    ) -> dict[str, _Snapshot]:
+        data = self.x, self.y, self.likelihood
+        prior = {"prior_precision": precision, "prior_mean": centre}
+        params = train_fn(apply_fn, params, *data, **prior).params
+        return {
+            name: self._snapshot(dnn2gp(apply_fn, params, *data, subset=subset, **prior))
+            for name, subset in _SUBSETS.items()
+        }
+
+    def _snapshot(self, posterior: Any) -> _Snapshot:
+        gram = np.asarray(posterior.kernel(self.x), float)
+        return _Snapshot(gram, posterior.predict(self.x_test))
+
+
+def _score(finite: _Snapshot, limit: _Snapshot, initial: _Snapshot | None = None) -> dict[str, Any]:
+    scores = {
+        "relative_error": relative_error(finite.gram, limit.gram),
+        "alignment": _alignment(finite.gram, limit.gram),
+        "spectrum": np.linalg.eigvalsh(finite.gram)[::-1],
+    }
+    if limit.prediction is not None:
+        pair = finite.prediction, limit.prediction
+        scores["mean_distance"] = _rms_difference(*(p.mean for p in pair))
+        scores["std_distance"] = _rms_difference(*(np.sqrt(p.variance) for p in pair))
+    if initial is not None:
+        scores["movement"] = relative_error(finite.gram, initial.gram)
+    return scores
+
+
+def _collect(scores: list[dict[str, Any]], widths: list[int], limit: _Snapshot) -> KernelComparison:
+    arrays = {
+        name: np.reshape([score[name] for score in scores], (len(widths), -1, *np.shape(first)))
+        for name, first in scores[0].items()
+    }
+    return KernelComparison(
+        rate=convergence_rate(widths, arrays["relative_error"]),
+        limit_spectrum=np.linalg.eigvalsh(limit.gram)[::-1],
+        **arrays,
+    )
+
+
+def relative_error(matrix: Any, reference: Any) -> float:
+    """‖matrix − reference‖ / ‖reference‖ in the Frobenius norm; the plain norm against zero."""
+    return float(np.linalg.norm(matrix - reference) / (np.linalg.norm(reference) or 1))
+
+
+def _alignment(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = (k - k.mean(0) - k.mean(1, keepdims=True) + k.mean() for k in (a, b))
+    return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1))
+
+
+def _rms_difference(a: Any, b: Any) -> float:
+    return float(np.sqrt(np.mean((np.ravel(a) - np.ravel(b)) ** 2)))
