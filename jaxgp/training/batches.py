@@ -76,10 +76,11 @@ class Stream:
 
     @classmethod
     def create(cls, source: Any, likelihood: Any, create_fn: Callable[..., Objective]) -> Self:
-        sizes = [row_count(x) for x, _ in _pairs(source)]
-        if not sizes:
+        pairs = read_batches(source)
+        x, y = next(pairs, (None, None))
+        if x is None:
             raise InputError("The iterable of batches is empty.")
-        x, y = next(_pairs(source))
+        sizes = [row_count(x), *(row_count(later) for later, _ in pairs)]
         # Noise for each example is shaped by the whole stream, so it is fitted after counting.
         first = create_fn(x, y, Gaussian() if isinstance(likelihood, Gaussian) else likelihood)
         shape = first.network.output_shape(first.x)
@@ -92,17 +93,17 @@ class Stream:
 
     def partition(self) -> Iterator[Draw]:
         dtype, seen = self.objective.network.dtype, 0
-        for x, y in _pairs(self.source):
+        for x, y in read_batches(self.source):
             rows = row_count(x)
             likelihood = self.objective.likelihood.take(np.s_[seen : seen + rows])
             y = likelihood.targets(y, (rows, *self.output_shape), dtype)
             x, share = checks.cast(x, dtype), jnp.asarray(self.count / rows, dtype)
             yield replace(self.objective, x=x, y=y, likelihood=likelihood, share=share), None
             seen += rows
-        if seen == 0:
+        if seen != self.count:
             raise InputError(
-                "The batches ran out after one pass. Pass a list, or an object whose __iter__ "
-                "starts afresh."
+                f"The batches held {self.count} rows at first and {seen} in a later pass. Pass a "
+                "list, or an object whose __iter__ starts afresh."
             )
 
 
@@ -146,7 +147,8 @@ def make_batches(
     return InMemory(objective, int(batch_size), tuple(jax.random.key_data(key).tolist()))
 
 
-def _pairs(source: Any) -> Iterator[tuple[PyTree, Any]]:
+def read_batches(source: Any) -> Iterator[tuple[PyTree, Any]]:
+    """The (x, y) pairs of a re-iterable, with x checked."""
     wanted = "With y=None, x must be a re-iterable of (x, y) batches, such as a list"
     if not isinstance(source, Iterable) or isinstance(source, Iterator | np.ndarray | Array):
         raise InputError(f"{wanted}, but it is a {type(source).__name__}.")

@@ -66,7 +66,7 @@ def vogn_step(
     replaces the gradient by its running mean. Returns the new state and an estimate of the old
     one's negative evidence lower bound.
     """
-    _require_rank(state, 1)
+    require_rank(state, 1)
     return _sampled_step(_squared_gradients, objective, state, key, rate, samples, momentum)
 
 
@@ -83,8 +83,8 @@ def voggn_step(
 
     It costs samples·n·c·p² + p³, and returns what `vogn_step` returns.
     """
-    _require_rank(state, 2)
-    return _sampled_step(gauss_newton, objective, state, key, rate, samples, 0.0)
+    require_rank(state, 2)
+    return _sampled_step(_gauss_newton, objective, state, key, rate, samples, 0.0)
 
 
 @jax.jit
@@ -95,11 +95,12 @@ def oggn_step(
 
     Returns the new state and the MAP loss at the old mean.
     """
-    _require_rank(state, 2)
-    loss, gradient, curvature = _terms(gauss_newton, objective, state.mean)
+    require_rank(state, 2)
+    loss, gradient, curvature = _terms(_gauss_newton, objective, state.mean)
     return _update(objective, state, gradient, curvature, rate, 0.0), loss
 
 
+@functools.partial(jax.jit, static_argnames="count")
 def draw_weights(objective: Objective, state: VariationalState, key: Array, count: int) -> Array:
     """`count` draws from q, (count, p)."""
     checks.require_count("samples", count)
@@ -119,7 +120,7 @@ def whitened_root(scale: Array, curvature: Array) -> Array:
     return jnp.linalg.cholesky(identity + jnp.outer(scale, scale) * curvature)
 
 
-def gauss_newton(objective: Objective, weights: Array, outputs: Array) -> Array:
+def _gauss_newton(objective: Objective, weights: Array, outputs: Array) -> Array:
     """Σᵢ JᵀΛJ over the objective's rows, (p, p), at `weights` and the `outputs` they give."""
     rows = _jacobian(objective, weights, objective.likelihood.root(outputs, objective.y)).dense()
     return einsum("ncp,ncq->pq", rows, rows)
@@ -143,7 +144,7 @@ def _terms(curvature_fn: Callable, objective: Objective, weights: Array) -> tupl
     return loss, gradient, share * curvature_fn(objective, weights, outputs)
 
 
-def mean_over_draws(fn: Callable, draws: Array) -> tuple[Array, ...]:
+def _mean_over_draws(fn: Callable, draws: Array) -> tuple[Array, ...]:
     """The mean of `fn(draw)`, holding one result at a time."""
     if len(draws) == 1:  # on a CPU, convolutions are slower inside a loop
         return fn(draws[0])
@@ -165,7 +166,7 @@ def _sampled_step(
 ) -> tuple[VariationalState, Array]:
     draws = draw_weights(objective, state, key, samples)
     terms_fn = functools.partial(_terms, curvature_fn, objective)
-    loss, gradient, curvature = mean_over_draws(terms_fn, draws)
+    loss, gradient, curvature = _mean_over_draws(terms_fn, draws)
     # KL(q ‖ prior) is the expected penalty, which `loss` holds, plus these two terms.
     root = whitened_root(objective.prior.scale, state.curvature)
     loss += jnp.log(root if root.ndim == 1 else jnp.diag(root)).sum()
@@ -191,7 +192,7 @@ def _update(
     return VariationalState(state.mean - rate * prior.scale * move, curvature, gradient)
 
 
-def _require_rank(state: VariationalState, rank: int) -> None:
+def require_rank(state: VariationalState, rank: int) -> None:
     if state.curvature.ndim != rank:
         raise InputError(
             "VOGN keeps a (p,) curvature, and VOGGN and OGGN a (p, p) one; this state has shape "

@@ -21,13 +21,12 @@ class Objective:
 
     Attributes:
         network: Holds the values of the weights that do not move.
-        priors: One for each active leaf. Joining the leaves into a vector at every step would
-            double the time that a large network takes.
         share: The factor on the data term that makes a batch stand for all n rows.
     """
 
     network: Network
-    priors: dict[int, Prior]
+    prior_precision: PyTree
+    prior_mean: PyTree
     x: PyTree
     y: Array
     likelihood: Likelihood
@@ -47,9 +46,14 @@ class Objective:
     @property
     def prior(self) -> Prior:
         """The prior as (p,) vectors."""
-        precision = {i: prior.precision for i, prior in self.priors.items()}
-        mean = {i: prior.mean for i, prior in self.priors.items()}
-        return Prior(self.network.join(precision), self.network.join(mean))
+        return Prior.create(self.network, self.prior_precision, self.prior_mean)
+
+    @property
+    def priors(self) -> dict[int, Prior]:
+        """The prior leaf by leaf. Joining the leaves at every step slows a large network."""
+        precisions = leafwise(self.network, self.prior_precision)
+        means = leafwise(self.network, 0.0 if self.prior_mean is None else self.prior_mean)
+        return {i: Prior(precisions[i], means[i]) for i in precisions}
 
     @property
     def start(self) -> Leafwise:
@@ -90,15 +94,9 @@ def map_objective(
     check_mean(prior_mean, params)
     x = checks.as_inputs("x", x)
     dtype = checks.common_dtype(params, x)
-    network, x, precision, mean = checks.cast((network, x, precision, prior_mean), dtype)
+    mean = jax.tree.map(lambda value: value * 1.0, prior_mean)
+    network, x, precision, mean = checks.cast((network, x, precision, mean), dtype)
     shape = (row_count(x), *network.output_shape(x))
     likelihood, y = likelihood.prepare(y, shape, dtype)
-    network = network.at(x)
-    priors = leaf_priors(network, precision, mean)
-    return Objective(network, priors, x, jnp.asarray(y), likelihood, jnp.ones((), dtype))
-
-
-@jax.jit
-def leaf_priors(network: Network, precision: PyTree, mean: PyTree) -> dict[int, Prior]:
-    means = leafwise(network, 0.0 if mean is None else mean)
-    return {i: Prior(value, means[i]) for i, value in leafwise(network, precision).items()}
+    share = jnp.ones((), dtype)
+    return Objective(network.at(x), precision, mean, x, jnp.asarray(y), likelihood, share)

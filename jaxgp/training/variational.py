@@ -1,8 +1,9 @@
 """Training a Gaussian over a network's weights by natural gradients."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 from jaxgp.pytrees import PyTree, pytree, static
 from jaxgp.training import loop, natural
-from jaxgp.training.batches import Batches, InMemory, make_batches
+from jaxgp.training.batches import Batches, InMemory, Stream, make_batches
 from jaxgp.training.descent import cosine
 from jaxgp.training.map import default_steps
 from jaxgp.training.natural import VariationalState
@@ -25,19 +26,26 @@ _RATES = {"vogn": 0.02, "voggn": 0.05, "oggn": 0.1}
 _MOMENTUM = 0.9  # a diagonal misses directions of high curvature, where plain steps oscillate
 
 
-class VariationalFit(NamedTuple):
-    """The result of `train_variational`.
+@dataclass(frozen=True, eq=False)
+class VariationalFit:
+    """The result of `train_variational`. After steps of your own, make one from the first two.
 
     Attributes:
-        params: The mean of q, as a tree like the initial params.
+        objective: The network, prior and data that q was fitted to.
         state: q itself, over the flat active weights.
         losses: Before each step, an estimate of the negative evidence lower bound; for OGGN, of
             the MAP loss.
     """
 
-    params: PyTree
+    objective: Objective = field(repr=False)
     state: VariationalState
-    losses: np.ndarray
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    _stream: Stream | None = field(default=None, repr=False)
+
+    @property
+    def params(self) -> PyTree:
+        """The mean of q, as a tree like the initial params."""
+        return _params(self.objective, self.state.mean)
 
 
 @pytree
@@ -94,10 +102,10 @@ def train_variational(
     checkpoint: str | PathLike | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> VariationalFit:
-    """Fit q(w) = N(μ, (S + Δ)⁻¹), starting from μ = `params`. `dnn2gp_vi` predicts with it.
+    """Fit q(w) = N(μ, (S + Δ)⁻¹), starting from μ = `params`.
 
-    This is a loop on the host over `vogn_step`, `voggn_step` or `oggn_step`. The arguments that
-    are not listed are those of `train_map`.
+    `variational_posterior` and `dnn2gp_vi` predict with it. This is a loop on the host over
+    `vogn_step`, `voggn_step` or `oggn_step`. The arguments that are not listed are `train_map`'s.
 
     Args:
         key: Draws the weights and shuffles the minibatches. Full-batch OGGN needs none.
@@ -135,7 +143,7 @@ def train_variational(
     )
     if not all(np.isfinite(part).all() for part in q):
         raise NumericalError("Training diverged in its last step. Lower the rate.")
-    return VariationalFit(_params(objective, q.mean), q, losses)
+    return VariationalFit(objective, q, losses, batches if isinstance(batches, Stream) else None)
 
 
 @jax.jit
