@@ -14,9 +14,13 @@ from .errors import PrecisionWarning as PrecisionWarning
 from .inference.condition import condition as condition
 from .inference.laplace import dnn2gp as dnn2gp
 from .inference.linear import bayesian_linear_regression as bayesian_linear_regression
+from .inference.online import train_and_tune as train_and_tune
 from .inference.prediction import Prediction as Prediction
 from .inference.prediction import SampledPrediction as SampledPrediction
+from .inference.step_gp import step_gp as step_gp
 from .inference.tuning import tune as tune
+from .inference.variational import dnn2gp_vi as dnn2gp_vi
+from .inference.variational import variational_posterior as variational_posterior
 from .kernels.base import Kernel as Kernel
 from .kernels.classic import RBF as RBF
 from .kernels.classic import Linear as Linear
@@ -37,4 +41,5 @@ from .models import matching_precision as matching_precision
 from .storage import load as load
 from .storage import save as save
 from .training.map import train_map as train_map
+from .training.variational import train_variational as train_variational
 from .version import __version__ as __version__

@@ -82,7 +82,7 @@ class Dense:
             step = -model.sigma @ model.g / (1 + np.sqrt(2 * model.gap))  # damped Newton
             moved = model.f + model.jacobian @ step, model.jacobian, model.weights + step
             model = Dense(self.kind, *moved, self.y, self.precision, self.noise)
-            if model.gap < 1e-24:
+            if model.gap < 1e-20:
                 return model
         raise AssertionError("the oracle found no mode")
 

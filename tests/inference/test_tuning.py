@@ -1,0 +1,153 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize
+from sklearn import gaussian_process as sk
+
+import jaxgp
+from tests.inference.oracle import Dense, observed
+from tests.inference.test_dnn2gp import approximate, line, model_l
+from tests.networks import ROWS, linearised, network, normal
+
+LEAF_SIZES = [5, 10, 3, 15]
+
+
+@pytest.mark.parametrize("method", ["function", "full", "diagonal"])
+def test_a_known_optimum(method):
+    posterior = jaxgp.dnn2gp(
+        line,
+        np.array(1.0),
+        np.ones(4),
+        [1, 1, 3, 3],
+        jaxgp.Gaussian(),
+        prior_precision=1,
+        method=method,
+    )
+    tuned = jaxgp.tune(posterior)
+    assert_allclose(
+        [tuned.prior_precision, tuned.likelihood.noise_variance], [3 / 11, 4 / 3], rtol=1e-5
+    )
+    assert_allclose([tuned.log_evidence(), tuned.log_evidence(refit=True)], -7.493572, atol=1e-6)
+
+
+def test_the_edge_of_a_grid_is_reported():
+    with pytest.warns(jaxgp.ConvergenceWarning, match="edge"):
+        tuned = jaxgp.tune(model_l(), grid={"prior_precision": [10, 100, 1000]})
+    assert_allclose([tuned.prior_precision, tuned.likelihood.noise_variance], [10, 1])
+    assert_allclose(
+        jaxgp.tune(model_l(), over="prior_precision", grid=[0.1, 2, 10]).prior_precision, 2
+    )
+    assert_allclose(
+        jaxgp.tune(model_l(), over=["prior_precision"]).prior_precision, 1.25, rtol=1e-5
+    )
+
+
+def teacher_targets(kind):
+    """Targets that the network explains, so that the evidence has its maximum inside."""
+    f = linearised("mlp")[0]
+    return f + 0.3 * normal(3, ROWS, 3) if kind == "gaussian" else (f - f.mean(0)).argmax(1)
+
+
+def tuned(kind, method, likelihood=None, stream=False, **options):
+    apply_fn, params, x = network("mlp")
+    y = teacher_targets(kind)
+    data = ([(x, y)], None) if stream else (x, y)
+    likelihood = likelihood or observed(kind, ROWS, 3)[0]
+    posterior = jaxgp.dnn2gp(
+        apply_fn, params, *data, likelihood, prior_precision=0.7, method=method
+    )
+    return jaxgp.tune(
+        posterior, data=data[0] if stream and options.get("refit", True) else None, **options
+    )
+
+
+def assert_is_the_maximum(posterior, kind, method, refit):
+    """Dense NumPy gives the same evidence there, and its own search gains nothing."""
+    precisions = jax.tree.leaves(posterior.prior_precision)
+    noise = np.ravel(getattr(posterior.likelihood, "noise_variance", []))
+
+    def evidence(logs):
+        delta, noise = np.split(np.exp(logs), [len(precisions)])
+        delta = np.repeat(delta, LEAF_SIZES) if len(delta) > 1 else delta
+        dense = Dense(kind, *linearised("mlp"), teacher_targets(kind), delta, noise)
+        dense = dense.refitted() if refit else dense
+        return dense.evidence(approximate(method, dense, network("mlp")[2]))
+
+    found = np.log(np.r_[precisions, noise])
+    assert_allclose(posterior.log_evidence(), evidence(found), rtol=1e-8)
+    assert np.abs(optimize.approx_fprime(found, evidence, 1e-6)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "options"),
+    [
+        ("gaussian", "function", {}),
+        ("gaussian", "full", {"per_layer": True, "stream": True}),
+        ("gaussian", "full", {"likelihood": jaxgp.Gaussian(np.full(3, 0.3))}),
+        ("gaussian", "kronecker", {}),
+        ("gaussian", "lowrank", {"refit": False, "per_layer": True}),
+        ("gaussian", "function", {"refit": False}),
+        ("categorical", "function", {}),
+        ("categorical", "diagonal", {}),
+        ("categorical", "kronecker", {"refit": False, "per_layer": True, "stream": True}),
+    ],
+)
+def test_network_tuning_reaches_the_maximum(kind, method, options):
+    posterior, refit = tuned(kind, method, **options), options.get("refit", True)
+    assert_is_the_maximum(posterior, kind, method, refit)
+    assert np.allclose(posterior.predict(network("mlp")[2]).mean, linearised("mlp")[0]) != refit
+
+
+def test_frozen_weights_stay_frozen():
+    apply_fn, params, x = network("mlp")
+    precision = {"params": {"layers_0": np.inf, "layers_2": 0.7}}
+    fit = lambda **o: jaxgp.dnn2gp(
+        apply_fn, params, x, teacher_targets("gaussian"), jaxgp.Gaussian(), **o
+    )  # noqa: E731
+    frozen = jaxgp.tune(fit(prior_precision=precision)).prior_precision["params"]
+    assert frozen["layers_0"] == np.inf
+    subset = jaxgp.tune(fit(prior_precision=0.7, subset="last_layer"))
+    assert_allclose(frozen["layers_2"], subset.prior_precision, rtol=1e-4)
+
+
+def test_kernel_tuning_equals_scikit_learn():
+    x = normal(0, 40, 2)
+    y = np.sin(2 * x[:, 0]) + np.cos(x[:, 1]) + 0.1 * normal(1, 40)
+    posterior = jaxgp.tune(jaxgp.condition(jaxgp.RBF([1, 1], 1), x, y, jaxgp.Gaussian(0.1)))
+    kernel = sk.kernels.ConstantKernel() * sk.kernels.RBF([1, 1]) + sk.kernels.WhiteKernel(0.1)
+    peer = sk.GaussianProcessRegressor(kernel, alpha=0).fit(x, y)
+    found = np.r_[
+        posterior.kernel.variance, posterior.kernel.lengthscale, posterior.likelihood.noise_variance
+    ]
+    assert_allclose(found, np.exp(peer.kernel_.theta), rtol=1e-3)
+    assert_allclose(posterior.log_evidence(), peer.log_marginal_likelihood_value_, rtol=1e-8)
+
+    partly = jaxgp.tune(
+        jaxgp.condition(jaxgp.RBF() + jaxgp.Linear(), x, y, jaxgp.Gaussian(0.1)), over="lengthscale"
+    )
+    assert partly.kernel.left.lengthscale != 1
+    assert (
+        partly.kernel.left.variance,
+        partly.kernel.right.variance,
+        partly.likelihood.noise_variance,
+    ) == (1, 1, 0.1)
+
+
+def test_noiseless_data_has_no_maximum():
+    x = np.linspace(0, 1, 20)
+    with pytest.warns(jaxgp.ConvergenceWarning, match="still rising"):
+        jaxgp.tune(jaxgp.condition(jaxgp.Linear(), x, 2 * x, jaxgp.Gaussian(0.1)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"over": "lengthscale"}, "names among"),
+        ({"grid": [1, 2]}, "grid must map names"),
+        ({"grid": {"prior_precision": [1, -2]}}, "must be positive"),
+    ],
+)
+def test_bad_requests_are_named(options, message):
+    with pytest.raises(jaxgp.InputError, match=message):
+        jaxgp.tune(model_l(), **options)

@@ -1,0 +1,133 @@
+"""What every kernel must do."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.gaussian_process import kernels as sk
+
+import jaxgp
+from jaxgp.linalg.tiling import map_rows, pairwise, sum_rows
+from tests.networks import network, normal
+
+X = normal(0, 7, 2)
+
+
+def finite():
+    apply_fn, params, _ = network("mlp")
+    return jaxgp.jacobian_kernel(apply_fn, jax.tree.map(np.float32, params))
+
+
+BUILDERS = {
+    "rbf": lambda: jaxgp.RBF(np.array([0.5, 2.0]), 1.5),
+    "matern": lambda: jaxgp.Matern(0.7, 1.5, nu=0.5),
+    "linear": lambda: jaxgp.Linear(2.0),
+    "nngp": lambda: jaxgp.nngp_kernel(jaxgp.MLP((4, 4), outputs=2, activation="erf")),
+    "ntk": lambda: jaxgp.ntk_kernel(jaxgp.MLP((4, 4), activation="relu")),
+    "finite": finite,
+    "combined": lambda: 2 * finite() * jaxgp.Matern() + jaxgp.RBF(),
+}
+built = functools.cache(lambda name: BUILDERS[name]())
+every_kernel = pytest.mark.parametrize("name", BUILDERS)
+
+
+@every_kernel
+@given(seed=st.integers(0, 2**16))
+def test_is_a_covariance_and_its_forms_agree(name, seed):
+    kernel, x = built(name), normal(seed, 7, 2)
+    matrix, blocks = np.asarray(kernel(x)), np.asarray(kernel.blocks(x))
+    flat = blocks.reshape(7 * blocks.shape[1], -1)
+    assert_allclose(flat, flat.T, atol=1e-13)
+    assert np.linalg.eigvalsh(flat).min() > -1e-12
+    assert_allclose(np.einsum("ncmc->nm", blocks) / blocks.shape[1], matrix, atol=1e-13)
+    assert_allclose(kernel.diag(x), np.diag(matrix), rtol=1e-12)
+
+
+@every_kernel
+def test_tiles_under_jit_vmap_and_grad_on_duplicate_rows(name):
+    kernel = built(name)
+
+    def total(kernel, x):
+        matrix = kernel(x, x[:5], memory_budget=2000)
+        return matrix.sum(), matrix
+
+    transformed = jax.vmap(jax.grad(total, (0, 1), has_aux=True), (None, 0))
+    gradients, matrices = jax.jit(transformed)(kernel, np.stack([X, X[[0, 0, 1, 1, 2, 2, 3]]]))
+    assert_allclose(matrices[0], kernel(X)[:, :5], rtol=1e-10, atol=1e-13)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
+@every_kernel
+def test_keeps_float32_and_lowers_for_accelerators(name):
+    exported = jax.export.export(jax.jit(lambda x: built(name)(x)), platforms=["cuda", "tpu"])(
+        np.float32(X)
+    )
+    assert exported.out_avals[0].dtype == np.float32
+
+
+@every_kernel
+def test_new_values_do_not_recompile(name, compilations):
+    first, second = (jax.tree.map(lambda leaf, s=s: s * leaf, built(name)) for s in (1.5, 2.0))
+    first(X)
+    compilations.clear()
+    second(2 * X)
+    assert not compilations
+
+
+@pytest.mark.parametrize("inputs", [2, 20])
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, np.inf])
+def test_stationary_kernels_equal_scikit_learn(nu, inputs):
+    x, scales = 100 + normal(0, 6, inputs), np.linspace(1, 4, inputs)
+    kernel = jaxgp.RBF(scales, 1.5) if nu == np.inf else jaxgp.Matern(scales, 1.5, nu)
+    assert_allclose(kernel(x), 1.5 * sk.Matern(scales, nu=nu)(x), rtol=1e-11)
+
+
+def test_sums_and_products_of_blocks():
+    scale, own = np.asarray(jaxgp.Matern()(X))[:, None, :, None], np.asarray(finite().blocks(X))
+    added = np.einsum("nm,cd->ncmd", jaxgp.RBF()(X), np.eye(3))
+    assert_allclose(built("combined").blocks(X), 2 * own * scale + added, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", ["nngp", "finite"])
+def test_prior_draws_have_the_kernel_as_covariance(name):
+    x = X[[0, 1, 1]]  # singular
+    draws = np.asarray(built(name).sample(jax.random.key(0), x, 40_000)).reshape(40_000, -1)
+    expected = built(name).blocks(x).reshape(draws.shape[1], -1)
+    assert_allclose(draws.T @ draws / len(draws), expected, atol=0.035 * expected.max())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+def test_any_tile_size_gives_one_result(size):
+    a, b = jnp.asarray(X), jnp.asarray(normal(1, 5, 2))
+    assert_allclose(pairwise(lambda u, v: u @ v.T, a, b, size), X @ np.asarray(b).T, atol=1e-14)
+    outer = pairwise(lambda u, v: jnp.tensordot(u, v, 0), a, None, size)
+    assert_allclose(outer, np.multiply.outer(X, X))
+    assert_allclose(map_rows(jnp.sin, a, size), np.sin(X))
+    assert_allclose(sum_rows(lambda rows, fresh: fresh @ rows, a, size), X.sum(0))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxgp.RBF(-1.0)(X), "lengthscale must be positive"),
+        (lambda: jaxgp.RBF(np.ones(3))(X), "each of the 2 inputs"),
+        (lambda: jaxgp.Matern(nu=2)(X), "nu must be one of"),
+        (lambda: jaxgp.RBF()(X, np.ones((2, 3))), r"x2 has shape \(3,\)"),
+        (lambda: jaxgp.RBF()(X, [[1, np.nan]]), "x2 must be finite"),
+        (lambda: (-1 * jaxgp.RBF())(X), "must be zero or positive"),
+        (lambda: jaxgp.RBF()(X, memory_budget=0), "memory_budget must be positive"),
+    ],
+)
+def test_bad_values_are_named(call, message):
+    with pytest.raises(jaxgp.InputError, match=message):
+        call()
+
+
+def test_float64_data_warns_when_64_bit_mode_is_off():
+    with jax.enable_x64(False), pytest.warns(jaxgp.PrecisionWarning, match="64-bit mode"):
+        assert jaxgp.RBF()(X).dtype == np.float32
