@@ -136,8 +136,8 @@ class Model(Section):
 
     def build(self, outputs: int, **changes: Any) -> linen.Module:
         """The `jaxgp.MLP`, with any of its fields replaced by `changes`."""
-        fields = {name: getattr(self, name) for name in Model.model_fields}
-        return jaxgp.MLP(**fields | {"hidden": tuple(self.hidden), "outputs": outputs} | changes)
+        fields = self.model_dump(include=set(Model.model_fields))
+        return jaxgp.MLP(**fields | {"outputs": outputs} | changes)
 
 
 class Training(Section):

@@ -62,5 +62,5 @@ def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
 def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
     value = zlib.crc32(header.encode())
     for name in sorted(arrays):
-        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), value)
+        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
     return f"crc32:{value:08x}"

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from jaxgp.runner.schema import Count, Data, Index, Model, Positive, Section, Study
+from jaxgp.runner.schema import Count, Data, Index, Model, Positive, Positives, Section, Study
 
 Method = Literal["dnn2gp", "nngp", "ntk", "rbf"]
 
@@ -18,23 +18,23 @@ def _distinct(methods: list[Method]) -> list[Method]:
 
 
 class Training(Section):
-    """How the network is trained."""
+    """Each training of the network. What is not given is left to `train_map`."""
 
-    steps: Count = 1000
-    """The most steps in each round."""
+    steps: Count | None = None
     learning_rate: Positive | None = None
-    """Trains by plain Adam at this rate, in place of `train_map`'s default."""
+    """Trains by plain Adam at this rate."""
     batch_size: Count | None = None
-    prior_precision: Positive | None = None
-    """One precision for all weights; by default, that of the model's variances."""
 
 
 class Tuning(Section):
     """How hyperparameters are fitted to the evidence."""
 
-    rounds: Index = 4
-    """Times that the network is trained and then tuned; 0 keeps every hyperparameter as given."""
-    rows: Count = 1000
+    enabled: bool = True
+    prior_scales: Positives = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03]
+    """The network is trained under these multiples of the model's prior precision."""
+    rounds: Index = 2
+    """The most times that the best of those is tuned layer by layer and trained further."""
+    rows: Count = 500
     """The most rows that the kernel GPs are tuned on."""
 
 
@@ -55,8 +55,10 @@ class Supervised(Study):
         "rbf",
     ]
     """The first is saved for `jaxgp predict`."""
+    prior_precision: Positive | None = None
+    """Fixes one precision for all the network's weights."""
     data: Data
-    model: Model = Model()
+    model: Model = Model(activation="erf")
     training: Training = Training()
     tuning: Tuning = Tuning()
     posterior: Posterior = Posterior()

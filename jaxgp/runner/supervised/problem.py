@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import jaxgp
 from jaxgp.data import Dataset, Standardizer, load_dataset, read_table, standard_split
 from jaxgp.data.catalog import IMAGE_SETS
 from jaxgp.data.dataset import numbered_names
@@ -17,6 +18,7 @@ from jaxgp.errors import InputError
 from jaxgp.runner.schema import Data
 
 FEWEST_ROWS = 3
+INITIAL_NOISE_SHARE = 0.5
 ENCODING_VERSION = 1
 
 
@@ -35,10 +37,6 @@ class Encoding:
         if self.classes is None:
             return len(self.layout.targets)
         return 1 if len(self.classes) == 2 else len(self.classes)
-
-    def encode_targets(self, y: np.ndarray) -> np.ndarray:
-        """`(n, c)` standardised values, or `(n,)` class indices."""
-        return y if self.classes else self.targets.apply(y.reshape(len(y), -1))
 
     def to_json(self, **extra: Any) -> str:
         """The text of `encoding.json`."""
@@ -66,9 +64,41 @@ class Problem:
     encoding: Encoding
 
 
+@dataclass(frozen=True)
+class Observed:
+    """The training rows in the models' units, and the noise variance to start from."""
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: int | None
+    noise: np.ndarray | None = None
+    tune_noise: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem, dtype: str, noise_variance: float | None, tune: bool) -> Observed:
+        """A `noise_variance` that is given is in the user's units, and is never tuned."""
+        encoding = problem.encoding
+        x = encoding.inputs.apply(problem.train.x).astype(dtype)
+        if encoding.classes is not None:
+            return cls(x, problem.train.y, len(encoding.classes))
+        y = encoding.targets.apply(problem.train.y.reshape(len(x), -1))
+        noise = INITIAL_NOISE_SHARE * y.var(axis=0)
+        if noise_variance is not None:
+            noise = np.full_like(noise, noise_variance) / encoding.targets.scale**2
+        noise = noise.reshape(() if noise.size == 1 else (1, -1))
+        return cls(x, y.astype(dtype), None, noise, tune and noise_variance is None)
+
+    def likelihood(self, noise: Any) -> Any:
+        """Gaussian with this noise, or else the likelihood of the classes."""
+        if self.classes is None:
+            return jaxgp.Gaussian(np.asarray(noise, self.x.dtype))
+        return jaxgp.Bernoulli() if self.classes == 2 else jaxgp.Categorical(self.classes)
+
+
 def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
     """Read and split the data, and fit the standardisation to the training rows alone."""
     split = seed % 10_000 if data.split is None else data.split
+    test: Dataset | None
     if data.name in IMAGE_SETS:
         train, test = (
             _flat(load_dataset(data.name, "train")),

@@ -14,10 +14,11 @@ from jaxgp.runner.folder import Run
 from jaxgp.runner.lazy import jnp
 from jaxgp.runner.supervised import scores
 from jaxgp.runner.supervised.config import Method, Supervised
-from jaxgp.runner.supervised.fitting import fit
 from jaxgp.runner.supervised.forecast import columns, forecast
+from jaxgp.runner.supervised.kernels import fit_kernel
+from jaxgp.runner.supervised.network import fit_network
 from jaxgp.runner.supervised.predict import ENCODING_FILE
-from jaxgp.runner.supervised.problem import Problem, load_problem
+from jaxgp.runner.supervised.problem import Observed, Problem, load_problem
 from jaxgp.runner.tables import Table
 
 
@@ -69,8 +70,13 @@ def _evaluate(
 ) -> dict[str, Any]:
     """Fit and predict. The first method is saved, and only its failure is the run's failure."""
     encoding, dtype = problem.encoding, jnp.result_type(float).name
+    data = Observed.of(problem, dtype, noise_variance, config.tuning.enabled)
+    model = config.model.build(encoding.outputs)
     try:
-        posterior = fit(method, config, problem, run, noise_variance)
+        if method == "dnn2gp":
+            posterior = fit_network(model, data, config, run)
+        else:
+            posterior = fit_kernel(method, model, data, config)
     except (BudgetError, NumericalError) as error:
         if method == config.methods[0]:
             raise
@@ -78,13 +84,35 @@ def _evaluate(
     if method == config.methods[0]:
         run.posterior(posterior)
         write_whole(run.file(ENCODING_FILE), encoding.to_json(method=method, precision=dtype))
-    grid = scores.curve_inputs(problem)
+    # One call for the scored rows and the curve, since each new shape is compiled anew.
+    grid, count = scores.curve_inputs(problem), len(problem.scored)
+    x = problem.scored.x if grid is None else np.concatenate([problem.scored.x, grid])
+    result = forecast(posterior, encoding, x, dtype)
     # A density over standardised targets becomes one over the originals through the Jacobian.
     stretch = len(problem.train) * math.fsum(np.log(encoding.targets.scale).ravel())
     return {
-        "forecast": forecast(posterior, encoding, problem.scored.x, dtype),
-        "curve": None if grid is None else forecast(posterior, encoding, grid, dtype),
+        "forecast": {name: values[:count] for name, values in result.items()},
+        "curve": {name: values[count:] for name, values in result.items()},
         "log_evidence": float(posterior.log_evidence()) - stretch,
+        "hyperparameters": _hyperparameters(posterior, encoding.targets.scale),
+    }
+
+
+def _hyperparameters(posterior: Any, scale: np.ndarray) -> dict[str, str]:
+    """The fitted values as text. The noise is in the user's units, and the rest in the model's."""
+    names = ("prior_precision", "weight_variance", "bias_variance", "lengthscale", "variance")
+    values = {name: getattr(posterior.kernel, name, None) for name in names}
+    if isinstance(values["prior_precision"], dict):
+        layers = values.pop("prior_precision")["params"]
+        layers = [layers[f"Dense_{at}"] for at in range(len(layers))]
+        values["weight precision"] = [layer["kernel"] for layer in layers]
+        values["bias precision"] = [layer["bias"] for layer in layers]
+    if (noise := getattr(posterior.likelihood, "noise_variance", None)) is not None:
+        values["noise_variance"] = np.ravel(noise) * scale**2
+    return {
+        name.replace("_", " "): ", ".join(f"{number:.4g}" for number in np.ravel(value))
+        for name, value in values.items()
+        if value is not None
     }
 
 
@@ -107,6 +135,13 @@ def _report(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) 
     else:
         scores.draw_curves(run, problem, {name: one["curve"] for name, one in outcomes.items()})
     scores.draw_calibration(run, data, results)
+    fitted = [
+        {"method": method, "hyperparameter": name, "value": value}
+        for method, outcome in outcomes.items()
+        for name, value in outcome["hyperparameters"].items()
+    ]
+    caption = "Hyperparameters, layer by layer. The noise is in the target's units, squared."
+    run.table("hyperparameters", fitted, caption, show=False)
     first, *others = results
     cells = {"row": data.rows} | columns(results[first], encoding, data.y)
     for method in others:

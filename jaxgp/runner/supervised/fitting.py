@@ -1,5 +1,0 @@
-"""Fitting each method."""
-
-
-def fit(*a):
-    raise NotImplementedError
