@@ -23,7 +23,7 @@ _QUANTITIES = {
     "std_distance": "distance between posterior deviations",
     "movement": "relative change of the kernel in training",
 }
-_LIMITS = {"nngp": "read-out layer : NNGP", "ntk": "all weights : NTK"}
+_LIMITS = {"nngp": "read-out vs NNGP", "ntk": "whole vs NTK"}
 
 
 def width_curve(
@@ -33,9 +33,10 @@ def width_curve(
     *,
     rate: Rate | None = None,
     label: str = "",
+    log: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """A positive quantity against width on log axes, with the line that `rate` fitted."""
+    """A quantity against log width, on a `log` scale itself, with the line that `rate` fitted."""
     ax = curve(widths, mean, error, label=label, ax=ax)
     ticks = np.sort(np.asarray(widths))
     if rate is not None and np.isfinite(rate.exponent):
@@ -45,7 +46,7 @@ def width_curve(
         drawn[0].set_linestyle("none")
         fitted = rate.constant * ticks.astype(float) ** rate.exponent
         ax.plot(ticks, fitted, color=drawn[0].get_color(), linewidth=1)
-    ax.set(xscale="log", yscale="log", xlabel="width")
+    ax.set(xscale="log", yscale="log" if log else "linear", xlabel="width")
     ax.set_xticks(ticks, [str(tick) for tick in ticks])
     ax.set_xticks([], minor=True)
     return ax
@@ -74,15 +75,17 @@ def width_comparison(
     ]
     if not found:
         raise InputError(f"This comparison has no {quantity}: it needs targets, or train=True.")
-    ax = axes_or_new(ax)
+    ax, log = axes_or_new(ax), quantity != "alignment"
     for name, limit, kernel in found:
         values = getattr(kernel, quantity)
         seeds = values.shape[1]
         error = values.std(1, ddof=1) / np.sqrt(seeds) if seeds > 1 else None
         rate = kernel.rate if (quantity, name) == ("relative_error", "initial") else None
         label = _LIMITS[limit] + (", trained" if name == "trained" else "")
-        width_curve(comparison.widths, values.mean(1), error, rate=rate, label=label, ax=ax)
-    ax.set(ylabel=_QUANTITIES[quantity], yscale="linear" if quantity == "alignment" else "log")
+        width_curve(
+            comparison.widths, values.mean(1), error, rate=rate, label=label, log=log, ax=ax
+        )
+    ax.set(ylabel=_QUANTITIES[quantity])
     ax.legend()
     return ax
 
@@ -146,6 +149,7 @@ def phase_diagram(
     ax.figure.colorbar(mesh, ax=ax, label=label)
     if critical is not None:
         outline = [patheffects.withStroke(linewidth=3, foreground=DATA_COLOR)]
-        ax.plot(*critical, color="white", path_effects=outline, scalex=False, scaley=False)
+        ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # the line may leave the map
+        ax.plot(*critical, color="white", path_effects=outline)
     ax.set(xlabel="weight variance σw²", ylabel="bias variance σb²")
     return ax

@@ -1,0 +1,88 @@
+"""A network with narrow bottlenecks approaching its deep GP as the other layers widen."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from jaxgp.runner.folder import Run
+from jaxgp.runner.lazy import analysis, jax, jnp, plots
+from jaxgp.runner.schema import Count, Counts, Index, Model, Positive, Study
+
+_SHOWN = 6  # draws in a panel
+_COMPARED = 9  # inputs at which distributions are compared
+
+
+class Config(Study):
+    model: Model = Model(hidden=[1, 1, 1], activation="erf", weight_variance=4.0)
+    """The bottlenecks keep their width in `hidden`; the other entries are replaced."""
+    bottlenecks: Annotated[list[Index], Field(min_length=1)] = [1]
+    widths: Counts = [2, 8, 32, 128, 512]
+    draws: Count = 20_000
+    reach: Positive = 3.0
+    """Inputs run from −reach to reach."""
+
+
+def run(config: Config, run: Run) -> None:
+    samplers = {f"width {width}": partial(_finite, config, width) for width in config.widths}
+    limit = partial(analysis.sample_deep_gp, config.model.build(1))
+    samplers["deep GP"] = partial(limit, bottlenecks=config.bottlenecks)
+    samplers["NNGP"] = partial(limit, bottlenecks=())
+    samplers["deep GP again"] = samplers["deep GP"]
+    keys = dict(
+        zip(samplers, jax.random.split(jax.random.key(config.seed), len(samplers)), strict=True)
+    )
+
+    x = jnp.linspace(-config.reach, config.reach, _COMPARED)[:, None]
+    draws = {
+        name: run.step(name, partial(sample_fn, keys[name], x, config.draws))
+        for name, sample_fn in run.progress(reversed(samplers.items()), "samples")
+    }
+    distances = {
+        target: [_distance(draws[f"width {width}"], draws[target]) for width in config.widths]
+        for target in ("deep GP", "NNGP")
+    }
+    floor = _distance(draws["deep GP again"], draws["deep GP"])
+    run.metrics({"distance": {k: v[-1] for k, v in distances.items()} | {"sampling noise": floor}})
+    rows = [
+        {"width": width} | {f"to the {k}": v[i] for k, v in distances.items()}
+        for i, width in enumerate(config.widths)
+    ]
+    run.table("distance", rows, f"Wasserstein distance of the increments (noise {floor:.2g})")
+
+    shown = [f"width {config.widths[i]}" for i in (0, len(config.widths) // 2, -1)]
+    grid = jnp.linspace(-config.reach, config.reach, 200)[:, None]
+    caption = (
+        "Prior draws, and how far the networks' increments f(x') − f(x) are from each limit's."
+    )
+    with run.figure("deep_gp", caption, 2, 3) as axes:
+        *panels, last = axes.flat
+        for ax, name in zip(panels, [*shown, "deep GP", "NNGP"], strict=True):
+            plots.draws(grid, samplers[name](keys[name], grid, _SHOWN), ax=ax)
+            ax.set(title=name, xlabel="x")
+            ax.sharey(panels[0])
+        panels[0].autoscale()
+        for name, values in distances.items():
+            plots.width_curve(config.widths, values, label=f"to the {name}", ax=last)
+        last.axhline(floor, color="grey", linestyle=":", label="sampling noise")
+        last.set(ylabel="Wasserstein distance")
+        last.legend()
+
+
+def _finite(config: Config, width: int, key: Any, x: Any, count: int) -> Any:
+    """The outputs of `count` random networks, (count, n, 1)."""
+    hidden = [
+        kept if i in config.bottlenecks else width for i, kept in enumerate(config.model.hidden)
+    ]
+    model = config.model.build(1, hidden=hidden)
+    keys = jax.random.split(key, count)
+    return jax.lax.map(lambda key: model.init_with_output(key, x)[0], keys, batch_size=20)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> float:
+    """The 1-Wasserstein distance between two samples' increments, averaged along the inputs."""
+    a, b = (np.sort(np.diff(draws, axis=1), axis=0) for draws in (a, b))
+    return float(np.abs(a - b).mean())
