@@ -1,7 +1,7 @@
 """Model selection by evidence, with the network trained afresh for every value."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -87,14 +87,11 @@ def sweep(
     training = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "key": train_key}
     rows = []
     for value in progress_bar(progress, grid.tolist(), desc=over):
-        network = with_width(model, value) if over == "width" else model
-        noise = replace(likelihood, **{over: value}) if over == "noise_variance" else likelihood
-        prior = value if over == "prior_precision" else prior_precision
         if over == "width" or not rows:
-            apply_fn, start = (
-                network.apply,
-                jax.jit(network.init)(init_key, take_rows(x, np.s_[:1])),
-            )
+            init_fn, apply_fn = _functions(with_width(model, value) if over == "width" else model)
+            start = init_fn(init_key, take_rows(x, np.s_[:1]))
+        noise = Gaussian(value) if over == "noise_variance" else likelihood
+        prior = value if over == "prior_precision" else prior_precision
         params = train_map(apply_fn, start, x, y, noise, prior_precision=prior, **training).params
         posterior = dnn2gp(
             apply_fn, params, x, y, noise, prior_precision=prior, method=method, key=method_key
@@ -104,6 +101,19 @@ def sweep(
     evidence, train_error, test_error, trained = zip(*rows, strict=True)
     held_out = None if test is None else np.array(test_error)
     return Sweep(over, grid, np.array(evidence), np.array(train_error), held_out, trained)
+
+
+def _functions(model: Any) -> tuple[Callable, Callable]:
+    """`init` and `apply`, the same objects for equal models, so that repeats compile nothing."""
+    try:
+        return _cached_functions(model)
+    except TypeError:  # a model that holds a list cannot be hashed
+        return _cached_functions.__wrapped__(model)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_functions(model: Any) -> tuple[Callable, Callable]:
+    return jax.jit(model.init), model.apply
 
 
 def _checked_values(over: str, values: Any, likelihood: Likelihood) -> np.ndarray:

@@ -70,10 +70,11 @@ def _linearised(fit: VariationalFit) -> tuple[LinearModel, Observations]:
         raise InputError(f"fit must come from train_variational, but is a {type(fit).__name__}.")
     objective, stream = fit.objective, fit._stream
     model = _model(objective, fit.state.mean)
+    x = checks.cast(objective.x, model.network.dtype)
     if stream is None:
-        return model, Batch(objective.x, objective.y, objective.likelihood)
+        return model, Batch(x, objective.y, objective.likelihood)
     layout = stream.output_shape, model.network.dtype, stream.count
-    return model, Stream(stream.source, objective.likelihood, objective.x, *layout)
+    return model, Stream(stream.source, objective.likelihood, x, *layout)
 
 
 @jax.jit

@@ -6,18 +6,20 @@ A batch is a function of the step's number alone, so a resumed run sees what a w
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.linalg import sharding
 from jaxgp.pytrees import PyTree, is_traced, row_count
-from jaxgp.training.objective import Objective, map_objective
+from jaxgp.training.objective import Objective, map_objective, unplaced_objective
 
 Draw: TypeAlias = tuple[Objective, np.ndarray | None]
 """An objective, and the rows of it that the compiled step is to take, or None for all."""
@@ -34,6 +36,10 @@ class InMemory:
     @property
     def count(self) -> int:
         return len(self.objective.y)
+
+    @property
+    def full_batch(self) -> bool:
+        return self.size is None
 
     @property
     def per_epoch(self) -> int:
@@ -73,6 +79,7 @@ class Stream:
     count: int
     per_epoch: int
     output_shape: tuple[int, ...]
+    full_batch: ClassVar[bool] = False
 
     @classmethod
     def create(cls, source: Any, likelihood: Any, create_fn: Callable[..., Objective]) -> Self:
@@ -83,6 +90,7 @@ class Stream:
         sizes = [row_count(x), *(row_count(later) for later, _ in pairs)]
         # Noise for each example is shaped by the whole stream, so it is fitted after counting.
         first = create_fn(x, y, Gaussian() if isinstance(likelihood, Gaussian) else likelihood)
+        first = replace(first, x=checks.cast(first.x, first.network.dtype))
         shape = first.network.output_shape(first.x)
         likelihood = likelihood.fitted_to((sum(sizes), *shape), first.network.dtype)
         return cls(replace(first, likelihood=likelihood), source, sum(sizes), len(sizes), shape)
@@ -107,7 +115,25 @@ class Stream:
             )
 
 
-Batches: TypeAlias = InMemory | Stream
+class Spread:
+    """The same batches, with the rows of each shared out over the devices of a mesh."""
+
+    def __init__(self, inner: InMemory | Stream, mesh: Mesh) -> None:
+        self.inner, self.mesh, self.objective = inner, sharding.flat_mesh(mesh), inner.objective
+        self.count, self.per_epoch, self.full_batch = inner.count, inner.per_epoch, inner.full_batch
+        self._whole = self.objective.spread(self.mesh) if self.full_batch else None
+
+    def draws(self, start: int) -> Iterator[Draw]:
+        return itertools.starmap(self._place, self.inner.draws(start))
+
+    def partition(self) -> Iterator[Draw]:
+        return itertools.starmap(self._place, self.inner.partition())
+
+    def _place(self, objective: Objective, rows: np.ndarray | None) -> Draw:
+        return self._whole or objective.take(rows).spread(self.mesh), None
+
+
+Batches: TypeAlias = InMemory | Stream | Spread
 
 
 def make_batches(
@@ -122,6 +148,7 @@ def make_batches(
     prior_precision: PyTree,
     prior_mean: PyTree,
     subset: Any,
+    mesh: Mesh | None,
 ) -> Batches:
     """Check a trainer's arguments. With `y=None`, `x` is a re-iterable of (x, y)."""
     require_likelihood(likelihood)
@@ -133,13 +160,20 @@ def make_batches(
 
     def create(x: PyTree, y: Any, likelihood: Likelihood) -> Objective:
         prior = {"prior_precision": prior_precision, "prior_mean": prior_mean}
-        return map_objective(apply_fn, params, x, y, likelihood, subset=subset, **prior)
+        create_fn = map_objective if mesh is None else unplaced_objective
+        return create_fn(apply_fn, params, x, y, likelihood, subset=subset, **prior)
 
+    batches: InMemory | Stream
     if y is None:
         if batch_size is not None:
             raise InputError("batch_size is for arrays; an iterable of batches sets its own.")
-        return Stream.create(x, likelihood, create)
-    objective = create(x, y, likelihood)
+        batches = Stream.create(x, likelihood, create)
+    else:
+        batches = _in_memory(create(x, y, likelihood), batch_size, key)
+    return batches if mesh is None else Spread(batches, mesh)
+
+
+def _in_memory(objective: Objective, batch_size: int | None, key: Array | None) -> InMemory:
     if batch_size is None or checks.require_count("batch_size", batch_size) >= len(objective.y):
         return InMemory(objective)
     if key is None:

@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 from tqdm.auto import tqdm
 
 from jaxgp.errors import NumericalError
 from jaxgp.jacobians.network import Network
+from jaxgp.linalg import sharding
 from jaxgp.pytrees import PyTree
 from jaxgp.training import checkpoints
-from jaxgp.training.batches import Batches, InMemory
+from jaxgp.training.batches import Batches, InMemory, Spread
 from jaxgp.training.objective import Objective
 
 CHUNK = 100  # steps between looks at the loss, the progress bar and the checkpoint
@@ -64,18 +66,19 @@ def run(
     *,
     progress: bool = False,
     checkpoint: str | PathLike | None = None,
-    start: int = 0,
 ) -> tuple[PyTree, np.ndarray]:
-    """Take up to `steps` steps, beginning with batch `start`. Returns the state and the losses."""
+    """Take up to `steps` steps. Returns the state and the losses."""
     advance = _fused if _fuses_well(batches) else _stepwise
     losses: list[float] = []
     if checkpoint is not None:
         # A few losses depend on the data, the weights, the prior and the optimiser alike, which
         # identifies a run without hashing the user's code.
-        opening = advance(algorithm, batches, start)(state, min(steps, 5))[1]
+        opening = advance(algorithm, batches, 0)(state, min(steps, 5))[1]
         signature = np.concatenate([[steps], opening])
         state, losses = checkpoints.read(checkpoint, state, signature)
-    take = advance(algorithm, batches, start + len(losses))
+    if isinstance(batches, Spread):
+        state = jax.device_put(state, NamedSharding(batches.mesh, sharding.WHOLE))
+    take = advance(algorithm, batches, len(losses))
     saved = time.monotonic()
     with progress_bar(progress, total=steps, initial=len(losses), desc="training") as bar:
         while len(losses) < steps and not algorithm.finished(state):
@@ -89,6 +92,8 @@ def run(
                 saved = time.monotonic()
     if checkpoint is not None:
         checkpoints.write(checkpoint, state, losses, signature)
+    if isinstance(batches, Spread):  # so that the result goes with arrays on any device
+        state = jax.device_put(jax.device_get(state))
     return state, np.array(losses)
 
 

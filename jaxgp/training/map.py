@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
@@ -17,7 +18,7 @@ from jaxgp.jacobians.network import Leafwise
 from jaxgp.likelihoods import Likelihood
 from jaxgp.pytrees import PyTree
 from jaxgp.training import loop
-from jaxgp.training.batches import Batches, InMemory, make_batches
+from jaxgp.training.batches import Batches, make_batches
 from jaxgp.training.descent import AdamThenLbfgs, AnnealedAdam, OptaxDescent
 from jaxgp.training.objective import Objective
 
@@ -57,6 +58,7 @@ def train_map(
     key: Array | None = None,
     progress: bool = False,
     checkpoint: str | PathLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Fit:
     """Minimise Σᵢ ℓ(yᵢ, f(xᵢ)) + ½ (w − m)ᵀΔ(w − m): a sum over the data, not a mean.
 
@@ -80,6 +82,8 @@ def train_map(
         progress: Show a progress bar, on a terminal or in a notebook.
         checkpoint: A file to keep the state in, every 20 seconds and at the end. If it exists, the
             same call resumes from it and ends with the numbers of an uninterrupted run.
+        mesh: Devices over which to share out the rows of every batch. Each holds all the weights.
+            With several processes, every one passes the same arguments.
 
     Raises:
         NumericalError: If the loss stops being finite. A finite loss that ends well above where
@@ -87,7 +91,7 @@ def train_map(
     """
     batches = make_batches(
         apply_fn, params, x, y, likelihood, batch_size=batch_size, key=key,
-        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset,
+        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset, mesh=mesh,
     )  # fmt: skip
     steps = default_steps(batches) if steps is None else checks.require_count("steps", steps)
     algorithm = choose_descent(optimizer, batches, steps)
@@ -105,8 +109,7 @@ def default_steps(batches: Batches) -> int:
 
 
 def choose_descent(optimizer: Any, batches: Batches, steps: int) -> Any:
-    full_batch = isinstance(batches, InMemory) and batches.size is None
-    if optimizer is None and full_batch:
+    if optimizer is None and batches.full_batch:
         return AdamThenLbfgs(AnnealedAdam(0.02, min(500, steps // 5)))
     if optimizer is None:
         return AnnealedAdam(0.003, steps)
@@ -114,7 +117,7 @@ def choose_descent(optimizer: Any, batches: Batches, steps: int) -> Any:
         raise InputError(
             f"optimizer must be an Optax optimiser, such as optax.adam(1e-3), but is {optimizer!r}."
         )
-    return OptaxDescent(optimizer, full_batch)
+    return OptaxDescent(optimizer, batches.full_batch)
 
 
 def summarise(algorithm: Any, state: PyTree, batches: Batches, losses: np.ndarray) -> Fit:
@@ -140,7 +143,7 @@ def _accumulate(total: PyTree, weights: Leafwise, objective: Objective, rows: An
     """Each batch estimates the whole objective, so the whole is their mean weighted by size."""
     batch = objective.take(rows)
     terms = jax.value_and_grad(batch.loss)(weights)
-    return jax.tree.map(lambda whole, term: whole + term / batch.share, total, terms)
+    return jax.tree.map(lambda whole, term: whole + term / batch.share.max(), total, terms)
 
 
 def _report_divergence(fit: Fit, per_epoch: int) -> None:

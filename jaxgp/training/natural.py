@@ -121,7 +121,6 @@ def whitened_root(scale: Array, curvature: Array) -> Array:
 
 
 def _gauss_newton(objective: Objective, weights: Array, outputs: Array) -> Array:
-    """Σᵢ JᵀΛJ over the objective's rows, (p, p), at `weights` and the `outputs` they give."""
     rows = _jacobian(objective, weights, objective.likelihood.root(outputs, objective.y)).dense()
     return einsum("ncp,ncq->pq", rows, rows)
 
@@ -132,16 +131,22 @@ def _squared_gradients(objective: Objective, weights: Array, outputs: Array) -> 
 
 
 def _jacobian(objective: Objective, weights: Array, left: Array) -> Jacobian:
-    return jacobian(objective.network.with_weights(weights), objective.x, left)
+    """leftᵀJ, scaled so that its square stands for all n rows."""
+    scale = jnp.sqrt(objective.share).reshape(-1, 1, 1)
+    return jacobian(objective.network.with_weights(weights), objective.x, scale * left)
 
 
 def _terms(curvature_fn: Callable, objective: Objective, weights: Array) -> tuple[Array, ...]:
     """The MAP loss, g and H at `weights`."""
-    outputs, pull_fn = objective.network.with_weights(weights).vjp(objective.x)
-    likelihood, y, share = objective.likelihood, objective.y, objective.share
-    loss = share * likelihood.nll(outputs, y).sum() + objective.prior.penalty(weights)
-    gradient = pull_fn(share * likelihood.residual(outputs, y))
-    return loss, gradient, share * curvature_fn(objective, weights, outputs)
+
+    def data_terms(part: Objective, weights: Array) -> tuple[Array, Array, Array]:
+        outputs, pull_fn = part.network.with_weights(weights).vjp(part.x)
+        loss = (part.share * part.likelihood.nll(outputs, part.y)).sum()
+        gradient = pull_fn(part.share.reshape(-1, 1) * part.likelihood.residual(outputs, part.y))
+        return loss, gradient, curvature_fn(part, weights, outputs)
+
+    loss, gradient, curvature = objective.total(data_terms, weights)
+    return loss + objective.prior.penalty(weights), gradient, curvature
 
 
 def _mean_over_draws(fn: Callable, draws: Array) -> tuple[Array, ...]:

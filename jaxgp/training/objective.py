@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.jacobians.network import Leafwise, Network
 from jaxgp.jacobians.prior import Prior, check_mean, checked_precision, leafwise
-from jaxgp.likelihoods import Likelihood, require_likelihood
-from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
+from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.linalg import sharding
+from jaxgp.pytrees import PyTree, pytree, row_count, static, take_rows
 
 
 @pytree
@@ -21,7 +24,8 @@ class Objective:
 
     Attributes:
         network: Holds the values of the weights that do not move.
-        share: The factor on the data term that makes a batch stand for all n rows.
+        share: The factor on the data term that makes a batch stand for all n rows. On a mesh
+            there is one a row, and it is zero for padding.
     """
 
     network: Network
@@ -31,6 +35,7 @@ class Objective:
     y: Array
     likelihood: Likelihood
     share: Array
+    mesh: Mesh | None = static(default=None)
 
     def __call__(self, params: PyTree) -> Array:
         return self.loss(self.network.pick(params))
@@ -69,7 +74,38 @@ class Objective:
 
     def loss(self, weights: Leafwise) -> Array:
         penalty = sum(prior.penalty(weights[i]) for i, prior in self.priors.items())
-        return self.share * self.likelihood.nll(self.at(weights)(self.x), self.y).sum() + penalty
+        return self.total(_data_loss, weights) + penalty
+
+    def total(self, term_fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """`term_fn(objective, *arguments)`, a sum over rows. On a mesh each device sums its own."""
+        if self.mesh is None:
+            return term_fn(self, *arguments)
+
+        def own_part(rows: dict[str, Any], rest: Self, *arguments: PyTree) -> PyTree:
+            return term_fn(replace(rest, **rows), *arguments)
+
+        rows = self._by_row()
+        rest = replace(self, mesh=None, **dict.fromkeys(rows))
+        return sharding.sum_shards(own_part, self.mesh, rows, rest, *arguments)
+
+    def spread(self, mesh: Mesh) -> Self:
+        """This objective with its rows shared out over a flat mesh."""
+        rows, dtype = len(self.y), self.network.dtype
+        share = np.where(sharding.padded_rows(rows, mesh) < rows, self.share, 0)
+        placed = replace(self, share=share)._by_row().items()
+        return replace(
+            self, mesh=mesh, **{k: sharding.shard_rows(v, mesh, dtype) for k, v in placed}
+        )
+
+    def _by_row(self) -> dict[str, Any]:
+        per_example = isinstance(self.likelihood, Gaussian) and self.likelihood.per_example
+        names = ["x", "y", "share", *["likelihood"] * per_example]
+        return {name: getattr(self, name) for name in names}
+
+
+def _data_loss(objective: Objective, weights: Leafwise) -> Array:
+    losses = objective.likelihood.nll(objective.at(weights)(objective.x), objective.y)
+    return (objective.share * losses).sum()
 
 
 def map_objective(
@@ -88,6 +124,23 @@ def map_objective(
     `objective(params)` is the loss, and `objective.take(rows)` its minibatch estimate. It is a
     pytree, so it can be passed through `jit` and `vmap`. The arguments are those of `train_map`.
     """
+    unplaced = unplaced_objective(
+        apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset
+    )
+    return replace(unplaced, x=checks.cast(unplaced.x, unplaced.network.dtype))
+
+
+def unplaced_objective(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    x: PyTree,
+    y: Any,
+    likelihood: Likelihood,
+    prior_precision: PyTree,
+    prior_mean: PyTree,
+    subset: Any,
+) -> Objective:
+    """`map_objective`, but with x left where it is: no one device may have room for it."""
     require_likelihood(likelihood)
     network = Network.create(apply_fn, params, subset)
     precision = checked_precision(prior_precision, params)
@@ -95,8 +148,9 @@ def map_objective(
     x = checks.as_inputs("x", x)
     dtype = checks.common_dtype(params, x)
     mean = jax.tree.map(lambda value: value * 1.0, prior_mean)
-    network, x, precision, mean = checks.cast((network, x, precision, mean), dtype)
-    shape = (row_count(x), *network.output_shape(x))
+    network, precision, mean = checks.cast((network, precision, mean), dtype)
+    example = checks.cast(take_rows(x, slice(1)), dtype)
+    shape = (row_count(x), *network.output_shape(example))
     likelihood, y = likelihood.prepare(y, shape, dtype)
     share = jnp.ones((), dtype)
-    return Objective(network.at(x), precision, mean, x, jnp.asarray(y), likelihood, share)
+    return Objective(network.at(example), precision, mean, x, jnp.asarray(y), likelihood, share)

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
-from jaxgp.errors import BudgetError, InputError, NumericalError
+from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods import Likelihood
-from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
-from jaxgp.pytrees import PyTree, pytree, static
+from jaxgp.linalg import memory
+from jaxgp.pytrees import PyTree, pytree, static, take_rows
 from jaxgp.training import loop, natural
-from jaxgp.training.batches import Batches, InMemory, Stream, make_batches
+from jaxgp.training.batches import Batches, Spread, Stream, make_batches
 from jaxgp.training.descent import cosine
 from jaxgp.training.map import default_steps
 from jaxgp.training.natural import VariationalState
@@ -100,7 +101,8 @@ def train_variational(
     initial_curvature: float | None = None,
     progress: bool = False,
     checkpoint: str | PathLike | None = None,
-    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
 ) -> VariationalFit:
     """Fit q(w) = N(μ, (S + Δ)⁻¹), starting from μ = `params`.
 
@@ -116,7 +118,7 @@ def train_variational(
         samples: Draws of the weights in each step.
         initial_curvature: S starts as this times I, by default n, so that the first draws are
             narrow. A share exp(−rate · steps / 2) of it is left at the end.
-        memory_budget: Bytes. A full S and its Jacobians are refused if they need more.
+        memory_budget: Bytes, by default the device's. A full S that needs more is refused.
     """
     checks.require_choice("method", method, tuple(_RATES))
     rate = _RATES[method] if rate is None else rate
@@ -126,12 +128,13 @@ def train_variational(
         raise InputError(f"{method} draws weights at random: pass key=jax.random.key(seed).")
     batches = make_batches(
         apply_fn, params, x, y, likelihood, batch_size=batch_size, key=key,
-        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset,
+        prior_precision=prior_precision, prior_mean=prior_mean, subset=subset, mesh=mesh,
     )  # fmt: skip
     objective = batches.objective
-    objective.network.check(objective.x)
+    probe = checks.cast(take_rows(objective.x, slice(4)), objective.network.dtype)
+    objective.network.check(probe)
     if method != "vogn":
-        _require_room(batches, memory_budget)
+        _require_room(batches, probe, method, memory_budget)
     steps = default_steps(batches) if steps is None else checks.require_count("steps", steps)
     curvature = batches.count if initial_curvature is None else initial_curvature
     checks.require_positive("initial_curvature", curvature, zero=True)
@@ -143,7 +146,8 @@ def train_variational(
     )
     if not all(np.isfinite(part).all() for part in q):
         raise NumericalError("Training diverged in its last step. Lower the rate.")
-    return VariationalFit(objective, q, losses, batches if isinstance(batches, Stream) else None)
+    source = batches.inner if isinstance(batches, Spread) else batches
+    return VariationalFit(objective, q, losses, source if isinstance(source, Stream) else None)
 
 
 @jax.jit
@@ -151,14 +155,9 @@ def _params(objective: Objective, weights: Array) -> PyTree:
     return objective.network.with_weights(weights).params
 
 
-def _require_room(batches: Batches, memory_budget: int) -> None:
-    network, x = batches.objective.network, batches.objective.x
-    rows = (isinstance(batches, InMemory) and batches.size) or len(batches.objective.y)
+def _require_room(batches: Batches, x: PyTree, method: str, budget: int | None) -> None:
+    network, rows = batches.objective.network, -(-batches.count // batches.per_epoch)
     p, c = network.size, int(np.prod(network.output_shape(x)))
     needed = (5 * p + 2 * rows * c) * p * network.dtype.itemsize
-    if needed > memory_budget:
-        raise BudgetError(
-            f"A full curvature of {p:,} weights, from {rows:,} rows a step, needs "
-            f"{needed / 1e9:.3g} GB, and memory_budget is {memory_budget / 1e9:.3g} GB. Use "
-            'method="vogn", a subset of the weights or a smaller batch_size.'
-        )
+    needs = {method: needed, "vogn": 10 * p * network.dtype.itemsize}
+    memory.require_fit(f"Training {p:,} weights on {rows:,} rows a step", method, needs, budget)

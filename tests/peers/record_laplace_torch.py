@@ -1,8 +1,6 @@
 """Record what laplace-torch gives for four small networks, in float64.
 
-Run it with the Python of an environment that holds the peer (see docs/training.md):
-
-    PEER/bin/python tests/peers/record_laplace_torch.py [OUTPUT.json]
+    python benchmarks/peers.py run laplace-torch tests/peers/record_laplace_torch.py [OUTPUT.json]
 
 Weights and images are written in Flax's layouts, so the test needs no knowledge of PyTorch's.
 """

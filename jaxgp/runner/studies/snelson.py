@@ -13,7 +13,7 @@ from jaxgp.data import Dataset, load_dataset
 from jaxgp.errors import InputError
 from jaxgp.runner.folder import Run
 from jaxgp.runner.lazy import jax, plots
-from jaxgp.runner.schema import Count, Model, Positive, Section, Study
+from jaxgp.runner.schema import Activation, Count, Model, Positive, Section, Study
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 _GRID_POINTS = 281
@@ -37,6 +37,8 @@ class Config(Study):
     """Where to tabulate the standard deviation of y."""
     model: Model = Model(hidden=[32], activation="sigmoid", weight_variance=1.0, bias_variance=1.0)
     """Its variances initialise the network, and are where the tuning of NNGP and NTK starts."""
+    limit_activation: Activation = "erf"
+    """For NNGP and NTK. erf has the sigmoid's shape, and a closed form at any tuned variance."""
     prior_precision: Positive = 0.1
     noise_std: Positive = 0.286
     steps: Count = 20_000
@@ -100,10 +102,15 @@ def _kernel_gp(config: Config, data: Dataset, x: Any, name: str) -> dict[str, An
         kernel, over = jaxgp.RBF(1.0, 1.0), ("lengthscale", "variance")
     else:
         limit_fn = jaxgp.nngp_kernel if name == "NNGP" else jaxgp.ntk_kernel
-        kernel, over = limit_fn(config.model.build(1)), ("weight_variance", "bias_variance")
+        over, layers = ("weight_variance", "bias_variance"), len(config.model.hidden) + 1
+        variances = {field: np.full(layers, getattr(config.model, field)) for field in over}
+        kernel = limit_fn(config.model.build(1, activation=config.limit_activation), **variances)
     likelihood = jaxgp.Gaussian(config.noise_std**2)
     posterior = jaxgp.tune(jaxgp.condition(kernel, data.x, data.y, likelihood), over=over)
-    tuned = {field: getattr(posterior.kernel, field) for field in over}
+    tuned = {}
+    for field in over:
+        values = np.ravel(getattr(posterior.kernel, field))
+        tuned |= {f"{field} {i}" if len(values) > 1 else field: v for i, v in enumerate(values)}
     return _curve(posterior.predict(x), log_evidence=posterior.log_evidence(), **tuned)
 
 
