@@ -85,7 +85,7 @@ def sweep(
     test = test and (checks.as_inputs("test x", test[0]), test[1])
     init_key, train_key, method_key = jax.random.split(key, 3)
     training = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "key": train_key}
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for value in progress_bar(progress, grid.tolist(), desc=over):
         if over == "width" or not rows:
             init_fn, apply_fn = _functions(with_width(model, value) if over == "width" else model)

@@ -123,9 +123,9 @@ def _solve(
     cross = einsum("ncq,pq->ncp", features, root)  # the covariance of the outputs with w
     mean = start + einsum("ncp,nc->p", cross, surprise - system.apply(times(gram, surprise)))
     covariance = outer_square(root) - outer_square(system.factor.whiten(system.push(cross)).T)
-    by_draw = (part.reshape(len(draws), -1, *part.shape[1:]) for part in (precision, targets))
+    precision, targets = (a.reshape(len(draws), -1, *a.shape[1:]) for a in (precision, targets))
     network = objective.network.with_weights(state.mean)
-    return StepGP(network, start, root, draws, *by_draw, mean, covariance), system.error
+    return StepGP(network, start, root, draws, precision, targets, mean, covariance), system.error
 
 
 def _observe(objective: Objective, share: Array, weights: Array) -> tuple[Array, Array, Array]:

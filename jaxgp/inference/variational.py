@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,7 @@ def dnn2gp_vi(
     limit = model.row_limit(x, jacobian=True, extra=dense)
     term_fn = _full_term if method == "full" else _diagonal_term
     draws = draw_weights(fit.objective, fit.state, key, samples)
-    total = sum(data.sum(term_fn, model, draw, limit=limit) for draw in draws)
+    total: Any = sum(data.sum(term_fn, model, draw, limit=limit) for draw in draws)
     return _posterior(model, data, total / samples)
 
 

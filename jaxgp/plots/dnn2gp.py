@@ -92,7 +92,8 @@ def surface(
         for index, value in enumerate(np.unique(labels)):
             fill, edge = ("white", DATA_COLOR) if index % 2 else (DATA_COLOR, "white")
             marker = MARKERS[index % len(MARKERS)]
-            ax.scatter(*points[labels == value].T, s=12, marker=marker, fc=fill, ec=edge, lw=0.5)
+            across, up = points[labels == value].T
+            ax.scatter(across, up, s=12, marker=marker, fc=fill, ec=edge, lw=0.5)
     return ax
 
 

@@ -41,7 +41,7 @@ def read(path: str | PathLike, fresh: PyTree, signature: np.ndarray) -> tuple[Py
             f"{path} is the checkpoint of another run: its data, network, prior, optimiser or "
             "number of steps differ. Delete it, or choose another path."
         )
-    return structure.unflatten(map(_like, arrays, leaves)), losses
+    return jax.tree.unflatten(structure, map(_like, arrays, leaves)), losses
 
 
 def _is_key(leaf: jax.Array) -> bool:
@@ -57,5 +57,5 @@ def _plain(leaf: jax.Array) -> np.ndarray:
 
 def _like(array: np.ndarray, leaf: jax.Array) -> jax.Array:
     if _is_key(leaf):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
     return jnp.asarray(array, leaf.dtype)

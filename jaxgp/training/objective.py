@@ -85,14 +85,15 @@ class Objective:
             return term_fn(replace(rest, **rows), *arguments)
 
         rows = self._by_row()
-        rest = replace(self, mesh=None, **dict.fromkeys(rows))
+        blank: dict[str, Any] = dict.fromkeys([*rows, "mesh"])
+        rest = replace(self, **blank)
         return sharding.sum_shards(own_part, self.mesh, rows, rest, *arguments)
 
     def spread(self, mesh: Mesh) -> Self:
         """This objective with its rows shared out over a flat mesh."""
         rows, dtype = len(self.y), self.network.dtype
         share = np.where(sharding.padded_rows(rows, mesh) < rows, self.share, 0)
-        placed = replace(self, share=share)._by_row().items()
+        placed = (self._by_row() | {"share": share}).items()
         return replace(
             self, mesh=mesh, **{k: sharding.shard_rows(v, mesh, dtype) for k, v in placed}
         )

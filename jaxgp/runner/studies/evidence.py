@@ -100,10 +100,11 @@ def run(config: Config, run: Run) -> None:
 
 def _sweep(config: Config, name: str, split: int, progress: bool) -> tuple[Any, ...]:
     scan, noise = config.scans[name], name == "noise_std"
-    train, test, scale = _load(config, split)
+    (x, y), test, scale = _load(config, split)
     result = analysis.sweep(
         config.model.build(1, hidden=tuple(scan.hidden or config.model.hidden)),
-        *train,
+        x,
+        y,
         jaxgp.Gaussian(config.noise_std**2),
         over="noise_variance" if noise else name,
         values=np.square(scan.values) if noise else scan.values,

@@ -76,7 +76,7 @@ def _networks(config: Config, data: Dataset, x: Any, progress: bool) -> dict[str
     keys = jax.random.split(jax.random.key(config.seed), 5)
     model, vi = config.model.build(1), config.variational
     problem = data.x, data.y, jaxgp.Gaussian(config.noise_std**2)
-    prior = {"prior_precision": config.prior_precision}
+    prior: dict[str, Any] = {"prior_precision": config.prior_precision}
     start = model.init(keys[0], data.x)
     fit = jaxgp.train_map(
         model.apply, start, *problem, **prior, steps=config.steps, progress=progress
@@ -98,16 +98,17 @@ def _networks(config: Config, data: Dataset, x: Any, progress: bool) -> dict[str
 
 def _kernel_gp(config: Config, data: Dataset, x: Any, name: str) -> dict[str, Any]:
     """The GP whose kernel maximises the evidence, with the noise fixed."""
+    kernel: Any
     if name == "RBF GP":
         kernel, over = jaxgp.RBF(1.0, 1.0), ("lengthscale", "variance")
     else:
         limit_fn = jaxgp.nngp_kernel if name == "NNGP" else jaxgp.ntk_kernel
         over, layers = ("weight_variance", "bias_variance"), len(config.model.hidden) + 1
-        variances = {field: np.full(layers, getattr(config.model, field)) for field in over}
+        variances: Any = {field: np.full(layers, getattr(config.model, field)) for field in over}
         kernel = limit_fn(config.model.build(1, activation=config.limit_activation), **variances)
     likelihood = jaxgp.Gaussian(config.noise_std**2)
     posterior = jaxgp.tune(jaxgp.condition(kernel, data.x, data.y, likelihood), over=over)
-    tuned = {}
+    tuned: dict[str, Any] = {}
     for field in over:
         values = np.ravel(getattr(posterior.kernel, field))
         tuned |= {f"{field} {i}" if len(values) > 1 else field: v for i, v in enumerate(values)}
