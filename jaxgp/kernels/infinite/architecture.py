@@ -14,6 +14,7 @@ from jaxgp.errors import InputError
 from jaxgp.kernels.infinite.activations import NoLimitError, limit_of
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.models.base import Stack
+from jaxgp.models.mlp import MLP
 from jaxgp.models.width import weighted_layers
 
 Padding = str | tuple[int, int]
@@ -79,6 +80,8 @@ def read(model: Any) -> Architecture:
             model, "only jaxgp's models and flax.linen.Sequential show the layers they apply"
         )
     modules = model.stack() if isinstance(model, Stack) else [model]
+    if isinstance(model, MLP):
+        modules = [ours.Flatten(), *modules]
     weighted = list(weighted_layers(modules))
     if len({id(layer) for layer in weighted}) < len(weighted):
         raise NoLimitError(model, "it applies one layer twice, and so shares weights")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.moments import polynomial
 
 CELLS = 1024
@@ -31,7 +32,10 @@ def interpolate(fn: Callable[[Array], Array], rho: Array) -> Array:
     table = jnp.matmul(to_powers, values - values[:1], precision="highest").at[0].add(values[0])
 
     rho = jnp.clip(rho, -edge, edge)
-    place = jnp.log((1 + rho) / (1 - rho)) / (2 * width)
+    return isolated(_look_up, table, jnp.log((1 + rho) / (1 - rho)) / (2 * width))
+
+
+def _look_up(table: Array, place: Array) -> Array:
     cell = jnp.floor(place)
     index = cell.astype(jnp.int32) + CELLS // 2
     return polynomial([jnp.take(row, index, mode="clip") for row in table], place - cell - 0.5)

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,17 @@ from jaxgp.kernels.infinite.activations import Series, name_of
 from jaxgp.kernels.infinite.architecture import Architecture, Collapse, Weighted, walk
 from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
 from jaxgp.kernels.infinite.interpolation import interpolate
+from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.planning import Plan, plan
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
 from jaxgp.models.base import variances
-from jaxgp.pytrees import is_traced, pytree, static
+from jaxgp.pytrees import is_traced, pytree, static, take_rows
 
 SERIES_TOLERANCE = 1e-4  #: a larger error of a numerical activation draws a warning
 NORM_TOLERANCE = 1e-5  #: how far, relatively, an input's norm may be from `input_norm`
+_TILE = 700  #: the side of a CPU tile with one number a pair
+_LANES = 8  #: float32 numbers in a CPU's vector register
+_MANY_PAIRS = (_TILE / _LANES) ** 2
 _FEW_CHANNELS = 8  #: up to here products are summed in place, rather than by a matrix product
 
 
@@ -82,14 +87,7 @@ def _limit(
         if not isinstance(first, Weighted) or first.window:
             raise InputError("input_norm is for fully connected models that begin with Dense.")
         norm = float(norm)
-    return kind(_weak(weight), _weak(bias), read, norm).with_budget(budget)
-
-
-def _weak(variance: Any) -> Any:
-    """Variances given by layer should have no more say in the floating type than one number."""
-    if isinstance(variance, np.ndarray):
-        return jnp.stack([jnp.asarray(value) for value in variance.tolist()])
-    return variance
+    return kind(weight, bias, read, norm).with_budget(budget)
 
 
 class Points(NamedTuple):
@@ -125,6 +123,13 @@ class NNGP(Kernel):
             kernel, x = self.prepare(x=x)
         return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
 
+    def with_real_hyperparameters(self) -> Self:
+        weight, bias = (
+            checks.as_array(name, getattr(self, name)) * 1.0
+            for name in ("weight_variance", "bias_variance")
+        )
+        return replace(self, weight_variance=weight, bias_variance=bias)
+
     def output_shape(self, x: Any) -> tuple[int, ...]:
         return (self.architecture.outputs,)
 
@@ -158,7 +163,9 @@ class NNGP(Kernel):
         if self._series():
             point += 16 * hermite.NODES * math.prod(planned.pairs.sizes)
             point += 2 * hermite.TERMS * planned.widest
-        return Footprint(arrays * planned.widest, point, max(8, 1024 / math.sqrt(planned.widest)))
+        if self._by_rows(x):
+            return Footprint(point=point + arrays * planned.widest / 2, tile=_LANES)
+        return Footprint(arrays * planned.widest, point, _TILE / math.sqrt(planned.widest))
 
     def features(self, x: Array) -> Points:
         x = x.reshape(len(x), *self._example_shape(x))
@@ -177,21 +184,41 @@ class NNGP(Kernel):
 
     def cross(self, a: Points, b: Points) -> Array:
         same = equal_rows(a.fingerprint, b.fingerprint)
-        # The mean of the two diagonals also has the right derivative in each argument.
-        diagonal = (a.diagonal[:, None] + b.diagonal[None, :]) / 2
         if self.input_norm is not None:
             matrix = interpolate(lambda rho: self._of_cosine(rho, a.x), _inner(a.x, b.x))
-            return jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
-        # The barrier keeps these small transposes out of the loop over pairs.
-        left, right = lax.optimization_barrier(
-            jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1), (a.records, b.records))
-        )
-        left = jax.tree.map(lambda record: record[..., :, None], left)
-        right = jax.tree.map(lambda record: record[..., None, :], right)
+        elif self._by_rows(a.x):
+            matrix = self._row_by_row(a, b)
+        else:
+            matrix = self._propagate(a, b)
+        # The mean of the two diagonals also has the right derivative in each argument.
+        diagonal = (a.diagonal[:, None] + b.diagonal[None, :]) / 2
+        return jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
+
+    def _propagate(self, a: Points, b: Points) -> Array:
         planned = self._plan(a.x)
-        start = self._start(_input_covariances(planned, a.x, b.x, same))
-        state = planned.chain.cross(start, self._variances(planned, a.x), left, right)
-        return jnp.where(same, diagonal, self._result(state))
+        left = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., :, None], a.records)
+        right = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., None, :], b.records)
+        covariances = _input_covariances(planned, a.x, b.x)
+        if self._series() and not planned.pairs.sizes:
+            # A long sum rounds enough to hide equal rows from a series, which would then run long.
+            squares = (a.x * a.x).mean(1, keepdims=True)
+            covariances = jnp.where(equal_rows(a.fingerprint, b.fingerprint), squares, covariances)
+
+        def run(covariances: Array, *arguments: Any) -> Array:
+            return self._result(planned.chain.cross(self._start(covariances), *arguments))
+
+        return isolated(run, covariances, self._variances(planned, a.x), left, right)
+
+    def _by_rows(self, x: Any) -> bool:
+        """Whether pairs of positions are so many that a square tile would overflow the caches."""
+        return self._plan(x).widest > _MANY_PAIRS and jax.default_backend() == "cpu"
+
+    def _row_by_row(self, a: Points, b: Points) -> Array:
+        m = len(b.x)
+        if m > _LANES / 2:  # repeating a column costs less than a loop that fills no register
+            b = take_rows(b, np.minimum(np.arange(-(-m // _LANES) * _LANES), m - 1))
+        rows = jax.tree.map(lambda leaf: leaf[:, None], a)
+        return lax.map(jax.checkpoint(lambda row: self._propagate(row, b)[0, :m]), rows)
 
     def _own(self, x: Array) -> tuple[steps.State, Any]:
         planned, units = self._plan(x), jnp.moveaxis(x, 0, -1)
@@ -273,19 +300,19 @@ def _inner(x1: Array, x2: Array) -> Array:
     return jnp.matmul(x1, x2.mT, precision="highest")
 
 
-def _input_covariances(planned: Plan, x1: Array, x2: Array, same: Array) -> Array:
+def _input_covariances(planned: Plan, x1: Array, x2: Array) -> Array:
     """The mean over channels of x(p) x'(p'), (*pairs, n, m)."""
-    channels = x1.shape[-1]
-    u = planned.pairs.spread(jnp.moveaxis(x1, 0, -1), 0)
-    v = planned.pairs.spread(jnp.moveaxis(x2, 0, -1), 1)
-    if channels <= _FEW_CHANNELS:
-        u, v = lax.optimization_barrier((u, v))
-        products = [u[..., c, :, None] * v[..., c, None, :] for c in range(channels)]
-        return sum(products[1:], products[0]) / channels
-    if planned.pairs.sizes:
-        return _inner(u.mT, v.mT) / channels
-    # A long sum rounds enough to hide equal rows from a series, which would then run its length.
-    return jnp.where(same, (x1 * x1).sum(1, keepdims=True), _inner(x1, x2)) / channels
+    channels, spread = x1.shape[-1], planned.pairs.spread
+    u, v = jnp.moveaxis(x1, 0, -2), jnp.moveaxis(x2, 0, -2)
+    if channels > _FEW_CHANNELS:
+        return _inner(spread(u, 0), spread(v, 1)) / channels
+
+    def summed(us: list[Array], vs: list[Array]) -> Array:
+        terms = [spread(u, 0) * spread(v, 1) for u, v in zip(us, vs, strict=True)]
+        return sum(terms[1:], terms[0]) / channels
+
+    us, vs = jnp.unstack(u[..., :, None, :], axis=-1), jnp.unstack(v[..., None, :, :], axis=-1)
+    return isolated(summed, us, vs)
 
 
 def _require_norm(x: Array, norm: float) -> None:

@@ -6,6 +6,7 @@ their two records. Arrays are (*pairs, n) in `own` and (*pairs, n, m) in `cross`
 Every step receives the rows (σw², σb²) of the weighted layers inside it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.kernels.infinite.positions import PADDED, Pairs, take
 
@@ -83,19 +85,19 @@ class Window(Step):
     positions: Table
 
     def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        state = state.map(lambda k: _average(k, self.reads, self.axis))
+        state = isolated(lambda s: s.map(lambda k: _average(k, self.reads, self.axis)), state)
         return state.map_mean(lambda mean: _average(mean, self.positions, self.axis))
 
 
 def _average(values: Array, table: Table, axis: int) -> Array:
-    reads = np.array(table)
+    reads, before, after = np.array(table), values.shape[:axis], values.shape[axis + 1 :]
     weights = ((reads != PADDED) / len(reads)).astype(values.dtype)
-    shape = [-1 if i == axis else 1 for i in range(values.ndim)]
+    values = values.reshape(math.prod(before), -1, math.prod(after))
     taps = [
-        take(values, row.clip(0).tolist(), axis) * weight.reshape(shape)
+        take(values, row.clip(0).tolist(), 1) * weight[None, :, None]
         for row, weight in zip(reads, weights, strict=True)
     ]
-    return sum(taps[1:], taps[0])
+    return sum(taps[1:], taps[0]).reshape(*before, -1, *after)
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,10 @@ class Average(Step):
 
     def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
         def average(values: Array) -> Array:
-            for _ in range(self.rank):  # an axis at a time: short sums round less
-                values = values.mean(0)
+            # Short sums round less, and on a CPU a product is faster than a reduction.
+            for _ in range(self.rank):
+                weights = jnp.full(len(values), 1 / len(values), values.dtype)
+                values = jnp.tensordot(weights, values, 1, precision="highest")
             return values
 
         return state.map(average).map_mean(average)
@@ -217,7 +221,9 @@ class Repeat(Step):
 
     def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
         def step(state: State, arguments: Any) -> tuple[State, None]:
-            return self.block.cross(state, *arguments), None
+            if self.unroll > 1:
+                return self.block.cross(state, *arguments), None
+            return isolated(self.block.cross, state, *arguments), None
 
         # Recomputing a block leaves a gradient one pair of arrays to store for it.
         step = jax.checkpoint(step, prevent_cse=False)

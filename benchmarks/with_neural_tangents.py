@@ -1,0 +1,56 @@
+"""One row in neural-tangents, jitted, at one of its settings. Runs in the peer's environment."""
+
+import jax
+import jax.numpy as jnp
+import measure
+import neural_tangents as nt
+from neural_tangents import stax
+from rows import BIAS_VARIANCE, WEIGHT_VARIANCE, Row
+
+
+def build(row: Row, batch_size: int, implementation: int):
+    if row.kernel in ("blocks", "mean"):
+        trace_axes = () if row.kernel == "blocks" else (-1,)
+        kernel_fn = nt.empirical_ntk_fn(
+            network, trace_axes=trace_axes, vmap_axes=0, implementation=implementation
+        )
+        arguments = (jax.device_put(row.weights()),)
+    else:
+        analytic_fn, arguments = limit(row), ()
+
+        def kernel_fn(x1, x2):
+            return analytic_fn(x1, x2, row.kernel)
+
+    if batch_size:
+        kernel_fn = nt.batch(kernel_fn, batch_size, device_count=0)
+    compiled = jax.jit(kernel_fn)
+    return lambda x: compiled(x, None, *arguments)
+
+
+def limit(row: Row):
+    deviations = {"W_std": WEIGHT_VARIANCE**0.5, "b_std": BIAS_VARIANCE**0.5}
+    dense = stax.Dense(64, **deviations)
+    if row.network == "tanh":
+        layers = [dense, stax.ElementwiseNumerical(jnp.tanh, deg=25)] * row.depth
+    elif row.network == "relu":
+        layers = [dense, stax.Relu()] * row.depth
+    else:
+        layers = [stax.Conv(64, (3, 3), padding="SAME", **deviations), stax.Relu()] * row.depth
+        layers.append(stax.Flatten() if row.network == "flatten" else stax.GlobalAvgPool())
+    return stax.serial(*layers, dense)[2]
+
+
+def network(weights, x):
+    for kernel, bias in weights[:-1]:
+        if kernel.ndim == 2:
+            x = jax.nn.relu(x.reshape(len(x), -1) @ kernel + bias)
+            continue
+        axes = ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=axes)
+        n, side, _, channels = x.shape
+        x = jax.nn.relu(x + bias).reshape(n, side // 2, 2, side // 2, 2, channels).max((2, 4))
+    return x @ weights[-1][0] + weights[-1][1]
+
+
+if __name__ == "__main__":
+    measure.main(build, point_axes=(0, 1))
