@@ -56,7 +56,7 @@ def classic():
 
 def deep_limit():
     dense = partial(nn.Dense, 4)
-    branch = nn.Sequential([jax.lax.erf, dense(), nn.LayerNorm(), jnp.sin, dense()])
+    branch = [jax.lax.erf, dense(), nn.LayerNorm(), jnp.sin, dense()]
     model = nn.Sequential([dense(), jaxgp.layers.Residual(branch), nn.relu, nn.Dense(1)])
     return exact(jaxgp.ntk_kernel(model, weight_variance=1.5, bias_variance=0.1))
 

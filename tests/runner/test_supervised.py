@@ -1,0 +1,156 @@
+"""The regression and classification tasks and `jaxgp predict`, through the command."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
+from sklearn.preprocessing import StandardScaler
+
+import jaxgp
+from jaxgp.runner.cli import main
+
+ROOT = Path(__file__).parents[2]
+NOISE_STD = 40.0
+FIXED_RBF = ['methods=["rbf"]', "tuning.enabled=false", f"noise_variance={NOISE_STD**2}"]
+
+
+@pytest.fixture(autouse=True)
+def houses(tmp_path, monkeypatch):
+    """Sixty rows in awkward units, with a constant column, written as `houses.csv`."""
+    generator = np.random.default_rng(0)
+    x = np.column_stack([generator.uniform(40, 200, 60), generator.normal(size=60), np.full(60, 7)])
+    y = 5000 + 400 * np.sin(x[:, 0] / 40) + 100 * x[:, 1] + NOISE_STD * generator.normal(size=60)
+    monkeypatch.chdir(tmp_path)
+    header = "area,age,floors,price"
+    np.savetxt("houses.csv", np.column_stack([x, y]), delimiter=",", header=header, comments="")
+    Path("houses.toml").write_text('task = "regression"\n[data]\npath = "houses.csv"\n')
+    return x, y
+
+
+def arguments(out, *settings):
+    return ["run", "houses.toml", "--out", out, *(f"--set={setting}" for setting in settings)]
+
+
+def columns(text):
+    header, *rows = csv.reader(io.StringIO(text))
+    return dict(zip(header, np.array(rows).T, strict=True))
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def test_results_are_those_of_a_gp_standardised_on_the_training_rows(houses, capsys):
+    x, y = houses
+    assert main(arguments("out", *FIXED_RBF)) == 0
+    written = columns(Path("out/predictions.csv").read_text())
+    test = written["row"].astype(int) - 2
+    train = np.setdiff1d(np.arange(60), test)
+    scaler, scale = StandardScaler().fit(x[train]), y[train].std()
+    oracle = GaussianProcessRegressor(
+        RBF(np.sqrt(2)), alpha=(NOISE_STD / scale) ** 2, optimizer=None, normalize_y=True
+    ).fit(scaler.transform(x[train]), y[train])
+    mean, latent = oracle.predict(scaler.transform(x[test]), return_std=True)
+    normal = stats.norm(mean, np.hypot(latent, NOISE_STD))
+    expected = {"mean": mean, "latent_std": latent, "std": normal.std(), "upper": normal.ppf(0.975)}
+    for name, values in (expected | {"observed": y[test]}).items():
+        np.testing.assert_allclose(written[name].astype(float), values, rtol=1e-9)
+    evidence = oracle.log_marginal_likelihood_value_ - len(train) * np.log(scale)
+    assert metrics("out")["rbf"]["log_evidence"] == pytest.approx(evidence, rel=1e-9)
+    assert metrics("out")["rbf"]["nll"] == pytest.approx(-normal.logpdf(y[test]).mean(), rel=1e-9)
+
+    lines = [f"hello;{age};{area};7".replace(".", ",") for area, age, _ in x[test]]
+    Path("new.csv").write_text("\n".join(["note;AGE;Area;floors", *lines]))
+    capsys.readouterr()
+    assert main(["predict", "out", "new.csv"]) == 0
+    printed = columns(capsys.readouterr().out)
+    for name, values in expected.items():
+        np.testing.assert_allclose(printed[name].astype(float), values, rtol=1e-9)
+
+
+def test_the_defaults_find_the_signal_and_the_noise_and_survive_an_interruption(monkeypatch):
+    settings = ('methods=["dnn2gp"]', "model.hidden=[8]", "data.test_fraction=0.25")
+    assert main(arguments("whole", *settings)) == 0
+    scores = metrics("whole")
+    assert scores["dnn2gp"]["rmse"] < 2 * NOISE_STD < scores["baseline"]["rmse"] / 2
+    fitted = columns(Path("whole/hyperparameters.csv").read_text())
+    [noise] = fitted["value"][fitted["hyperparameter"] == "noise variance"]
+    assert NOISE_STD / 1.5 < float(noise) ** 0.5 < NOISE_STD * 1.5
+
+    calls, train_map = [], jaxgp.train_map
+
+    def interrupted(*args, **kwargs):
+        calls.append(kwargs["checkpoint"].name)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return train_map(*args, **kwargs)
+
+    monkeypatch.setattr(jaxgp, "train_map", interrupted)
+    assert [main(arguments("resumed", *settings)) for _ in range(2)] == [130, 0]
+    assert len(set(calls)) == len(calls) - 1
+    assert metrics("resumed") == scores
+
+
+def test_classification_keeps_the_users_labels(houses, capsys):
+    area = houses[0][:, 0]
+    labels = np.array(["=small", "mid", "large"])[np.digitize(area, [95, 145])]
+    rows = (f"{size};{label}" for size, label in zip(area, labels, strict=True))
+    Path("houses.csv").write_text("\n".join(rows))
+    assert main(arguments("out", "task=classification", *FIXED_RBF[:2])) == 0
+    assert metrics("out")["rbf"]["nll"] < metrics("out")["baseline"]["nll"] - 0.3
+    np.save("new.npy", [[50.0], [60], [120], [120], [180], [190]])
+    capsys.readouterr()
+    assert main(["predict", "out", "new.npy"]) == 0
+    printed = columns(capsys.readouterr().out)
+    assert printed["predicted"].tolist()[::2] == ["'=small", "mid", "large"]
+    total = sum(printed[f"p({label})"].astype(float) for label in set(labels))
+    np.testing.assert_allclose(total, 1, rtol=1e-12)
+
+
+def test_a_killed_sweep_ends_with_the_same_numbers_in_other_processes(capsys, monkeypatch):
+    settings = (*FIXED_RBF, "repeats=2", "sweep.noise_variance=[1000, 2000]")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-m", "jaxgp", *arguments("killed", *settings)]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not Path("killed/points/1-seed-1/metrics.json").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert main(["predict", "killed", "houses.csv"]) == 1
+    assert "is unfinished" in capsys.readouterr().err
+    assert main(arguments("killed", *settings)) == main(arguments("whole", *settings)) == 0
+    assert metrics("killed") == metrics("whole")
+    assert main(["predict", "killed", "houses.csv"]) == 1
+    assert "is a sweep" in capsys.readouterr().err
+    # The first point was fitted and saved by the other process.
+    printed = []
+    for folder in ("killed", "whole"):
+        assert main(["predict", f"{folder}/points/1-seed-0", "houses.csv"]) == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["data.target=floors"], "'floors' has one value in every training row"),
+        (["data.target=prize"], "Did you mean 'price'?"),
+        (["data.train_rows=2"], "at least 3 are needed"),
+        (["data.name=moons"], 'needs task = "classification"'),
+        (["task=classification"], "use regression"),
+        (['methods=["nngp"]', "posterior.kernel_rows=9"], "nngp needs a kernel matrix of 54 rows"),
+    ],
+)
+def test_a_mistake_in_the_data_gives_one_message(settings, message, capsys):
+    assert main(arguments("out", *settings)) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("out").exists()

@@ -1,0 +1,236 @@
+"""Posteriors come back as they were saved, and anything else is a clear error."""
+
+import importlib
+import json
+import pickle
+import pkgutil
+from dataclasses import replace
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+from flax.core import freeze
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.tree_util import Partial
+
+import jaxgp
+from jaxgp import InputError
+from jaxgp.inference.curvature.base import Curvature
+from jaxgp.inference.posterior import Posterior
+from jaxgp.inference.systems import System
+from jaxgp.kernels.infinite.moments import Moments
+from jaxgp.likelihoods import Likelihood
+from jaxgp.models.base import Stack
+from jaxgp.pytrees import pytree
+from jaxgp.storage import container, registry
+from jaxgp.storage.codec import Decoder, Encoder
+from tests.storage.specimens import GAUSSIAN, KINDS, NEW, SAVED, X, Y, figures
+
+RELEASED = sorted(SAVED.glob("*.safetensors"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "posterior.safetensors"
+
+
+def assert_same_leaves(first, second):
+    for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+
+
+def test_every_kind_has_a_saved_file():
+    assert set(KINDS) <= {file.stem for file in RELEASED}
+
+
+@pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)
+def test_an_earlier_file_loads_unaided_predicts_the_same_and_saves_again(file, path):
+    posterior = jaxgp.load(file)
+    expected = json.loads(file.with_suffix(".json").read_text())
+    for name, values in figures(posterior).items():
+        np.testing.assert_allclose(values, expected[name], rtol=1e-9)
+    jaxgp.save(path, posterior)
+    assert_same_leaves(jaxgp.load(path), posterior)
+
+
+def test_every_class_that_a_posterior_can_hold_has_a_name():
+    for module in pkgutil.walk_packages(jaxgp.__path__, "jaxgp."):
+        if module.name.split(".")[1] in ("inference", "kernels", "models"):
+            importlib.import_module(module.name)
+
+    def finest(base):
+        ours = [cls for cls in base.__subclasses__() if cls.__module__.startswith("jaxgp.")]
+        return [cls for child in ours for cls in finest(child)] or [base]
+
+    bases = (Posterior, jaxgp.Kernel, Likelihood, Curvature, System, Moments, Stack)
+    assert [cls for base in bases for cls in finest(base) if not registry.class_name(cls)] == []
+    assert all(registry.class_name(registry.find_class(name)) == name for name in registry.CLASSES)
+
+
+def line(params, x):
+    return x * params["w"]
+
+
+@pytest.fixture(scope="module")
+def line_file(tmp_path_factory):
+    """f(x) = w·x through (1, 1) and (2, 2), with unit prior and noise, at its mode w = 5/6."""
+    x, path = jnp.array([1.0, 2.0]), tmp_path_factory.mktemp("saved") / "line.safetensors"
+    params = {"w": jnp.array(5 / 6)}
+    jaxgp.save(path, jaxgp.dnn2gp(line, params, x, x, jaxgp.Gaussian(1.0), prior_precision=1.0))
+    return path
+
+
+@pytest.mark.parametrize("like", [line, lambda params, x: params["w"] * x], ids=["same", "renamed"])
+def test_the_users_network_is_supplied_again(line_file, like):
+    posterior = jaxgp.load(line_file, like=like)
+    prediction = posterior.predict(jnp.array([3.0]))
+    actual = [prediction.mean[0], prediction.variance[0], posterior.log_evidence()]
+    np.testing.assert_allclose(actual, [2.5, 1.5, -3.150423], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (None, r"needs your own code \(line\)"),
+        (lambda params, x: jnp.tanh(x) * params["w"], "predicts differently"),
+        (lambda params, x: x * params["v"], "fails on the saved weights"),
+    ],
+    ids=["none", "another function", "other weights"],
+)
+def test_a_missing_or_wrong_network_is_refused(line_file, like, message):
+    with pytest.raises(InputError, match=message):
+        jaxgp.load(line_file, like=like)
+
+
+def test_a_file_of_our_own_model_refuses_another_architecture():
+    file, model = SAVED / "diagonal.safetensors", jaxgp.MLP(hidden=(2,), activation="tanh")
+    assert jaxgp.load(file, like=model.apply).method == "diagonal"
+    for other in (model.clone(hidden=(3,)), model.clone(activation="relu").apply, line):
+        with pytest.raises(InputError, match="another network than the saved MLP"):
+            jaxgp.load(file, like=other)
+
+
+def linen(key):
+    model = nn.Dense(1)
+    return model.apply, freeze(model.init(key, X))
+
+
+def nnx_with_state(key):
+    graph, params = nnx.split(nnx.Linear(2, 1, rngs=nnx.Rngs(key)))
+
+    def apply_fn(shift, params, x):
+        return nnx.merge(graph, params)(x - shift)
+
+    return Partial(apply_fn, jax.random.normal(key, (1, 2))), params
+
+
+def equinox(key):
+    model = eqx.nn.MLP(2, 1, width_size=2, depth=1, activation=jnp.tanh, key=key)
+    params, rest = eqx.partition(model, eqx.is_array)
+    return lambda params, x: jax.vmap(eqx.combine(params, rest))(x), params
+
+
+@pytest.mark.parametrize("build", [linen, nnx_with_state, equinox])
+def test_any_framework_takes_its_arrays_from_the_file(build, path):
+    apply_fn, params = build(jax.random.key(0))
+    saved = jaxgp.dnn2gp(apply_fn, params, X, Y, GAUSSIAN, prior_precision=1.0, method="diagonal")
+    jaxgp.save(path, saved)
+    loaded = jaxgp.load(path, like=build(jax.random.key(1)))
+    assert_same_leaves(loaded, saved)
+
+
+@pytree
+class Scaled(jaxgp.RBF):
+    """Stands for a kernel class of the user's."""
+
+
+def test_the_users_kernel_and_loss(path):
+    def squared(f, y):
+        return jnp.sum((f - y) ** 2)
+
+    saved = replace(
+        jaxgp.load(SAVED / "classic-kernels.safetensors"),
+        kernel=Scaled(2.0, 3.0) + 1.0,
+        likelihood=jaxgp.ConvexLikelihood(squared),
+    )
+    jaxgp.save(path, saved)
+    with pytest.raises(InputError, match=r"needs your own code \(Scaled, squared\)"):
+        jaxgp.load(path)
+    for like in ((squared, Scaled()), saved):
+        loaded = jaxgp.load(path, like=like)
+        assert (loaded.kernel.left.lengthscale, type(loaded.kernel.left)) == (2.0, Scaled)
+        np.testing.assert_array_equal(loaded.predict(NEW[:1]).mean, saved.predict(NEW[:1]).mean)
+
+
+def test_files_that_are_not_whole_or_not_ours(path):
+    good = (SAVED / "nngp.safetensors").read_bytes()
+    for content, message in [
+        (good[:-1], "truncated"),
+        (good[:100], "truncated"),
+        (b"", "truncated"),
+        (pickle.dumps({"a": 1}), "not a safetensors file"),
+        (good[:-1] + bytes([good[-1] ^ 1]), "damaged"),
+        (safetensors.numpy.save({"w": np.ones(2)}), "not one that jaxgp.save wrote"),
+        (good.replace(b'"version":"1"', b'"version":"2"'), "in format 2.*Upgrade jaxgp"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            jaxgp.load(path)
+
+
+@pytest.mark.parametrize(
+    "outline",
+    [
+        {"class": "collections:Counter", "fields": {}},
+        {"function": "print"},
+        {"class": "gaussian", "fields": {"new_field": 1}},
+        {"new_kind": 1},
+    ],
+)
+def test_only_listed_names_load(outline, path):
+    container.write_file(path, {"posterior": outline}, {})
+    with pytest.raises(InputError, match=r"[Uu]pgrade jaxgp"):
+        jaxgp.load(path)
+
+
+def test_float64_without_64_bit_mode_warns():
+    with jax.enable_x64(False), pytest.warns(jaxgp.PrecisionWarning, match="64-bit mode is off"):
+        assert jaxgp.load(SAVED / "nngp.safetensors").dtype == np.float32
+
+
+def test_what_cannot_be_saved(path):
+    posterior = jaxgp.load(SAVED / "nngp.safetensors")
+    with pytest.raises(InputError, match="takes a posterior"):
+        jaxgp.save(path, GAUSSIAN)
+    with pytest.raises(InputError, match="inside jit"):
+        jax.jit(lambda posterior: jaxgp.save(path, posterior))(posterior)
+    with pytest.raises(FileNotFoundError, match="absent/file"):
+        jaxgp.save(path.parent / "absent/file", posterior)
+    assert not list(path.parent.iterdir())
+
+
+def round_trip(value):
+    encoder = Encoder()
+    outline = json.loads(json.dumps(encoder.encode(value), allow_nan=False))
+    return Decoder(encoder.arrays).decode(outline)
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+keys = st.integers() | st.sampled_from(["class", "array", "part"])
+
+
+@given(st.recursive(scalars, lambda x: st.lists(x) | st.tuples(x, x) | st.dictionaries(keys, x)))
+def test_plain_values_survive_exactly(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+def test_keys_and_half_precision_survive():
+    key, half = round_trip((jax.random.key(3), jnp.array([1.5], jnp.bfloat16)))
+    assert key == jax.random.key(3)
+    assert (half.dtype, half.tolist()) == (jnp.bfloat16, [1.5])
