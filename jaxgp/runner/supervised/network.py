@@ -9,12 +9,13 @@ a ladder of priors from strong to weak, then in rounds of tuning that are kept o
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any, TypedDict
 
 import numpy as np
 
 import jaxgp
-from jaxgp.errors import NumericalError
+from jaxgp.errors import ConvergenceWarning, NumericalError, PrecisionWarning
 from jaxgp.runner.folder import Run
 from jaxgp.runner.lazy import jax, optax
 from jaxgp.runner.supervised.config import Supervised
@@ -76,7 +77,7 @@ class _Search:
 
         def compute() -> Candidate:
             try:
-                return self._train(name, self._retuned(start) if retune else start)
+                return self._train(name, self._tuned(start, "prior_precision") if retune else start)
             except NumericalError:
                 if not self.found_one:
                     raise
@@ -111,21 +112,20 @@ class _Search:
             progress=self.run.show_progress,
             checkpoint=self.run.step_file(f"{name} training").with_suffix(".npz"),
         )
-        posterior = self.posterior(start | {"params": fit.params})
-        if self.data.tune_noise:
-            posterior = jaxgp.tune(posterior, over="noise_variance", refit=False)
-        return _candidate(posterior)
+        trained = start | {"params": fit.params}
+        return self._tuned(trained, "noise_variance" if self.data.tune_noise else None)
 
-    def _retuned(self, start: Candidate) -> Candidate:
-        return _candidate(
-            jaxgp.tune(self.posterior(start), over="prior_precision", refit=False, per_layer=True)
+    def _tuned(self, start: Candidate, over: str | None) -> Candidate:
+        # Most candidates are discarded. The one that is kept warns again when it is rebuilt.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PrecisionWarning)
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            posterior = self.posterior(start)
+            if over is not None:
+                posterior = jaxgp.tune(posterior, over=over, refit=False)
+        return Candidate(
+            params=posterior.params,
+            prior=posterior.prior_precision,
+            noise=getattr(posterior.likelihood, "noise_variance", None),
+            evidence=float(posterior.log_evidence()),
         )
-
-
-def _candidate(posterior: Any) -> Candidate:
-    return Candidate(
-        params=posterior.params,
-        prior=posterior.prior_precision,
-        noise=getattr(posterior.likelihood, "noise_variance", None),
-        evidence=float(posterior.log_evidence()),
-    )
