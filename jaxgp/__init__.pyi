@@ -25,6 +25,7 @@ from .kernels.base import Kernel as Kernel
 from .kernels.classic import RBF as RBF
 from .kernels.classic import Linear as Linear
 from .kernels.classic import Matern as Matern
+from .kernels.disk import kernel_on_disk as kernel_on_disk
 from .kernels.finite import jacobian_kernel as jacobian_kernel
 from .kernels.infinite import nngp_kernel as nngp_kernel
 from .kernels.infinite import ntk_kernel as ntk_kernel

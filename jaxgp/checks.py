@@ -58,6 +58,8 @@ def require_finite(name: str, tree: PyTree) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_traced(leaf) or not is_floating(leaf):
             continue
+        if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1 and jnp.isfinite(leaf).all():
+            continue  # without gathering it
         values = np.asarray(leaf)
         finite = np.isfinite(values)
         if not finite.all():
@@ -90,6 +92,13 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
 def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {choices}, but is {value!r}.")
+
+
+def require_used(name: str, value: Any, method: str, methods: tuple[str, ...]) -> None:
+    """Refuse an option that was given but that `method` would ignore."""
+    if value is not None and method not in methods:
+        wanted = " or ".join(f'"{method}"' for method in methods)
+        raise InputError(f'{name} is for method={wanted}, but method is "{method}".')
 
 
 def is_floating(leaf: Any) -> bool:

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.linalg.factor import psd_sqrt
+from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import is_traced, pytree, static
 
 

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Compiling takes most of the time here, and the arrays are tiny.
+jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "jaxgp",

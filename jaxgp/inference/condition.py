@@ -1,20 +1,29 @@
 """Conditioning a Gaussian process on data."""
 
 import math
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.inference import systems
-from jaxgp.inference.exact import ExactPosterior, fit_exact
+from jaxgp.inference import blocked, systems
+from jaxgp.inference.exact import KernelPosterior, fit_exact
+from jaxgp.inference.iterative import IterativePosterior
+from jaxgp.inference.observations import Batch, Observations, Shards, probe
+from jaxgp.inference.options import Options, inducing_count, inducing_inputs
+from jaxgp.inference.sparse import SparsePosterior, coupled_outputs
 from jaxgp.kernels.base import Kernel
-from jaxgp.likelihoods import Categorical, Likelihood, require_likelihood
-from jaxgp.linalg import memory
+from jaxgp.likelihoods import Categorical, Gaussian, Likelihood, require_likelihood
+from jaxgp.linalg import memory, sharding
 from jaxgp.pytrees import PyTree, is_traced, row_count
+
+_METHODS = ("auto", "dense", "blocked", "iterative", "inducing")
 
 
 def condition(
@@ -23,39 +32,125 @@ def condition(
     y: Any,
     likelihood: Likelihood,
     *,
+    method: str = "auto",
     jitter: float = 0.0,
+    inducing: Any = None,
+    key: Array | None = None,
+    rank: int = 200,
+    draws: int = 16,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+    time_limit: float | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    mesh: Mesh | None = None,
     memory_budget: int | None = None,
-) -> ExactPosterior:
+) -> Any:
     """The posterior of a zero-mean GP: exact for Gaussian noise, else Laplace's approximation.
 
-    It costs n³ for a scalar kernel, which acts on each output alike, and (nc)³ otherwise.
+    A scalar kernel acts on each output alike.
 
     Args:
         x: (n, ...), or a pytree of such arrays.
         y: (n,) or (n, ...) targets; integer labels for a classifier.
+        method: "dense" factorises the whole matrix. For Gaussian noise, "blocked" (a host-side
+            driver) holds one triangle, and "iterative" no matrix at all. "inducing" approximates,
+            in time linear in n. "auto" is "dense", or "blocked" where memory is short.
         jitter: Added to the diagonal of the kernel matrix and kept as `posterior.jitter`. None is
             ever added unasked.
+        inducing: For "inducing": the inputs, or how many training inputs to pick (100).
+        key: For the random choices of "inducing" and "iterative".
+        rank: The points in the preconditioner of "iterative".
+        draws: The random probes for its evidence.
+        tolerance: The relative residual at which it stops: 1e-6 in float64, 1e-3 in float32.
+        max_iterations, time_limit: Where it stops sooner, with a warning; the latter in seconds.
+        cache: A folder in which "blocked" keeps finished tiles, and from which it resumes.
+        progress: Show a progress bar for "blocked".
+        mesh: Devices to share the work of "iterative" or "inducing".
         memory_budget: Bytes for the matrices and tiles together; by default, the device's memory.
 
     Raises:
         NumericalError: If the matrix is singular. Under a trace `posterior.ok` is false instead.
-        BudgetError: If the matrices cannot fit.
+        BudgetError: Before allocating, if the method cannot fit. It names those that would.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(f"kernel must be a jaxgp kernel, such as RBF(), but is {kernel!r}.")
-    require_likelihood(likelihood, noiseless=True)
+    checks.require_choice("method", method, _METHODS)
     checks.require_positive("jitter", jitter, zero=True)
-    kernel, x = kernel.prepare(x=x)
-    dtype = jnp.result_type(*filter(checks.is_floating, jax.tree.leaves((kernel, x))))
-    n, shape = row_count(x), _latent_shape(kernel, x, y, likelihood)
-    likelihood, y = likelihood.prepare(y, (n, *shape), dtype)
-
-    needs = {"exact": dtype.itemsize * systems.system_elements(kernel, likelihood, n, shape)}
-    memory.require_fit(f"A GP on {n:,} points", "exact", needs, memory_budget)
-    kernel = kernel.with_budget(
-        min(kernel.memory_budget, memory.workspace(memory_budget, needs["exact"]))
+    require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
+    checks.require_used("inducing", inducing, method, ("inducing",))
+    checks.require_used("cache", cache, method, ("blocked",))
+    checks.require_used("mesh", mesh, method, ("iterative", "inducing"))
+    checks.require_used(
+        "jitter", jitter if is_traced(jitter) or jitter else None, method, _METHODS[:-1]
     )
-    return fit_exact(kernel, x, y, likelihood, jnp.asarray(jitter, dtype), shape).reported()
+    limits = {"tolerance": tolerance, "max_iterations": max_iterations, "time_limit": time_limit}
+    options = Options.create(key, method, rank=rank, draws=draws, **limits)
+    mesh = None if mesh is None else sharding.flat_mesh(mesh)
+
+    kernel, data, shape, dtype = _prepare(
+        kernel, x, y, likelihood, mesh if method == "inducing" else None
+    )
+    needs = {
+        name: dtype.itemsize * size
+        for name, size in _elements(kernel, data, shape, inducing, options).items()
+    }
+    if method == "auto":
+        roomy = needs["dense"] <= memory.available(memory_budget) / 2
+        method = (
+            "dense" if roomy or "blocked" not in needs or is_traced(kernel, data) else "blocked"
+        )
+    if method not in needs:
+        raise InputError(
+            f'method="{method}" needs Gaussian noise, which for a scalar kernel must be the same '
+            'for all outputs. Use "dense" or "inducing".'
+        )
+    memory.require_fit(f"A GP on {data.rows:,} points", method, needs, memory_budget)
+    kernel = kernel.with_budget(
+        min(kernel.memory_budget, memory.workspace(memory_budget, needs[method]))
+    )
+
+    posterior: KernelPosterior
+    if method == "inducing":
+        anchors = inducing_inputs(inducing, kernel, data, options, dtype)
+        return SparsePosterior.fit(kernel, anchors, data, shape).reported()
+    arguments = kernel, data.whole(), jnp.asarray(jitter, dtype), shape
+    if method == "blocked":
+        posterior = blocked.BlockedPosterior.fit(*arguments, cache, progress)
+    elif method == "iterative":
+        posterior = IterativePosterior.fit(*arguments, options, mesh)
+    else:
+        posterior = fit_exact(*arguments)
+    return posterior.reported()
+
+
+def _prepare(
+    kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood, mesh: Mesh | None
+) -> tuple[Kernel, Observations, tuple[int, ...], np.dtype]:
+    x = checks.as_inputs("x", x)
+    kernel, inputs = kernel.prepare(x=x if mesh is None else probe(x))
+    dtype = kernel.dtype(inputs)
+    shape = _latent_shape(kernel, inputs, y, likelihood)
+    likelihood, y = likelihood.prepare(y, (row_count(x), *shape), dtype)
+    if mesh is None:
+        return kernel, Batch(inputs, y, likelihood), shape, dtype
+    x = jax.tree.map(
+        lambda leaf, like: leaf if checks.is_floating(leaf) else leaf.astype(like.dtype), x, inputs
+    )
+    return kernel, Shards.create(x, y, likelihood, mesh, dtype), shape, dtype
+
+
+def _elements(
+    kernel: Kernel, data: Observations, shape: tuple[int, ...], inducing: Any, options: Options
+) -> dict[str, float]:
+    """The array elements held by each method that suits this kernel and likelihood."""
+    n, c = data.rows, math.prod(shape)
+    g = coupled_outputs(kernel, data.likelihood, c)
+    needs = {"dense": systems.system_elements(kernel, data.likelihood, n, shape)}
+    if isinstance(data.likelihood, Gaussian) and (g == 1 or not kernel.scalar):
+        needs["blocked"] = blocked.triangle_elements(n, g)
+        needs["iterative"] = n * (3.0 * min(n, options.rank) * g * g + 10 * (c + g * options.draws))
+    return needs | {"inducing": 6.0 * (inducing_count(inducing, n) * g) ** 2}
 
 
 def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> tuple[int, ...]:

@@ -1,21 +1,23 @@
 """The exact GP posterior for Gaussian noise, and Laplace's approximation for other likelihoods."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.errors import NumericalError
+from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference import newton, systems
+from jaxgp.inference.observations import Batch
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.systems import System
 from jaxgp.kernels.base import Kernel, times_identity
 from jaxgp.likelihoods import Gaussian, Likelihood
-from jaxgp.linalg.factor import gaussian_draws, report_factorisation
-from jaxgp.pytrees import PyTree, compiled, pytree, row_count, take_rows
+from jaxgp.linalg.factor import add_diagonal, report_factorisation
+from jaxgp.linalg.spectral import gaussian_draws
+from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
 
 
 @pytree
@@ -37,10 +39,7 @@ class KernelPosterior(Posterior):
         return self.evidence
 
     def mean(self, x: PyTree) -> Array:
-        cross = systems.gram_matrix(self.kernel, self.anchors, x)
-        return systems.times(
-            cross.T if cross.ndim == 2 else cross.transpose(2, 3, 0, 1), self.coefficients
-        )
+        return self.kernel.apply(x, self.anchors, self.coefficients[..., None])[..., 0]
 
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
         return conditional_marginals(
@@ -63,6 +62,28 @@ class KernelPosterior(Posterior):
         shared = self.kernel.scalar and (not variance or isinstance(self.likelihood, Gaussian))
         return self.kernel.memory_budget / self.dtype.itemsize / (4 * n * (c if shared else c * c))
 
+    def with_hyperparameters(self, kernel: Kernel, likelihood: Likelihood) -> "KernelPosterior":
+        """The same data under another kernel and likelihood, for tuning."""
+        raise InputError(
+            'Only the methods "dense" and "inducing" can be tuned. Tune one of those, then '
+            "condition with its kernel and likelihood."
+        )
+
+    def reported(self) -> Self:
+        n, c = self.coefficients.shape
+        size = n * (1 if self.kernel.scalar else c)
+        report_factorisation(
+            self.system.error,
+            f"The kernel matrix ({size} × {size})",
+            "raise noise_variance, remove duplicate inputs, pass jitter=",
+        )
+        if checks.known_false(self.ok):
+            raise NumericalError(
+                f"No finite mode or evidence was found at {self.dtype} precision. Lower the "
+                "kernel's variance, scale y down, or use float64."
+            )
+        return self
+
 
 def conditional_marginals(
     kernel: Kernel, anchors: PyTree, system: System, x: PyTree, c: int
@@ -71,7 +92,7 @@ def conditional_marginals(
     reduction = system.reduction(systems.gram_matrix(kernel, anchors, x), joint=False)
     if not kernel.scalar:
         prior = kernel.block_variances(x)
-        return prior - reduction, jnp.einsum("mcc->mc", prior)
+        return prior - reduction.reshape(prior.shape), jnp.einsum("mcc->mc", prior)
     variances = jnp.broadcast_to(kernel.variances(x)[:, None], (row_count(x), c))
     prior = variances if reduction.ndim == 2 else jax.vmap(jnp.diag)(variances)
     return prior - reduction, variances
@@ -100,55 +121,72 @@ class ExactPosterior(KernelPosterior):
     def x(self) -> PyTree:
         return self.anchors
 
-    @compiled
-    def with_hyperparameters(self, kernel: Kernel, likelihood: Likelihood) -> "ExactPosterior":
-        return fit_exact(kernel, self.x, self.y, likelihood, self.jitter, self.output_shape)
+    @property
+    def data(self) -> Batch:
+        return Batch(self.anchors, self.y, self.likelihood)
 
-    def reported(self) -> "ExactPosterior":
-        """This posterior, after raising or warning if its arithmetic went wrong."""
-        n, c = self.coefficients.shape
-        size = n * (1 if self.kernel.scalar else c)
-        report_factorisation(
-            self.system.error,
-            f"The kernel matrix ({size} × {size})",
-            "raise noise_variance, remove duplicate inputs, pass jitter=",
-        )
-        if checks.known_false(self.ok):
-            raise NumericalError(
-                f"Newton's method found no mode in {newton.MAX_STEPS} steps at {self.dtype} "
-                "precision. Lower the kernel's variance, or use float64."
-            )
-        return self
+    @classmethod
+    def solved(
+        cls,
+        kernel: Kernel,
+        data: Batch,
+        jitter: Array,
+        shape: tuple[int, ...],
+        system: System,
+        coefficients: Array | None = None,
+        loss: Array | None = None,
+        converged: Any = True,
+        **fields: Any,
+    ) -> Self:
+        """From a system and, if they are not those of Gaussian noise, its α and penalised loss."""
+        if coefficients is None:
+            coefficients = system.apply(data.y)
+        if loss is None:
+            loss = 0.5 * ((data.y * coefficients).sum() + data.y.size * math.log(2 * math.pi))
+        evidence = -loss - 0.5 * system.log_det()
+        ok = (system.error < 1) & converged & jnp.isfinite(evidence)
+        coefficients, evidence = checks.nan_unless(ok, (coefficients, evidence))
+        head = kernel, data.likelihood, ok, take_rows(data.x, slice(1)), shape
+        return cls(*head, data.x, coefficients, system, evidence, data.y, jitter, **fields)
+
+    def with_hyperparameters(self, kernel: Kernel, likelihood: Likelihood) -> KernelPosterior:
+        if type(self) is not ExactPosterior:
+            return super().with_hyperparameters(kernel, likelihood)
+        return fit_exact(kernel, Batch(self.x, self.y, likelihood), self.jitter, self.output_shape)
+
+    def _updated(self, new: Batch) -> Self:
+        return _extended(self, new, self.data.joined(new))
+
+
+@jax.jit
+def _extended(posterior: ExactPosterior, new: Batch, data: Batch) -> Any:
+    kernel, system, jitter = posterior.kernel, posterior.system, posterior.jitter
+    if not isinstance(data.likelihood, Gaussian):  # a new mode changes Λ at every old point
+        return fit_exact(kernel, data, jitter, posterior.output_shape)
+    cross, gram = (
+        systems.gram_matrix(kernel, posterior.x, new.x),
+        systems.gram_matrix(kernel, new.x),
+    )
+    noise = data.likelihood.take(slice(-new.rows, None)).noise_variance + jitter
+    system = systems.extended_noise_system(system, cross, gram, noise, new.y.shape[1])
+    if system is None:
+        return fit_exact(kernel, data, jitter, posterior.output_shape)
+    return posterior.solved(kernel, data, jitter, posterior.output_shape, system)
 
 
 @jax.jit(static_argnames="shape")
-def fit_exact(
-    kernel: Kernel,
-    x: PyTree,
-    y: Array,
-    likelihood: Likelihood,
-    jitter: Array,
-    shape: tuple[int, ...],
-) -> ExactPosterior:
-    gram, c = systems.gram_matrix(kernel, x), math.prod(shape)
+def fit_exact(kernel: Kernel, data: Batch, jitter: Array, shape: tuple[int, ...]) -> ExactPosterior:
+    gram, c, likelihood = systems.gram_matrix(kernel, data.x), math.prod(shape), data.likelihood
     if isinstance(likelihood, Gaussian):
         system = systems.noise_system(gram, likelihood.noise_variance + jitter, c)
-        coefficients, converged = system.apply(y), True
-        loss = 0.5 * ((y * coefficients).sum() + y.size * math.log(2 * math.pi))
-    else:
-        size = math.prod(gram.shape[: gram.ndim // 2])
-        gram += jitter * jnp.eye(size, dtype=gram.dtype).reshape(gram.shape)
-        coefficients, converged = _mode(gram, likelihood, y, c)
-        f = systems.times(gram, coefficients)
-        system = systems.laplace_system(gram, likelihood, f, y)
-        loss = likelihood.nll(f, y).sum() + 0.5 * (coefficients * f).sum()
-    evidence = -loss - 0.5 * system.log_det()
-    ok = (system.error < 1) & converged & jnp.isfinite(evidence)
-    coefficients, evidence = checks.nan_unless(ok, (coefficients, evidence))
-    example = take_rows(x, slice(1))
-    return ExactPosterior(
-        kernel, likelihood, ok, example, shape, x, coefficients, system, evidence, y, jitter
-    )
+        return ExactPosterior.solved(kernel, data, jitter, shape, system)
+    size = math.prod(gram.shape[: gram.ndim // 2])
+    gram = add_diagonal(gram.reshape(size, size), jitter).reshape(gram.shape)
+    coefficients, converged = _mode(gram, likelihood, data.y, c)
+    f = systems.times(gram, coefficients)
+    system = systems.laplace_system(gram, likelihood, f, data.y)
+    loss = data.loss(f) + 0.5 * (coefficients * f).sum()
+    return ExactPosterior.solved(kernel, data, jitter, shape, system, coefficients, loss, converged)
 
 
 def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array, Any]:

@@ -5,22 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.inference.curvature import METHODS
-from jaxgp.inference.curvature.base import Options, Problem
+from jaxgp.inference.curvature.base import Problem
+from jaxgp.inference.curvature.inducing import Inducing
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.network_posterior import NetworkPosterior
-from jaxgp.inference.observations import Batch, Observations, Stream, survey
+from jaxgp.inference.observations import Batch, Observations, Shards, Stream, probe, survey
+from jaxgp.inference.options import Options, inducing_count, inducing_inputs
 from jaxgp.jacobians.prior import check_mean
 from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.likelihoods import Likelihood, require_likelihood
-from jaxgp.linalg import memory
+from jaxgp.linalg import memory, sharding
 from jaxgp.pytrees import PyTree, row_count
 
 
@@ -37,7 +37,13 @@ def dnn2gp(
     subset: Any = None,
     hessian: bool = False,
     rank: int = 100,
+    inducing: Any = None,
+    draws: int = 32,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+    time_limit: float | None = None,
     key: Array | None = None,
+    mesh: Mesh | None = None,
     memory_budget: int | None = None,
 ) -> NetworkPosterior:
     """The Gauss-Newton Laplace posterior of a trained network, which is a GP's posterior.
@@ -52,12 +58,18 @@ def dnn2gp(
         prior_precision: Δ for the summed loss: a positive scalar, or a pytree prefix of `params`
             holding scalars or arrays. `inf` freezes a weight. Weight decay λ on a mean loss is nλ.
         method: "function" and "full" are exact, and "auto" takes the cheaper of the two.
-            "kronecker", "diagonal" and "lowrank" approximate H.
+            "kronecker", "diagonal", "lowrank" and "inducing" approximate H. "matrix_free" makes
+            exact draws, and estimates variances from them.
         prior_mean: A scalar or a pytree prefix of `params`; zero by default.
         subset: "last_layer", or a pytree prefix of booleans and masks. Other weights stay fixed.
         hessian: Use the true Hessian of the loss for H. Only with "full", for small networks.
         rank: The directions that "lowrank" keeps.
+        inducing: For "inducing": the inputs, or how many training inputs to pick (100).
+        draws: How many "matrix_free" makes. A variance has a relative error of √(2 / draws).
+        tolerance: The relative residual at which it stops: 1e-6 in float64, 1e-3 in float32.
+        max_iterations, time_limit: Where it stops sooner, with a warning; the latter in seconds.
         key: For the methods that draw at random.
+        mesh: Devices that each take a share of the rows. Only "function" gathers them.
         memory_budget: Bytes for the matrices and tiles together; by default, the device's memory.
 
     Raises:
@@ -67,19 +79,29 @@ def dnn2gp(
     checks.require_choice("method", method, ("auto", *METHODS))
     if hessian and method not in ("auto", "full"):
         raise InputError(f'hessian=True needs method="full", but method is "{method}".')
+    checks.require_used("inducing", inducing, method, ("inducing",))
     model, data, shape = linearise(
-        apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset
+        apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset, mesh
     )
-    problem = Problem(model.network, data.example, data.rows, math.prod(shape))
+    problem = Problem(
+        model.network,
+        data.example,
+        data.rows,
+        math.prod(shape),
+        inducing_count(inducing, data.rows),
+    )
     if method == "auto":
         small_data = problem.rows * problem.outputs <= model.network.size
         method = "function" if small_data and not hessian else "full"
-    seed = np.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
-    options = Options(jnp.asarray(seed), method, bool(hessian), checks.require_count("rank", rank))
-    model = replace(
-        model, kernel=model.kernel.with_budget(_workspace(problem, options, memory_budget))
-    )
-    return NetworkPosterior.fit(model, data, options, shape).reported()
+    limits = {"tolerance": tolerance, "max_iterations": max_iterations, "time_limit": time_limit}
+    options = Options.create(key, method, hessian=bool(hessian), rank=rank, draws=draws, **limits)
+    kernel = model.kernel.with_budget(_workspace(problem, options, memory_budget))
+    model, curvature = replace(model, kernel=kernel), None
+    if method == "inducing":
+        curvature = Inducing.at(
+            inducing_inputs(inducing, kernel, data, options, kernel.network.dtype), model, data
+        )
+    return NetworkPosterior.fit(model, data, options, shape, curvature).reported()
 
 
 def linearise(
@@ -91,20 +113,25 @@ def linearise(
     prior_precision: PyTree,
     prior_mean: PyTree = None,
     subset: Any = None,
+    mesh: Mesh | None = None,
 ) -> tuple[LinearModel, Observations, tuple[int, ...]]:
     """A user's arguments, checked and cast: the model, its data, and one example's output shape."""
     require_likelihood(likelihood)
     kernel = jacobian_kernel(apply_fn, params, prior_precision=prior_precision, subset=subset)
     check_mean(prior_mean, params)
-    first, rows = survey(x) if y is None else (x, None)
-    kernel, first = kernel.prepare(x=first)
+    mesh = None if mesh is None else sharding.flat_mesh(mesh)
+    first, rows = survey(x) if y is None else (x := checks.as_inputs("x", x), row_count(x))
+    kernel, first = kernel.prepare(x=first if mesh is None else probe(first))
     kernel = replace(kernel, network=kernel.network.at(first))
-    dtype, shape, rows = kernel.network.dtype, kernel.output_shape(first), rows or row_count(first)
+    dtype, shape = kernel.network.dtype, kernel.output_shape(first)
     likelihood = likelihood.fitted_to((rows, *shape), dtype)
     model = LinearModel(kernel, checks.cast(prior_mean, dtype), None)
     if y is None:
-        return model, Stream(x, likelihood, first, shape, dtype, rows), shape
-    return model, Batch(first, likelihood.targets(y, (rows, *shape), dtype), likelihood), shape
+        return model, Stream(x, likelihood, first, shape, dtype, rows, mesh), shape
+    y = likelihood.targets(y, (rows, *shape), dtype)
+    if mesh is None:
+        return model, Batch(first, y, likelihood), shape
+    return model, Shards.create(x, y, likelihood, mesh, dtype), shape
 
 
 def _workspace(problem: Problem, options: Options, memory_budget: int | None) -> int:

@@ -67,6 +67,16 @@ class LinearModel:
         limit = self.row_limit(data.example, passes=len(vectors))
         return data.sum(_product_term, self, vectors, limit=limit)
 
+    def whitened_products(self, data: Observations, vectors: Array) -> Array:
+        """(I + S H S) v, with S = Δ^(−1/2)."""
+        scale = self.prior().scale[None]
+        return vectors + scale * self.curvature_products(data, scale * vectors)
+
+    def directional(self, x: PyTree, vectors: Array) -> Array:
+        """J(x) v for each row of (k, p), as (k, m, c)."""
+        pushed = self.network.push(x, vectors, self.row_limit(x, passes=len(vectors)))
+        return jnp.moveaxis(pushed, 2, 0)
+
     def objectives_along(self, data: Observations, move: Array) -> Array:
         """The penalised loss at each of Newton's trial lengths along `move`."""
         losses = data.sum(_line_term, self, move, limit=self.row_limit(data.example, passes=2))

@@ -10,22 +10,23 @@ from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
-from jaxgp.inference import newton
+from jaxgp.inference import modes
 from jaxgp.inference.curvature import METHODS
-from jaxgp.inference.curvature.base import Curvature, Options, directional
+from jaxgp.inference.curvature.base import Curvature
 from jaxgp.inference.curvature.full import Full
+from jaxgp.inference.curvature.matrix_free import MatrixFree
 from jaxgp.inference.linearised import LinearModel
-from jaxgp.inference.observations import Batch, Observations, Stream, survey
+from jaxgp.inference.observations import Batch, Observations, Stream, joined_likelihood, survey
+from jaxgp.inference.options import Options
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.prediction import SampledPrediction
 from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.linalg import sharding
 from jaxgp.linalg.factor import einsum, report_factorisation
-from jaxgp.linalg.iterative import conjugate_gradients, default_tolerance, iterate
+from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, take_rows
-
-_MAX_ITERATIONS = 2000
+from jaxgp.pytrees import PyTree, compiled, pytree, take_rows
 
 
 class TransformedData(NamedTuple):
@@ -50,7 +51,7 @@ class NetworkPosterior(Posterior):
         shift: w less the trained weights. None until `refit` or `tune` moves it.
         loss: Σ ℓ at w.
         loss_gradient: Σ Jᵀr at w.
-        x: The training inputs. None, like `y`, after a stream of batches: the methods that read
+        x: The training inputs. None, like `y`, after batches or a mesh: the methods that read
             the data then take the stream again as `data`.
     """
 
@@ -85,6 +86,56 @@ class NetworkPosterior(Posterior):
             *(model.shift, curvature, loss, gradient, x, y, jnp.asarray(data.rows), options),
         )
 
+    def refitted(
+        self, model: LinearModel, data: Observations, curvature: Curvature | None = None
+    ) -> Self:
+        """A posterior like this one for another model or data, with `curvature` if it is known."""
+        if curvature is None:
+            curvature = self.curvature.refitted(model, data, self.options)
+        return self.fit(model, data, self.options, self.output_shape, curvature)
+
+    def _updated(self, new: Batch) -> Any:
+        data = None if self.y is None else Batch(self.x, self.y, self.likelihood).joined(new)
+        curvature = (
+            None if self.options.hessian else self.curvature.updated(self.model, new, self.rows)
+        )
+        if data is not None:
+            posterior = (
+                self.refitted(self.model, data)
+                if curvature is None
+                else replace(
+                    self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
+                )
+            )
+            return posterior if self.shift is None else modes.at_mode(posterior, data)
+        if curvature is None:
+            raise InputError(
+                f'Updating method="{self.method}" reads the old rows again, and this posterior did '
+                "not keep them. Call dnn2gp with all the batches."
+            )
+        return replace(
+            self._plus(new, curvature),
+            likelihood=joined_likelihood(self.likelihood, int(self.rows), new),
+        )
+
+    def _plus(self, new: Batch, curvature: Curvature) -> Self:
+        loss, gradient = self.model.loss_and_gradient(new)
+        loss, gradient = self.loss + loss, self.loss_gradient + gradient
+        sums = {"loss": loss, "loss_gradient": gradient, "rows": self.rows + new.rows}
+        return replace(self, curvature=curvature, ok=_ok(curvature, loss, gradient), **sums)
+
+    @property
+    def convergence(self) -> Convergence | None:
+        """For "matrix_free", the residual and iterations of the solves for its draws."""
+        return self.curvature.convergence if isinstance(self.curvature, MatrixFree) else None
+
+    @property
+    def evidence_error(self) -> Array:
+        """The standard error of `log_evidence`, which only "matrix_free" estimates at random."""
+        if not isinstance(self.curvature, MatrixFree):
+            return jnp.zeros_like(self.loss)
+        return 0.5 * jnp.std(self.curvature.log_dets, ddof=1) / self.options.draws**0.5
+
     @property
     def method(self) -> str:
         return self.options.method
@@ -107,8 +158,7 @@ class NetworkPosterior(Posterior):
     @compiled
     def weight_covariance(self) -> Array:
         """Σ as a (p, p) matrix over the active weights, flattened in the order of the leaves."""
-        identity = jnp.eye(self.kernel.network.size, dtype=self.dtype)
-        return checks.nan_unless(self.ok, self.curvature.solve(self.model, identity))
+        return checks.nan_unless(self.ok, self.curvature.covariance(self.model))
 
     @property
     def model(self) -> LinearModel:
@@ -150,7 +200,7 @@ class NetworkPosterior(Posterior):
 
     @compiled
     def _gp_mean(self, x: PyTree, step: Array) -> Array:
-        return self.shaped(self._directional(x, (self.model.weights() + step)[None])[0])
+        return self.shaped(self.model.directional(x, (self.model.weights() + step)[None])[0])
 
     def transformed_data(self, *, data: Any = None) -> TransformedData:
         """The data set on which GP regression with `kernel` gives this posterior."""
@@ -158,99 +208,24 @@ class NetworkPosterior(Posterior):
 
     @compiled
     def _transformed(self, batch: Batch) -> TransformedData:
-        f, linear = self.means(batch.x), self._directional(batch.x, self.model.weights()[None])[0]
+        f, linear = (
+            self.means(batch.x),
+            self.model.directional(batch.x, self.model.weights()[None])[0],
+        )
         precision = einsum("nck,ndk->ncd", batch.root(f), batch.root(f))
         weighted = einsum("ncd,nd->nc", precision, linear) - batch.residual(f)
         targets = linear - (f - batch.y) if isinstance(self.likelihood, Gaussian) else None
         return checks.nan_unless(self.ok, TransformedData(precision, weighted, targets))
 
-    def refit(self, *, data: Any = None) -> Self:
+    def refit(self, *, data: Any = None) -> "NetworkPosterior":
         """The posterior at the linearised model's own mode, where the stationarity gap is zero."""
         if self.options.hessian:
             raise InputError("The true Hessian has no linearised model to refit: pass refit=False.")
-        return self.at_mode(self.observations(data)).reported()
-
-    def at_mode(self, data: Observations) -> Self:
-        """Newton's method from the present weights; the mode is differentiated implicitly."""
-        if isinstance(self.likelihood, Gaussian):
-            return self._moved(data, -self.solve(data, self.gradient()), keep_curvature=True)
-        fixed = lax.stop_gradient(self)
-        frozen = (
-            replace(data, likelihood=fixed.likelihood)
-            if isinstance(data, Stream)
-            else lax.stop_gradient(data)
-        )
-        # An approximate curvature only preconditions the steps, so it need not follow them.
-        lazy = not self.curvature.exact
-
-        def step(state: tuple[newton.Progress, Self]) -> tuple[newton.Progress, Self]:
-            progress, posterior = state
-            gradient = posterior.gradient()
-            move = -posterior.solve(frozen, gradient, tolerance=1e-2 if lazy else 1e-3, quiet=True)
-            objectives = posterior.model.objectives_along(frozen, move)
-            progress, length = progress.advance(-0.5 * jnp.vdot(gradient, move), objectives)
-            return progress, posterior._moved(frozen, length * move, keep_curvature=lazy)
-
-        start = replace(fixed, shift=fixed.model.weights() - fixed.kernel.network.weights())
-        progress, mode = iterate(
-            lambda state: state[0].going, step, (newton.Progress.start(self.dtype), start)
-        )
-        if checks.known_false(progress.converged | ~mode.ok):
-            raise NumericalError(
-                f"Newton's method found no mode of the linearised model in {newton.MAX_STEPS} steps "
-                f"at {self.dtype} precision. Raise prior_precision, or use float64."
-            )
-        if is_traced(self):  # at the mode a further step is zero, and its derivative is the mode's
-            here = self.fit(
-                replace(self.model, shift=mode.shift),
-                data,
-                self.options,
-                self.output_shape,
-                mode.curvature,
-            )
-            mode = here._moved(data, -mode.solve(frozen, here.gradient()), keep_curvature=False)
-        elif lazy:
-            mode = self.fit(mode.model, data, self.options, self.output_shape)
-        return replace(mode, ok=mode.ok & progress.converged)
-
-    def _moved(self, data: Observations, step: Array, *, keep_curvature: bool) -> Self:
-        model = replace(self.model, shift=step if self.shift is None else self.shift + step)
-        curvature = self.curvature if keep_curvature else None
-        return self.fit(model, data, self.options, self.output_shape, curvature)
+        return modes.at_mode(self, self.observations(data)).reported()
 
     def _step_to_mode(self, data: Any) -> Array:
         direct = isinstance(self.curvature, Full)
-        return -self.solve(None if direct else self.observations(data), self.gradient())
-
-    def solve(
-        self,
-        data: Observations | None,
-        vector: Array,
-        *,
-        tolerance: float | None = None,
-        quiet: bool = False,
-    ) -> Array:
-        """(H + Δ)⁻¹ v with the exact H.
-
-        Only the weight-space factor is used directly. The others precondition conjugate gradients;
-        for function space that takes a step or two, and repairs the cancellation in its formula.
-        """
-        if isinstance(self.curvature, Full):
-            return self.curvature.solve(self.model, vector[None])[0]
-        assert data is not None
-        model, curvature, scale = self.model, self.curvature, self.model.prior().scale[None]
-        solution, convergence = conjugate_gradients(
-            lambda v: v + scale * model.curvature_products(data, scale * v),
-            scale * vector[None],
-            precondition_fn=functools.partial(
-                _precondition, *lax.stop_gradient((model, curvature))
-            ),
-            tolerance=tolerance or default_tolerance(self.dtype),
-            max_iterations=_MAX_ITERATIONS,
-        )
-        if not quiet:
-            convergence.report("Refitting", "Raise prior_precision, use float64, or do not refit.")
-        return (scale * solution)[0]
+        return -modes.solve(self, None if direct else self.observations(data), self.gradient())
 
     # Weight draws.
 
@@ -291,16 +266,12 @@ class NetworkPosterior(Posterior):
         return self.curvature.joint(self.model, x)
 
     def draws(self, key: Array, x: PyTree, count: int) -> Array:
-        return self._directional(x, self.offsets(key, count))
+        return self.model.directional(x, self.offsets(key, count))
 
     def row_limit(self, x: PyTree, *, variance: bool) -> float:
         if variance:
             return self.curvature.row_limit(self.model, x, self.kernel.outputs(x))
         return self.model.row_limit(x, passes=1)
-
-    def _directional(self, x: PyTree, vectors: Array) -> Array:
-        tile_fn = lambda tile: directional(self.model, tile, vectors).swapaxes(0, 1)  # noqa: E731
-        return map_rows(tile_fn, x, self.model.row_limit(x, passes=len(vectors))).swapaxes(0, 1)
 
     # Data and failure.
 
@@ -309,11 +280,15 @@ class NetworkPosterior(Posterior):
         if self.y is not None:
             return Batch(self.x, self.y, self.likelihood)
         if data is None:
-            raise InputError("This posterior was fitted from batches. Pass them again as data=.")
+            raise InputError(
+                "This posterior was fitted from batches or on a mesh, so it did not keep its data. "
+                "Pass the batches again as data=, or arrays as data=[(x, y)]."
+            )
         rows = survey(data)[1]
         if rows != self.rows:
             raise InputError(f"data has {rows} rows, but the posterior was fitted to {self.rows}.")
-        return Stream(data, self.likelihood, self.example, self.output_shape, self.dtype, rows)
+        layout = self.example, self.output_shape, self.dtype, rows
+        return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss))
 
     def reported(self) -> Self:
         """This posterior, after raising or warning if its arithmetic went wrong."""
@@ -327,6 +302,9 @@ class NetworkPosterior(Posterior):
                 "The true Hessian plus the prior precision is indefinite here, so it defines no "
                 "Gaussian. Train closer to a minimum, raise prior_precision, or drop hessian=True."
             )
+        if self.convergence is not None:
+            advice = "Variances err towards the prior's. Raise max_iterations or time_limit."
+            self.convergence.report("The solve for the draws", advice)
         remedy = "raise prior_precision or noise_variance"
         if not isinstance(self.likelihood, Gaussian):
             remedy = "raise prior_precision, check that the loss is convex in the outputs"
@@ -339,14 +317,6 @@ class NetworkPosterior(Posterior):
 @jax.jit
 def _ok(curvature: Curvature, loss: Array, gradient: Array) -> Array:
     return (curvature.error < 1) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
-
-
-@jax.jit
-def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) -> Array:
-    """The curvature's Σ, for weights in units of their prior's standard deviation."""
-    prior = model.prior()
-    root = jnp.sqrt(jnp.where(prior.free, prior.precision, 0))[None]
-    return jnp.where(prior.free[None], root * curvature.solve(model, root * residuals), residuals)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -6,6 +6,8 @@ There are three routes, from cheapest to most general:
    exact method with one factor on the prior and one on the noise, while H stays fixed in shape.
 2. Rescaling the curvature, with no new sums over the data.
 3. Fitting it again, when Λ moves with the mode or the noise differs between outputs.
+
+The matrix-free method has only a noisy estimate of its evidence, and takes fixed-point steps.
 """
 
 import math
@@ -17,15 +19,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.errors import NumericalError
-from jaxgp.inference import search
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference import modes, search
 from jaxgp.inference.curvature.full import Full
+from jaxgp.inference.curvature.function import Function
+from jaxgp.inference.curvature.matrix_free import MatrixFree
 from jaxgp.inference.network_posterior import NetworkPosterior
 from jaxgp.inference.observations import Observations
 from jaxgp.inference.search import Factors
 from jaxgp.jacobians.network import spread
 from jaxgp.likelihoods import Gaussian
-from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, eigh_psd, matmul, outer_square
+from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, matmul, outer_square
+from jaxgp.linalg.spectral import eigh_psd
 from jaxgp.pytrees import PyTree
 
 
@@ -53,18 +58,41 @@ class NetworkTuner:
             self.posterior = posterior.refit(data=data)
         self.shift = self.posterior.shift  # the last mode, from which the next search starts
 
-    def objective(self, start: Factors) -> search.Objective:
+    def best(self, start: Factors, grid: dict[str, search.Axis]) -> Factors:
+        if not isinstance(self.posterior.curvature, MatrixFree):
+            return search.maximise(self._objective(start), start, grid, self.posterior.dtype)
+        if grid or jnp.size(start.get("noise_variance", 0)) > 1:
+            raise InputError(
+                'method="matrix_free" is tuned by fixed-point steps, with no grid and one noise.'
+            )
+        return search.fixed_point(self._mackay_step, start)
+
+    def _mackay_step(self, factors: Factors) -> Factors:
+        candidate = self.result(factors)
+        products = candidate.model.curvature_products(
+            self._observations(candidate), candidate.curvature.draws
+        )
+        self.shift = candidate.shift
+        return _mackay_changes(candidate, products, factors)
+
+    def _objective(self, start: Factors) -> search.Objective:
         single = all(
             sum(leaf.size for leaf in jax.tree.leaves(logs)) == 1 for logs in start.values()
         )
-        if single and self.posterior.curvature.exact and (self.gaussian or not self.refit):
+        curvature = self.posterior.curvature
+        usable = (
+            curvature.exact and self.gaussian
+            if self.refit
+            else isinstance(curvature, Full | Function)
+        )
+        if single and usable:
             spectrum = _spectrum(self.posterior, self.refit)
             return lambda factors: _spectral_objective(factors, spectrum)
         return self._general_objective
 
     def result(self, factors: Factors) -> NetworkPosterior:
         candidate = self._candidate(factors, self.shift)
-        return candidate.at_mode(self._observations(candidate)) if self.refit else candidate
+        return modes.at_mode(candidate, self._observations(candidate)) if self.refit else candidate
 
     def _observations(self, candidate: NetworkPosterior) -> Observations:
         return candidate.observations(self._data)
@@ -81,9 +109,7 @@ class NetworkTuner:
             curvature = base.curvature.rescaled(model, jnp.exp(-log_noise))
             if curvature is not None and not self.refit:
                 return _rescaled(replace(candidate, curvature=curvature), base, log_noise)
-        return base.fit(
-            model, self._observations(candidate), base.options, base.output_shape, curvature
-        )
+        return base.refitted(model, self._observations(candidate), curvature)
 
     def _general_objective(self, factors: Factors) -> tuple[Array, Factors]:
         def evidence(factors: Factors, shift: Array | None) -> Array:
@@ -105,7 +131,7 @@ class NetworkTuner:
             return jax.value_and_grad(evidence)(factors, mode.shift)
         # Λ follows the mode, whose derivative is −Σ ∂g/∂θ.
         value, (direct, in_mode) = jax.value_and_grad(evidence, (0, 1))(factors, mode.shift)
-        pull = mode.solve(self._observations(mode), in_mode, tolerance=1e-4, quiet=True)
+        pull = modes.solve(mode, self._observations(mode), in_mode, rough=1e-4)
         return value, jax.tree.map(
             jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
         )
@@ -163,6 +189,37 @@ def _rescaled(
 def _prior_slope(factors: Factors, posterior: NetworkPosterior, shift: Array, pull: Array) -> Array:
     model = replace(_with_factors(posterior, factors).model, shift=shift)
     return jnp.vdot(model.prior().gradient(model.weights()), pull)
+
+
+@jax.jit
+def _mackay_changes(posterior: Any, products: Array, factors: Factors) -> Factors:
+    """MacKay's updates δ ← γ / ‖w‖² and σ² ← ‖y − f‖² / (nc − γ), as changes of the log factors.
+
+    γ = E[zᵀHz] counts the weights that the data determines, from the draws z.
+    """
+    prior, weights = posterior.model.prior(), posterior.model.weights()
+    determined = (posterior.curvature.draws * products).mean(0)
+
+    def by_factor(values: Array) -> PyTree:
+        """`values`, summed over the weights that each factor scales."""
+
+        def total(factors: Factors) -> Array:
+            precision = _with_factors(posterior, factors).model.prior().precision
+            return jnp.vdot(values, jnp.log(jnp.where(prior.free, precision, 1)))
+
+        return jax.grad(total)(factors)["prior_precision"]
+
+    def change(gamma: Array, size: Array) -> Array:
+        return jnp.where(size > 0, jnp.log(jnp.maximum(gamma, size / 10) / size), 0)
+
+    changes = {}
+    if "prior_precision" in factors:
+        sizes = by_factor(prior.offset(weights) * prior.gradient(weights))
+        changes["prior_precision"] = jax.tree.map(change, by_factor(determined), sizes)
+    if "noise_variance" in factors:
+        squares, half = _loss_parts(posterior)
+        changes["noise_variance"] = -change(2 * half - determined.sum(), 2 * squares)
+    return changes
 
 
 class _Spectrum(NamedTuple):

@@ -2,18 +2,20 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.errors import NumericalError, PrecisionWarning
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference.observations import Batch
 from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels.base import Kernel, require_alike
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
-from jaxgp.linalg.factor import TRUSTED_ERROR, gaussian_draws
+from jaxgp.linalg.factor import TRUSTED_ERROR
+from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree, pytree, row_count, static
 
@@ -70,7 +72,36 @@ class Posterior:
         """log p(y | x), a total with all its constants."""
         raise NotImplementedError
 
+    def update(self, x: PyTree, y: Any, *, likelihood: Likelihood | None = None) -> Self:
+        """The posterior that has seen these rows too. It equals a fit to all the rows at once.
+
+        `likelihood` gives the new rows' Gaussian noise, if not that of the old. A network is not
+        retrained. Factorisations are extended rather than made again wherever the old rows' share
+        of them stays the same.
+        """
+        self.require_finite(self.ok)
+        x = self.inputs(x)
+        if likelihood is not None and not all(
+            isinstance(v, Gaussian) for v in (likelihood, self.likelihood)
+        ):
+            raise InputError(
+                "update takes a likelihood only to give Gaussian noise to a regression."
+            )
+        if (likelihood := self.observing(x, likelihood)) is None:
+            raise InputError(
+                "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
+            )
+        y = likelihood.targets(y, (row_count(x), *self.output_shape), self.dtype)
+        return self._updated(Batch(x, y, likelihood)).reported()
+
     # What a subclass gives.
+
+    def _updated(self, new: Batch) -> Self:
+        raise NotImplementedError
+
+    def reported(self) -> Self:
+        """This posterior, after raising or warning if its arithmetic went wrong."""
+        raise NotImplementedError
 
     def mean(self, x: PyTree) -> Array:
         """(m, c)."""
@@ -98,9 +129,7 @@ class Posterior:
 
     @property
     def dtype(self) -> Any:
-        return jnp.result_type(
-            *filter(checks.is_floating, jax.tree.leaves((self.kernel, self.example)))
-        )
+        return self.kernel.dtype(self.example)
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""

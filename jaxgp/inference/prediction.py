@@ -13,8 +13,9 @@ from jax.scipy.stats import multivariate_normal, norm
 from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Bernoulli, Categorical, Elementwise, Gaussian, Likelihood
-from jaxgp.linalg.factor import einsum, psd_sqrt
+from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.scalar import bisect, log_expectation
+from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import compiled, is_traced, pytree
 
 

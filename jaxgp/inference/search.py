@@ -23,6 +23,7 @@ Objective = Callable[[Factors], tuple[Any, Factors]]
 """The log evidence and its gradient. NaN marks a point where the arithmetic cannot be trusted."""
 
 _MAX_ITERATIONS = 200
+_MAX_ROUNDS = 30
 _STEEP = 0.5  # nats for each factor of e; a search that ends on such a slope has not converged
 
 
@@ -114,13 +115,25 @@ def _climb(
     precise = np.dtype(dtype) == np.float64
     options = {
         "maxiter": _MAX_ITERATIONS,
-        "ftol": 1e-13 if precise else 1e-6,
+        "ftol": 1e-9 if precise else 1e-6,
         "gtol": 1e-7 if precise else 1e-3,
     }
     scipy.optimize.minimize(
         negative, np.zeros(stops[-1]), jac=True, method="L-BFGS-B", options=options
     )
     return best
+
+
+def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Factors:
+    """Add `change_fn(factors)` until no factor moves by more than 1%."""
+    factors = start
+    for _ in range(_MAX_ROUNDS):
+        changes = change_fn(factors)
+        factors = jax.tree.map(jnp.add, factors, changes)
+        if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < 0.01:
+            return factors
+    _warn(f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value still moving by {largest:.0%}.")
+    return factors
 
 
 def _warn(message: str) -> None:

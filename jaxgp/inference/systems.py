@@ -9,6 +9,7 @@ classifier is. Gaussian noise may take the form L = I, B = K + σ²I instead, wh
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,8 +18,9 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Elementwise, Gaussian, Likelihood
-from jaxgp.linalg.factor import Cholesky, add_diagonal, einsum, matmul
-from jaxgp.pytrees import PyTree, pytree
+from jaxgp.linalg.factor import Cholesky, add_diagonal, einsum, matmul, outer_square
+from jaxgp.linalg.spectral import inverse_sqrt
+from jaxgp.pytrees import PyTree, compiled, pytree, static
 
 
 class System:
@@ -59,14 +61,7 @@ class Coupled(System):
 
     @classmethod
     def of(cls, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
-        n, c, _ = root.shape
-        if gram.ndim == 2:
-            flat = root.mT.reshape(n * c, c)
-            matrix = gram[:, None, :, None] * matmul(flat, flat.T).reshape(n, c, n, c)
-        else:
-            half = _left(root, gram)
-            matrix = _left(root, half.T.reshape(n, c, n * c))
-        return cls(root, Cholesky.of(add_diagonal(matrix.reshape(n * c, n * c), jnp.ravel(noise))))
+        return cls(root, Cholesky.of(_congruent(gram, root, noise)))
 
     @property
     def error(self) -> Array:
@@ -93,6 +88,30 @@ class Coupled(System):
         else:
             pushed = self.push(cross)
         return inner_products(self.factor.whiten(pushed).reshape(n * c, -1, c), joint=joint)
+
+    def explain(self, values: Array, key: Array | None) -> Array:
+        """R v for each v in (n, c, k); with a key, for v seen through the likelihood's noise."""
+        seen = self.push(values)
+        return self.pull(
+            seen if key is None else seen + jax.random.normal(key, seen.shape, seen.dtype)
+        )
+
+    def extended(self, cross: Array, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
+        """The system with further points, given k(X, new) and k(new, new) as blocks."""
+        beside = _left(root, self.push(cross).T.reshape(*root.shape[:2], -1)).T
+        factor = self.factor.extended(beside, _congruent(gram, root, noise))
+        return Coupled(jnp.concatenate([self.root, root]), factor)
+
+
+def _congruent(gram: Array, root: Array, noise: Any) -> Array:
+    """Lᵀ K L + noise · I."""
+    n, c, _ = root.shape
+    if gram.ndim == 2:
+        flat = root.mT.reshape(n * c, c)
+        matrix = gram[:, None, :, None] * matmul(flat, flat.T).reshape(n, c, n, c)
+    else:
+        matrix = _left(root, _left(root, gram).T.reshape(n, c, n * c))
+    return add_diagonal(matrix.reshape(n * c, n * c), jnp.ravel(noise))
 
 
 def _left(root: Array, v: Array) -> Array:
@@ -144,6 +163,106 @@ class Independent(System):
             return (white**2).sum(1).T
         identity = jnp.eye(len(white), dtype=white.dtype)
         return matmul(white.mT, white).transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
+
+
+@pytree
+class Projected(System):
+    """R = W (I − A⁻¹) W on M inducing inputs, with W = k(Z, Z)^(−1/2) and A = I + Σᵢ φᵢ Λᵢ φᵢᵀ.
+
+    The features φ = W k(Z, x) have Mg rows, for g outputs that are coupled.
+    """
+
+    whitener: Array
+    factor: Cholesky
+    outputs: int = static()
+
+    @classmethod
+    def prior(cls, gram: Array, outputs: int) -> "Projected":
+        """Before any data, from k(Z, Z)."""
+        if gram.ndim == 2:
+            whitener = jnp.kron(inverse_sqrt(gram), jnp.eye(outputs, dtype=gram.dtype))
+        else:
+            whitener = inverse_sqrt(gram.reshape(len(gram) * outputs, -1))
+        identity = jnp.eye(len(whitener), dtype=gram.dtype)
+        return cls(whitener, Cholesky(identity, jnp.zeros((), gram.dtype)), outputs)
+
+    @compiled
+    def observing(self, curvature: Array) -> "Projected":
+        """With more terms in the sum. It costs (Mg)³, whatever the data so far."""
+        return replace(self, factor=Cholesky.of(outer_square(self.factor.lower) + curvature))
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    def features(self, cross: Array) -> Array:
+        """φ, (Mg, m, g)."""
+        size, g = len(self.whitener), self.outputs
+        if cross.ndim == 2:
+            return einsum("rzg,zm->rmg", self.whitener.reshape(size, -1, g), cross)
+        return matmul(self.whitener, cross.reshape(size, -1)).reshape(size, -1, g)
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        features = self.features(cross)
+        left = self.factor.whiten(features.reshape(len(features), -1)).reshape(features.shape)
+        return _squeezed(inner_products(features, joint=joint) - inner_products(left, joint=joint))
+
+    def explain(self, values: Array, key: Array | None) -> Array:
+        """R v for each v in (M, c, k); with a key, what swaps a prior draw's u for a posterior's."""
+        u = matmul(self.whitener, values.reshape(len(self.whitener), -1))
+        left = (
+            self.factor.solve(u)
+            if key is None
+            else self.factor.colour(jax.random.normal(key, u.shape, u.dtype))
+        )
+        return matmul(self.whitener, u - left).reshape(values.shape)
+
+
+def _squeezed(reduction: Array) -> Array:
+    """(m, 1, 1) as (m, 1), the form for outputs that are independent and alike."""
+    return reduction[:, 0] if reduction.shape[1:] == (1, 1) and reduction.ndim == 3 else reduction
+
+
+@pytree
+class NoiseSystem(System):
+    """R = (K + σ²I)⁻¹ for a large n, where a subclass says how to solve with that matrix.
+
+    Attributes:
+        repeats: The outputs that share the matrix: c for a scalar kernel, and otherwise 1.
+    """
+
+    repeats: int = static()
+
+    def matrix_log_det(self) -> Array:
+        raise NotImplementedError
+
+    def solve(self, columns: Array) -> Array:
+        raise NotImplementedError
+
+    def split(self, columns: Array) -> tuple[Array, Array]:
+        """Two arrays whose product aᵀb is columnsᵀ R columns."""
+        raise NotImplementedError
+
+    def log_det(self) -> Array:
+        return self.repeats * self.matrix_log_det()
+
+    def apply(self, v: Array) -> Array:
+        return self.solve(v.reshape(-1, self.repeats)).reshape(v.shape)
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        g = 1 if cross.ndim == 2 else cross.shape[1]
+        a, b = (
+            part.reshape(len(part), -1, g) for part in self.split(cross.reshape(len(cross) * g, -1))
+        )
+        return _squeezed(einsum("kmc,kld->mcld" if joint else "kmc,kmd->mcd", a, b))
+
+
+def noise_rows(kernel: Kernel, likelihood: Any, shape: tuple[int, ...]) -> Array:
+    """The noise variance for each row of a `NoiseSystem`'s matrix, (n, 1) or (n, c)."""
+    return jnp.broadcast_to(likelihood.noise_variance, (shape[0], 1 if kernel.scalar else shape[1]))
 
 
 @pytree
@@ -210,6 +329,20 @@ def noise_system(gram: Array, noise: Array, c: int) -> System:
         return Coupled.of(gram, identity, jnp.broadcast_to(noise, (n, c)))
     noise = jnp.broadcast_to(noise, (n, noise.shape[-1] if noise.ndim else 1)).T
     return Independent.of(gram, jnp.ones_like(noise), noise, c)
+
+
+def extended_noise_system(system: Any, cross: Array, gram: Array, noise: Array, c: int) -> Any:
+    """A `noise_system` with further points, or None if their noise no longer lets outputs share."""
+    k = len(gram)
+    if isinstance(system, Coupled):
+        identity = jnp.broadcast_to(jnp.eye(c, dtype=gram.dtype), (k, c, c))
+        return system.extended(cross, gram, identity, jnp.broadcast_to(noise, (k, c)))
+    g = len(system.scale)
+    if noise.ndim and noise.shape[1] > g:
+        return None
+    corners = jax.vmap(add_diagonal, (None, 0))(gram, jnp.broadcast_to(noise, (k, g)).T)
+    factors = jax.vmap(Cholesky.extended, (0, None, 0))(system.factors, cross, corners)
+    return replace(system, scale=jnp.ones(factors.lower.shape[:2], gram.dtype), factors=factors)
 
 
 def laplace_system(gram: Array, likelihood: Likelihood, f: Array, y: Array) -> System:

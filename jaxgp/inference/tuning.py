@@ -1,5 +1,6 @@
 """Choosing hyperparameters by the evidence."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -66,8 +67,7 @@ def tune(
     start = jax.tree.map(
         lambda shape: np.zeros(shape.shape, posterior.dtype), {k: tuner.factors[k] for k in names}
     )
-    best = search.maximise(tuner.objective(start), start, axes, posterior.dtype)
-    return tuner.result(best).reported()
+    return tuner.result(tuner.best(start, axes)).reported()
 
 
 def _chosen(
@@ -102,8 +102,9 @@ class _KernelTuner:
             self.values["noise_variance"] = likelihood.noise_variance
             self.factors["noise_variance"] = likelihood.tunable_noise()
 
-    def objective(self, start: Factors) -> search.Objective:
-        return lambda factors: _kernel_objective(factors, self.posterior)
+    def best(self, start: Factors, grid: dict[str, search.Axis]) -> Factors:
+        objective_fn = functools.partial(_kernel_objective, posterior=self.posterior)
+        return search.maximise(objective_fn, start, grid, self.posterior.dtype)
 
     def result(self, factors: Factors) -> Posterior:
         return _retuned(factors, self.posterior)

@@ -15,6 +15,7 @@ from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.jacobians.discovery import Site, find_layers
 from jaxgp.jacobians.program import Program
+from jaxgp.linalg.tiling import map_rows, sum_rows
 from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static, take_rows
 
 Leafwise: TypeAlias = dict[int, Array]
@@ -127,6 +128,19 @@ class Network:
         """The outputs, and the function from u, (n, c), to Jᵀu, (p,)."""
         outputs, pull_fn = jax.vjp(lambda w: self.with_weights(w)(x), self.weights())
         return outputs, lambda u: pull_fn(u)[0]
+
+    def push(self, x: PyTree, vectors: Array, limit: float) -> Array:
+        """J v for each row of (k, p), as (n, c, k), `limit` examples at a time."""
+        tile_fn = jax.vmap(lambda tile, v: self.jvp(tile, v)[1], (None, 0), out_axes=2)
+        return map_rows(lambda tile: tile_fn(tile, vectors), x, limit)
+
+    def pull(self, x: PyTree, cotangents: Array, limit: float) -> Array:
+        """Jᵀu for each u in (n, c, k), as (k, p), `limit` examples at a time."""
+
+        def tile_fn(tile: tuple[PyTree, Array], fresh: Array) -> Array:
+            return jax.vmap(self.vjp(tile[0])[1], 2)(jnp.where(fresh[:, None, None], tile[1], 0))
+
+        return sum_rows(tile_fn, (x, cotangents), limit)
 
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         """The shape of one example's outputs."""

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
-from jaxgp.linalg.factor import gaussian_draws
+from jaxgp.linalg import sharding
+from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
 from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static
 
@@ -45,17 +48,49 @@ class Kernel:
 
     # What users call.
 
-    def __call__(self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None) -> Array:
-        """The (n, m) matrix k(x1, x2); for several outputs, the mean over them."""
-        return self._evaluate("matrix", memory_budget, x1=x1, x2=x2)
+    def __call__(
+        self,
+        x1: PyTree,
+        x2: PyTree = None,
+        *,
+        memory_budget: int | None = None,
+        mesh: Mesh | None = None,
+    ) -> Array:
+        """The (n, m) matrix k(x1, x2); for several outputs, the mean over them.
+
+        With a `mesh`, each device computes and holds its own rows, so their number must divide n.
+        """
+        return self._evaluate("matrix", memory_budget, mesh, x1=x1, x2=x2)
 
     def diag(self, x: PyTree, *, memory_budget: int | None = None) -> Array:
         """The (n,) diagonal of `kernel(x)`, without the matrix."""
-        return self._evaluate("variances", memory_budget, x=x)
+        return self._evaluate("variances", memory_budget, None, x=x)
 
-    def blocks(self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None) -> Array:
+    def blocks(
+        self,
+        x1: PyTree,
+        x2: PyTree = None,
+        *,
+        memory_budget: int | None = None,
+        mesh: Mesh | None = None,
+    ) -> Array:
         """The (n, c, m, c) covariances between all outputs."""
-        return self._evaluate("block_matrix", memory_budget, x1=x1, x2=x2)
+        return self._evaluate("block_matrix", memory_budget, mesh, x1=x1, x2=x2)
+
+    def matvec(self, x1: PyTree, x2: PyTree, v: Any) -> Array:
+        """The product of `blocks(x1, x2)` with v, (m, c), as (n, c), without holding the matrix.
+
+        A scalar kernel takes any (m, ...). The DNN2GP kernel forms no Jacobian either.
+        """
+        kernel, x1, x2 = self.prepare(x1=x1, x2=x2)
+        v = checks.as_array("v", checks.as_inputs("v", v))
+        m, c = row_count(x2), kernel.outputs(x2)
+        if len(v) != m or not (kernel.scalar or v.size == m * c):
+            raise InputError(
+                f"v must have shape ({m}, {c}), one row for each in x2, but has {v.shape}."
+            )
+        columns = jnp.asarray(v, kernel.dtype(x1)).reshape(m, -1, 1)
+        return _finite(*_evaluate("apply", kernel, x1, x2, columns)).reshape(-1, *v.shape[1:])
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws from the zero-mean prior, (count, n, c). A singular matrix needs no jitter."""
@@ -159,6 +194,19 @@ class Kernel:
             return times_identity(self.matrix(x1, x2), self.outputs(x1))
         return self._tiled(self.cross_blocks, x1, x2, self.outputs(x1))
 
+    def apply(self, x1: PyTree, x2: PyTree, v: Array) -> Array:
+        """K v, from (m, c, k) to (n, c, k), a strip of K at a time."""
+        m, c, _ = v.shape
+
+        def strip_fn(tile: PyTree) -> Array:
+            if self.scalar:
+                return matmul(self.matrix(tile, x2), v.reshape(m, -1)).reshape(-1, *v.shape[1:])
+            return einsum("ncmd,mdk->nck", self.block_matrix(tile, x2), v)
+
+        return map_rows(
+            strip_fn, x1, self._budget_elements(x1) / (4 * m * (1 if self.scalar else c * c))
+        )
+
     def variances(self, x: PyTree) -> Array:
         return map_rows(lambda t: self.diagonal(self.features(t)), x, self.row_limit(x))
 
@@ -171,22 +219,19 @@ class Kernel:
         elements = footprint.pair + footprint.point + self._feature_size(x)
         return self._budget_elements(x) / 2 / elements
 
+    def dtype(self, x: PyTree) -> Any:
+        return jnp.result_type(jnp.float32, *filter(checks.is_floating, jax.tree.leaves((self, x))))
+
     def _budget_elements(self, x: PyTree) -> float:
-        floats = filter(checks.is_floating, jax.tree.leaves((self, x)))
-        return self.memory_budget / jnp.result_type(jnp.float32, *floats).itemsize
+        return self.memory_budget / self.dtype(x).itemsize
 
     def _feature_size(self, x: PyTree) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.features, one_row(x))))
 
     def _tiled(self, fn: Callable[..., Array], x1: PyTree, x2: PyTree, c: int) -> Array:
-        footprint, budget, size = (
-            self.footprint(x1),
-            self._budget_elements(x1),
-            self._feature_size(x1),
-        )
-        limit = min(
-            math.sqrt(budget / 2 / (footprint.pair + 3 * (c * c - 1))), self.row_limit(x1) / 2
-        )
+        footprint, budget = self.footprint(x1), self._budget_elements(x1)
+        size, pair = self._feature_size(x1), footprint.pair + 3 * (c * c - 1)
+        limit = min(math.sqrt(budget / 2 / pair), self.row_limit(x1) / 2)
         if jax.default_backend() == "cpu":
             limit = min(limit, footprint.tile / c)
         rows = row_count(x1) + (0 if x2 is None else row_count(x2))
@@ -196,11 +241,32 @@ class Kernel:
         b = None if x2 is None else map_rows(self.features, x2, self.row_limit(x2))
         return pairwise(fn, a, b, limit)
 
-    def _evaluate(self, method: str, memory_budget: int | None, **inputs: PyTree) -> Array:
+    def _evaluate(
+        self, method: str, memory_budget: int | None, mesh: Mesh | None, **inputs: PyTree
+    ) -> Array:
         if len(inputs) == 2 and (inputs["x2"] is None or inputs["x2"] is inputs["x1"]):
             del inputs["x2"]
         kernel = self.with_budget(self.memory_budget if memory_budget is None else memory_budget)
-        return _finite(*_evaluate(method, *kernel.prepare(**inputs)))
+        kernel, *batches = kernel.prepare(**inputs)
+        if mesh is None:
+            return _finite(*_evaluate(method, kernel, *batches))
+        mesh = sharding.flat_mesh(mesh)
+        if row_count(batches[0]) % mesh.size:
+            raise InputError(
+                f"x1 has {row_count(batches[0])} rows, which {mesh.size} devices cannot share "
+                f"equally. Pass a multiple of {mesh.size}."
+            )
+        return _finite(*_evaluate_on(mesh, method, kernel, batches[0], batches[-1]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate_on(
+    mesh: Mesh, method: str, kernel: Kernel, x1: PyTree, x2: PyTree
+) -> tuple[Array, Array]:
+    result = sharding.map_shards(
+        lambda own, k, x2: getattr(k, method)(own, x2), mesh, x1, kernel, x2
+    )
+    return result, jnp.isfinite(result).all()
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -72,6 +72,14 @@ class JacobianKernel(Kernel):
     def cross_blocks(self, a: Jacobian, b: Jacobian) -> Array:
         return a.gram(b, self.weight_variances())
 
+    def apply(self, x1: PyTree, x2: PyTree, v: Array) -> Array:
+        """J(x1) Δ⁻¹ J(x2)ᵀ v, from a backward and a forward pass."""
+        network = self.network.at(x1)
+        forward = structured.cost(network, x1).forward
+        limit = self.memory_budget / network.dtype.itemsize / ((1 + 2 * v.shape[-1]) * forward)
+        weights = network.pull(x2, v, limit) * network.join(self.weight_variances())[None]
+        return network.push(x1, weights, limit)
+
     def diagonal(self, a: Jacobian) -> Array:
         return jnp.einsum("ncc->nc", self.diagonal_blocks(a)).mean(-1)
 

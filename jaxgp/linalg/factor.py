@@ -1,6 +1,7 @@
 """Factorisations of symmetric matrices that say how far they can be trusted."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
-from jaxgp.linalg.tiling import pairwise
+from jaxgp.linalg.tiling import pairwise, slice_rows, tiles
 from jaxgp.pytrees import is_traced, pytree
 
 TRUSTED_ERROR = 0.02
@@ -55,12 +56,41 @@ class Cholesky:
     @classmethod
     def of(cls, matrix: Array) -> "Cholesky":
         lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return cls(lower, _rounding_error(*lax.stop_gradient((lower, jnp.diagonal(matrix)))))
+        return _with_error(lower, jnp.diagonal(matrix))
 
-    @property
-    def ok(self) -> Array:
-        """False also where a pivot is positive by rounding alone."""
-        return self.error < 1
+    def extended(self, beside: Array, corner: Array) -> "Cholesky":
+        """The factor of [[A, beside], [besideᵀ, corner]], for k new rows at cost n²k."""
+        left = self.whiten(beside).T
+        right = lax.linalg.cholesky(corner - outer_square(left), symmetrize_input=False)
+        lower = jnp.block([[self.lower, jnp.zeros_like(beside)], [left, right]])
+        return _with_error(lower, (lower**2).sum(1))
+
+    def plus_outer(self, columns: Array) -> "Cholesky":
+        """The factor of A + U Uᵀ, for U of shape (n, k) at cost n²k.
+
+        Each panel of L's columns is rotated with U so that U vanishes in the panel's own rows.
+        """
+        size, starts = tiles(len(columns), max(64, columns.shape[1]))
+        if len(starts) < 4:
+            return self.of(outer_square(self.lower) + outer_square(columns))
+
+        def rotate(state: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
+            lower, u = state
+            panel = lax.dynamic_slice_in_dim(lower, start, size, axis=1)
+            v = _solve_lower(
+                slice_rows(panel, start, size), slice_rows(u, start, size), transpose=False
+            )
+            left, right = (jnp.linalg.cholesky(add_diagonal(outer_square(a), 1)) for a in (v, v.T))
+            below = jnp.arange(len(u))[:, None] >= start + jnp.arange(size + 1)[None, :]
+            turned = _solve_lower(left, (panel + matmul(u, v.T)).T, transpose=False).T
+            rest = _solve_lower(right, (u - matmul(panel, v)).T, transpose=False).T
+            lower = lax.dynamic_update_slice_in_dim(
+                lower, jnp.where(below[:, :-1], turned, 0), start, 1
+            )
+            return (lower, jnp.where(below[:, -1:], rest, 0)), None
+
+        lower = lax.scan(rotate, (self.lower, columns), starts)[0][0]
+        return _with_error(lower, (lower**2).sum(1))
 
     def log_det(self) -> Array:
         return 2 * jnp.log(jnp.diagonal(self.lower)).sum()
@@ -81,14 +111,20 @@ def _solve_lower(lower: Array, b: Array, *, transpose: bool) -> Array:
     return solve_triangular(lower, b, lower=True, trans="T" if transpose else "N")
 
 
-def _rounding_error(lower: Array, diagonal: Array) -> Array:
+def _with_error(lower: Array, diagonal: Array) -> Cholesky:
+    fixed = Cholesky(lax.stop_gradient(lower), jnp.zeros(()))
+    return Cholesky(lower, rounding_error(fixed.solve, lax.stop_gradient(diagonal)))
+
+
+def rounding_error(solve_fn: Callable[[Array], Array], diagonal: Array) -> Array:
     """Two steps of inverse iteration find the order of the smallest eigenvalue, at cost n²."""
     scale = jnp.sqrt(diagonal)
-    vector = jnp.cos(jnp.arange(len(scale), dtype=scale.dtype) ** 2)
-    for _ in range(2):
-        half = _solve_lower(lower, scale * vector / jnp.linalg.norm(vector), transpose=False)
-        vector = scale * _solve_lower(lower, half, transpose=True)
-    return 4 * jnp.finfo(lower.dtype).eps * jnp.linalg.norm(vector)
+
+    def step(_: int, vector: Array) -> Array:
+        return scale * solve_fn(scale * vector / jnp.linalg.norm(vector))
+
+    start = jnp.asarray(np.random.default_rng(0).normal(size=len(scale)), scale.dtype)
+    return 4 * jnp.finfo(scale.dtype).eps * jnp.linalg.norm(lax.fori_loop(0, 2, step, start))
 
 
 def report_factorisation(error: Array, what: str, remedy: str) -> None:
@@ -110,54 +146,3 @@ def report_factorisation(error: Array, what: str, remedy: str) -> None:
             PrecisionWarning,
             stacklevel=3,
         )
-
-
-@jax.custom_jvp
-def psd_sqrt(matrix: Array) -> Array:
-    """The symmetric square root of a positive semidefinite matrix, singular or not.
-
-    Eigenvalues that rounding made negative count as zero, so no jitter is needed.
-    """
-    return _roots(matrix)[0]
-
-
-@psd_sqrt.defjvp
-def _psd_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The derivative of eigh divides by gaps between eigenvalues; that of the root only by sums.
-    root, values, vectors = _roots(primals[0])
-    sums = values[:, None] + values[None, :]
-    rotated = matmul(vectors.T, matmul(tangents[0], vectors)) / jnp.where(sums > 0, sums, jnp.inf)
-    return root, matmul(vectors, matmul(rotated, vectors.T))
-
-
-def _roots(matrix: Array) -> tuple[Array, Array, Array]:
-    values, vectors = eigh_psd(matrix)
-    values = jnp.sqrt(values)
-    return matmul(vectors * values[None, :], vectors.T), values, vectors
-
-
-@jax.custom_jvp
-def eigh_psd(matrix: Array) -> tuple[Array, Array]:
-    """The ascending eigenvalues, none negative, and eigenvectors of a semidefinite matrix.
-
-    Its derivative does not turn the eigenvectors within a repeated eigenvalue, where that of
-    `jnp.linalg.eigh` is NaN. Dead units and constant inputs make such repeats common.
-    """
-    values, vectors = jnp.linalg.eigh(matrix)
-    return jnp.maximum(values, 0), vectors
-
-
-@eigh_psd.defjvp
-def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    values, vectors = eigh_psd(primals[0])
-    rotated = matmul(vectors.T, matmul((tangents[0] + tangents[0].T) / 2, vectors))
-    gaps = values[None, :] - values[:, None]
-    distinct = jnp.abs(gaps) > 100 * jnp.finfo(gaps.dtype).eps * values[-1]
-    turn = matmul(vectors, rotated / jnp.where(distinct, gaps, jnp.inf))
-    return (values, vectors), (jnp.diagonal(rotated), turn)
-
-
-def gaussian_draws(key: Array, covariance: Array, count: int) -> Array:
-    """`count` zero-mean draws, (count, size), with a covariance that may be singular."""
-    noise = jax.random.normal(key, (count, len(covariance)), covariance.dtype)
-    return matmul(noise, psd_sqrt(covariance))

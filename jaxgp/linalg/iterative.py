@@ -1,7 +1,8 @@
 """Preconditioned conjugate gradients, for a matrix known only through its products.
 
-`jax.scipy.sparse.linalg.cg` reports no residual and must be traced whole. This one reports its
-residual and, outside a trace, steps from Python, so a product may stream data from the host.
+The solvers of JAX, Lineax and matfree must be traced whole. This one steps from Python outside a
+trace, so that a product may stream data from the host, and it keeps the coefficients that give a
+log determinant for free.
 """
 
 import time
@@ -12,7 +13,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxgp.checks import known_false
 from jaxgp.errors import ConvergenceWarning
@@ -31,10 +31,6 @@ def iterate(
             return state
         state = step_fn(state)
     return lax.while_loop(going_fn, step_fn, state)
-
-
-def default_tolerance(dtype: DTypeLike) -> float:
-    return 1e-10 if dtype == jnp.float64 else 1e-4
 
 
 @pytree
@@ -63,13 +59,47 @@ class Convergence:
             )
 
 
+class Lanczos(NamedTuple):
+    """The coefficients of each solve, which define a Gauss quadrature for A's spectrum."""
+
+    lengths: Array  #: α, (k, max_iterations), zero once a row has stopped
+    energies: Array  #: rᵀM⁻¹r before each of those steps
+
+    def quadrature(self, fn: Callable[[Array], Array], steps: Array) -> Array:
+        """bᵀ fn(A) b for each row; with a preconditioner, of M^(−1/2) A M^(−1/2) and M^(−1/2) b."""
+        used = self.lengths.shape[1] if is_traced(steps) else max(16, 1 << int(steps).bit_length())
+        nodes, weights = _gauss_rule(self.lengths[:, :used], self.energies[:, :used])
+        return (weights * fn(nodes)).sum(1)
+
+
+@jax.jit
+def _gauss_rule(lengths: Array, energies: Array) -> tuple[Array, Array]:
+    def rule(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        length, energy = row
+        inverse = _ratio(jnp.ones_like(length), length)
+        turn = jnp.where(length[1:] > 0, _ratio(energy[1:], energy[:-1]), 0)
+        diagonal = jnp.where(length > 0, inverse.at[1:].add(turn * inverse[:-1]), 1)
+        beside = jnp.diag(jnp.sqrt(turn) * inverse[:-1], 1)
+        nodes, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + beside + beside.T)
+        return nodes, energy[0] * vectors[0] ** 2
+
+    return lax.map(rule, (lengths, energies))
+
+
+class Solve(NamedTuple):
+    solution: Array
+    convergence: Convergence
+    lanczos: Lanczos
+
+
 class _State(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    energy: Array  # rᵀ M⁻¹ r
+    energy: Array
     relative: Array
     count: Array
+    lanczos: Lanczos
 
 
 def conjugate_gradients(
@@ -77,45 +107,45 @@ def conjugate_gradients(
     b: Array,
     *,
     precondition_fn: Operator = lambda residual: residual,
-    tolerance: float | Array,
+    tolerance: float,
     max_iterations: int,
+    norms: Array | None = None,
     seconds: float | None = None,
-) -> tuple[Array, Convergence]:
+) -> Solve:
     """Solve A x = b for each row of b, (k, size), with A symmetric positive definite.
 
-    Both functions map (k, size) to (k, size). The solution is differentiated implicitly. `seconds`
-    limits the wall time, outside a trace.
+    Both functions map (k, size) to (k, size). The solution is differentiated implicitly.
+
+    Args:
+        norms: What residuals are measured against, if not the norms of b.
+        seconds: A limit on the wall time, outside a trace.
     """
     deadline = time.monotonic() + (seconds or float("inf"))
 
-    def solve(product_fn: Operator, b: Array) -> tuple[Array, tuple[Array, Array]]:
-        norms = jnp.linalg.norm(b, axis=1)
+    def solve(product_fn: Operator, b: Array) -> tuple[Array, tuple[Array, Array, Lanczos]]:
+        scale = jnp.linalg.norm(b, axis=1) if norms is None else lax.stop_gradient(norms)
 
         def going(state: _State) -> Array:
-            unfinished = _unfinished(state, tolerance, max_iterations)
-            return unfinished & (time.monotonic() < deadline)
+            return _unfinished(state, tolerance) & (is_traced(state) or time.monotonic() < deadline)
 
         def step(state: _State) -> _State:
-            state = _advance(state, product_fn(state.direction), norms, tolerance)
+            state = _advance(state, product_fn(state.direction), scale, tolerance)
             return _turn(state, precondition_fn(state.residual))
 
-        state = iterate(going, step, _turn(_start(b, norms), precondition_fn(b)))
+        state = iterate(going, step, _turn(_start(b, scale, max_iterations), precondition_fn(b)))
         # The recurrence drifts from the true residual in the last digits, so report the true one.
-        residual = _relative(b - product_fn(state.solution), norms).max()
-        return state.solution, (residual, state.count.astype(b.dtype))
+        residual = _relative(b - product_fn(state.solution), scale).max()
+        return state.solution, (residual, state.count.astype(b.dtype), state.lanczos)
 
     if is_traced(b):
-        solution, (residual, count) = lax.custom_linear_solve(
+        solution, details = lax.custom_linear_solve(
             product_fn, b, solve, symmetric=True, has_aux=True
         )
     else:
-        solution, (residual, count) = solve(product_fn, b)
-    residual, count = lax.stop_gradient((residual, count))
-    return solution, Convergence(residual, jnp.asarray(tolerance, b.dtype), count.astype(jnp.int32))
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return (a * b).sum(1, keepdims=True)
+        solution, details = solve(product_fn, b)
+    residual, count, lanczos = lax.stop_gradient(details)
+    convergence = Convergence(residual, jnp.asarray(tolerance, b.dtype), count.astype(jnp.int32))
+    return Solve(solution, convergence, lanczos)
 
 
 def _ratio(a: Array, b: Array) -> Array:
@@ -127,32 +157,38 @@ def _relative(residual: Array, norms: Array) -> Array:
     return _ratio(jnp.linalg.norm(residual, axis=1), norms)
 
 
-@jax.jit
-def _start(b: Array, norms: Array) -> _State:
-    zeros = jnp.zeros_like(b)
-    return _State(zeros, b, zeros, zeros[:, :1], _relative(b, norms), jnp.int32(0))
+@jax.jit(static_argnames="max_iterations")
+def _start(b: Array, norms: Array, max_iterations: int) -> _State:
+    zeros, record = jnp.zeros_like(b), jnp.zeros((len(b), max_iterations), b.dtype)
+    return _State(
+        zeros, b, zeros, zeros[:, 0], _relative(b, norms), jnp.int32(0), Lanczos(record, record)
+    )
 
 
 @jax.jit
-def _unfinished(state: _State, tolerance: Array, max_iterations: Array) -> Array:
-    return (state.relative.max() > tolerance / 2) & (state.count < max_iterations)
+def _unfinished(state: _State, tolerance: Array) -> Array:
+    return (state.relative.max() > tolerance / 2) & (state.count < state.lanczos.lengths.shape[1])
 
 
 @jax.jit
 def _advance(state: _State, product: Array, norms: Array, tolerance: Array) -> _State:
-    length = _ratio(state.energy, _dot(state.direction, product))
-    length = jnp.where(state.relative[:, None] > tolerance / 100, length, 0)  # finished rows rest
-    residual = state.residual - length * product
+    length = _ratio(state.energy, (state.direction * product).sum(1))
+    length = jnp.where(state.relative > tolerance / 100, length, 0)  # finished rows rest
+    residual = state.residual - length[:, None] * product
+    lengths, energies = state.lanczos
     return state._replace(
-        solution=state.solution + length * state.direction,
+        solution=state.solution + length[:, None] * state.direction,
         residual=residual,
         relative=_relative(residual, norms),
         count=state.count + 1,
+        lanczos=Lanczos(
+            lengths.at[:, state.count].set(length), energies.at[:, state.count].set(state.energy)
+        ),
     )
 
 
 @jax.jit
 def _turn(state: _State, preconditioned: Array) -> _State:
-    energy = _dot(state.residual, preconditioned)
-    direction = preconditioned + _ratio(energy, state.energy) * state.direction
+    energy = (state.residual * preconditioned).sum(1)
+    direction = preconditioned + _ratio(energy, state.energy)[:, None] * state.direction
     return state._replace(direction=direction, energy=energy)

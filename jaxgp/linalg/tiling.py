@@ -5,6 +5,7 @@ the last tile moves back and overlaps the one before: no padded row ever reaches
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,23 @@ def slice_rows(tree: PyTree, start: Array | int, size: int) -> PyTree:
     return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), tree)
 
 
+def isolated(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """`fn(*arguments)`, reading its arguments from memory and writing its results there.
+
+    A slice at a computed index, once fused into a loop over pairs, stops that loop from being
+    vectorised, and a layer fused into a window is computed again for every tap. JAX 0.10 fuses
+    through an optimisation barrier, but never into a conditional.
+    """
+    if jax.default_backend() != "cpu":
+        return fn(*arguments)
+    traced = jax.jit(fn)
+
+    def never(*arguments: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, traced.eval_shape(*arguments))
+
+    return lax.cond(lax.optimization_barrier(True), traced, never, *arguments)
+
+
 def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
     """`fn(x)` for a function that treats rows alike, `limit` rows at a time."""
     rows = row_count(x)
@@ -37,7 +55,7 @@ def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
     tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
 
     def step(result: PyTree, start: Array) -> tuple[PyTree, None]:
-        tile = lax.optimization_barrier(tile_fn(slice_rows(x, start, size)))
+        tile = isolated(tile_fn, slice_rows(x, start, size))
         write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731
         return jax.tree.map(write, result, tile), None
 
@@ -86,9 +104,8 @@ def pairwise(
 
     def step(result: Array, corner: Array) -> tuple[Array, None]:
         i, j = corner
-        tile = tile_fn(slice_rows(a, i, height), slice_rows(b, j, width))
-        # Without the barrier XLA fuses the tile's arithmetic into the update, on one core.
-        tile = lax.optimization_barrier(tile.reshape(height * c, width * c))
+        tile = isolated(tile_fn, slice_rows(a, i, height), slice_rows(b, j, width))
+        tile = tile.reshape(height * c, width * c)
         if symmetric:
             result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
         return lax.dynamic_update_slice(result, tile, (i * c, j * c)), None

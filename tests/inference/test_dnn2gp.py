@@ -232,7 +232,7 @@ def test_batches_equal_arrays(method):
     )
     with pytest.raises(jaxgp.InputError, match="data="):
         streamed.stationarity_gap()
-    with pytest.raises(jaxgp.InputError, match="read once"):
+    with pytest.raises(jaxgp.InputError, match="re-iterable"):
         jaxgp.dnn2gp(apply_fn, params, iter(batches), None, jaxgp.Categorical(), **options)
 
 

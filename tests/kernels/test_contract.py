@@ -131,3 +131,8 @@ def test_bad_values_are_named(call, message):
 def test_float64_data_warns_when_64_bit_mode_is_off():
     with jax.enable_x64(False), pytest.warns(jaxgp.PrecisionWarning, match="64-bit mode"):
         assert jaxgp.RBF()(X).dtype == np.float32
+
+
+def test_classes_with_the_same_fields_never_share_compiled_code():
+    assert jax.tree.structure(jaxgp.Bernoulli()) != jax.tree.structure(jaxgp.Poisson())
+    assert jax.tree.structure(jaxgp.RBF() + 1) != jax.tree.structure(jaxgp.RBF() * 1)

@@ -7,23 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.inference.linearised import LinearModel
-from jaxgp.inference.observations import Observations
+from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.options import Options
 from jaxgp.jacobians.network import Network
-from jaxgp.pytrees import PyTree, pytree, static
-
-
-@pytree
-class Options:
-    """The settings of a fit, kept so that it can be repeated at other hyperparameters."""
-
-    seed: Array
-    method: str = static()
-    hessian: bool = static(default=False)
-    rank: int = static(default=100)
-
-    @property
-    def key(self) -> Array:
-        return jax.random.key(self.seed)
+from jaxgp.pytrees import PyTree
 
 
 class Problem(NamedTuple):
@@ -33,6 +20,7 @@ class Problem(NamedTuple):
     example: PyTree
     rows: int
     outputs: int
+    inducing: int = 100
 
 
 class Curvature:
@@ -46,6 +34,14 @@ class Curvature:
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
         raise NotImplementedError
+
+    def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
+        """A curvature like this one, fitted afresh."""
+        return self.fit(model, data, options)
+
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self | None:
+        """With new examples after `rows` old ones, or None if that needs the old ones again."""
+        return None
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -69,6 +65,10 @@ class Curvature:
         """Σ v."""
         raise NotImplementedError
 
+    def covariance(self, model: LinearModel) -> Array:
+        """Σ, (p, p)."""
+        return self.solve(model, jnp.eye(model.network.size, dtype=model.network.dtype))
+
     def sample(self, model: LinearModel, key: Array, count: int) -> Array:
         """Draws from N(0, Σ)."""
         raise NotImplementedError
@@ -88,8 +88,3 @@ class Curvature:
 
 def white_noise(model: LinearModel, key: Array, count: int) -> Array:
     return jax.random.normal(key, (count, model.network.size), model.network.dtype)
-
-
-def directional(model: LinearModel, x: PyTree, vectors: Array) -> Array:
-    """J(x) v for each row of (k, p), as (k, m, c)."""
-    return jax.vmap(lambda vector: model.network.jvp(x, vector)[1])(vectors)

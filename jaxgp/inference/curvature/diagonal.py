@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.errors import InputError
-from jaxgp.inference.curvature.base import Curvature, Options, Problem, white_noise
+from jaxgp.inference.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.linearised import LinearModel
-from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.observations import Batch, Observations, Term
+from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
 from jaxgp.jacobians.discovery import Layout
 from jaxgp.jacobians.network import Leafwise
-from jaxgp.linalg.factor import eigh_psd, matmul, outer_square
+from jaxgp.linalg.factor import matmul, outer_square
+from jaxgp.linalg.spectral import eigh_psd
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.pytrees import PyTree, compiled, one_row, pytree, static
 
@@ -30,8 +32,10 @@ class Diagonal(Curvature):
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
-        limit = model.row_limit(data.example, jacobian=True)
-        return cls(data.sum(_diagonal_term, model, limit=limit), model.prior().precision)
+        return cls(_sum(_diagonal_term, model, data), model.prior().precision)
+
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        return replace(self, values=self.values + _sum(_diagonal_term, model, new))
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -82,16 +86,21 @@ class Diagonal(Curvature):
         return vectors
 
 
+def _sum(term_fn: Term, model: LinearModel, data: Observations) -> PyTree:
+    return data.sum(term_fn, model, limit=model.row_limit(data.example, jacobian=True))
+
+
 def _diagonal_term(batch: Batch, model: LinearModel) -> Array:
     return model.weighted_jacobian(batch).squared_sum()
 
 
 @pytree
 class Basis:
-    """The eigenvectors of one layer's two Kronecker factors, as columns."""
+    """The eigenvectors of one layer's two Kronecker factors, as columns, and A's eigenvalues."""
 
     inputs: Array
     units: Array
+    input_values: Array
     layout: Layout = static()
 
 
@@ -115,10 +124,28 @@ class Kronecker(Diagonal):
                 'method="kronecker" needs one prior_precision for each layer\'s weights and one for '
                 'its biases, but got an array. Use scalars, or method="diagonal".'
             )
-        sums = data.sum(_factor_term, model, limit=model.row_limit(data.example, jacobian=True))
+        sums = _sum(_factor_term, model, data)
         layouts = tuple(layer.layout for layer in shapes.layers)
         values, bases = _diagonalise(layouts, model, *sums, data.rows)
         return cls(values, model.prior().precision, bases)
+
+    @compiled
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        """The factors' sums are rebuilt from their eigendecompositions, and added to."""
+        (factors, others), values = _sum(_factor_term, model, new), model.network.split(self.values)
+        for k, basis in enumerate(self.bases):
+            a, layout = basis.input_values, basis.layout
+            g = layout.to_matrix(values[layout.weight])[-1] / jnp.where(a[-1] > 0, a[-1], 1)
+            g = g if layout.bias is None else values[layout.bias]
+            old = (
+                outer_square(basis.inputs * jnp.sqrt(rows * a)[None]),
+                outer_square(basis.units * jnp.sqrt(g)[None]),
+            )
+            factors[k] = factors[k][0] + old[0], factors[k][1] + old[1]
+        others = {leaf: added + values[leaf] for leaf, added in others.items()}
+        layouts = tuple(basis.layout for basis in self.bases)
+        values, bases = _diagonalise(layouts, model, factors, others, rows + new.rows)
+        return replace(self, values=values, bases=bases)
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -184,5 +211,5 @@ def _diagonalise(
         values[layout.weight] = layout.to_flat(jnp.outer(a, g))
         if layout.bias is not None:
             values[layout.bias] = g
-        bases.append(Basis(input_basis, unit_basis, layout))
+        bases.append(Basis(input_basis, unit_basis, a, layout))
     return model.network.join(values), tuple(bases)

@@ -1,14 +1,16 @@
 """Weight space: the whole p × p matrix. Exact, in time n c p² + p³."""
 
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.inference.curvature.base import Curvature, Options, Problem, white_noise
+from jaxgp.inference.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.options import Options
 from jaxgp.inference.systems import inner_products
 from jaxgp.jacobians import structured
 from jaxgp.linalg.factor import Cholesky, add_diagonal, outer_square
@@ -26,12 +28,18 @@ class Full(Curvature):
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
-        p, c = model.network.size, structured.cost(model.network, data.example).outputs
         if options.hessian:
             limit = model.row_limit(data.example, passes=2 * _HESSIAN_COLUMNS)
             return cls.of(model, data.sum(_hessian_term, model, limit=limit))
-        limit = model.row_limit(data.example, jacobian=True, extra=3 * c * p)
-        return cls.of(model, data.sum(_gauss_newton_term, model, limit=limit))
+        return cls.of(model, _gauss_newton(model, data))
+
+    @compiled
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        if new.rows * model.kernel.outputs(new.x) < len(self.scale):
+            columns = (_weighted_rows(new, model) * self.scale[None]).T
+            return replace(self, factor=self.factor.plus_outer(columns))
+        added = self.scale[:, None] * _gauss_newton(model, new) * self.scale[None, :]
+        return replace(self, factor=Cholesky.of(outer_square(self.factor.lower) + added))
 
     @classmethod
     def of(cls, model: LinearModel, matrix: Array) -> Self:
@@ -83,8 +91,18 @@ def _factorise(model: LinearModel, matrix: Array) -> tuple[Array, Cholesky]:
     return scale, Cholesky.of(add_diagonal(scale[:, None] * matrix * scale[None, :], 1))
 
 
+def _gauss_newton(model: LinearModel, data: Observations) -> Array:
+    extra = 3 * structured.cost(model.network, data.example).outputs * model.network.size
+    limit = model.row_limit(data.example, jacobian=True, extra=extra)
+    return data.sum(_gauss_newton_term, model, limit=limit)
+
+
 def _gauss_newton_term(batch: Batch, model: LinearModel) -> Array:
-    return outer_square(model.weighted_jacobian(batch).dense().reshape(-1, model.network.size).T)
+    return outer_square(_weighted_rows(batch, model).T)
+
+
+def _weighted_rows(batch: Batch, model: LinearModel) -> Array:
+    return model.weighted_jacobian(batch).dense().reshape(-1, model.network.size)
 
 
 _HESSIAN_COLUMNS = 64

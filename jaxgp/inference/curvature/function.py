@@ -1,18 +1,19 @@
 """Function space: Σ = V − V J_Xᵀ R J_X V, with V = Δ⁻¹. Exact, in time (nc)³ whatever p is."""
 
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.inference.curvature.base import Curvature, Options, Problem, directional, white_noise
+from jaxgp.inference.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.exact import conditional_joint, conditional_marginals
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.options import Options
 from jaxgp.inference.systems import Coupled
-from jaxgp.linalg.tiling import map_rows, sum_rows
-from jaxgp.pytrees import PyTree, compiled, pytree, row_count
+from jaxgp.linalg.tiling import map_rows
+from jaxgp.pytrees import PyTree, compiled, join_rows, pytree, row_count
 
 
 @pytree
@@ -27,6 +28,15 @@ class Function(Curvature):
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
         batch = data.whole()
         return cls(batch.x, _system(model, batch))
+
+    @compiled
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        cross, gram = (
+            model.kernel.block_matrix(self.anchors, new.x),
+            model.kernel.block_matrix(new.x),
+        )
+        system = self.system.extended(cross, gram, _root(model, new))
+        return replace(self, anchors=join_rows(self.anchors, new.x), system=system)
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -60,20 +70,17 @@ class Function(Curvature):
 
     def _condition(self, model: LinearModel, vectors: Array, noise_key: Array | None) -> Array:
         limit = model.row_limit(self.anchors, passes=len(vectors))
-        at_anchors = lambda x: directional(model, x, vectors).transpose(1, 2, 0)  # noqa: E731
-        seen = self.system.push(map_rows(at_anchors, self.anchors, limit))
-        if noise_key is not None:
-            seen += jax.random.normal(noise_key, seen.shape, seen.dtype)
-
-        def pull_back(tile: tuple[PyTree, Array], fresh: Array) -> Array:
-            cotangents = jnp.where(fresh[:, None, None], tile[1], 0)
-            return jax.vmap(model.network.vjp(tile[0])[1], in_axes=2)(cotangents)
-
-        explained = sum_rows(pull_back, (self.anchors, self.system.pull(seen)), limit)
-        return vectors - explained / model.prior().precision[None]
+        weights = self.system.explain(model.network.push(self.anchors, vectors, limit), noise_key)
+        return (
+            vectors
+            - model.network.pull(self.anchors, weights, limit) / model.prior().precision[None]
+        )
 
 
 @jax.jit
 def _system(model: LinearModel, batch: Batch) -> Coupled:
-    f = map_rows(model, batch.x, model.row_limit(batch.x, passes=1))
-    return Coupled.of(model.kernel.block_matrix(batch.x), batch.root(f))
+    return Coupled.of(model.kernel.block_matrix(batch.x), _root(model, batch))
+
+
+def _root(model: LinearModel, batch: Batch) -> Array:
+    return batch.root(map_rows(model, batch.x, model.row_limit(batch.x, passes=1)))

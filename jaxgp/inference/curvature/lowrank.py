@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.inference.curvature.base import Curvature, Options, Problem, directional, white_noise
+from jaxgp.inference.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Observations
+from jaxgp.inference.options import Options
 from jaxgp.inference.systems import inner_products
-from jaxgp.linalg.factor import Cholesky, add_diagonal, eigh_psd, matmul, outer_square
+from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
+from jaxgp.linalg.spectral import eigh_psd
 from jaxgp.pytrees import PyTree, compiled, pytree
 
 _EXTRA_VECTORS = 10
@@ -80,7 +82,7 @@ class LowRank(Curvature):
         return model.row_limit(x, jacobian=True, passes=len(self.rows), extra=1)
 
     def _explained(self, model: LinearModel, x: PyTree) -> Array:
-        columns = directional(model, x, self.rows / model.prior().precision[None])
+        columns = model.directional(x, self.rows / model.prior().precision[None])
         return self.factor.whiten(columns.reshape(len(columns), -1)).reshape(columns.shape)
 
     def _condition(self, model: LinearModel, vectors: Array, noise: Array | int) -> Array:

@@ -1,0 +1,64 @@
+"""H projected on the Jacobians of M inducing inputs. Every training point counts, in time n (Mc)²."""
+
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import jax
+from jax import Array
+
+from jaxgp.inference.curvature.base import Problem
+from jaxgp.inference.curvature.function import Function
+from jaxgp.inference.linearised import LinearModel
+from jaxgp.inference.observations import Batch, Observations
+from jaxgp.inference.options import Options
+from jaxgp.inference.systems import Projected
+from jaxgp.linalg.factor import outer_square
+from jaxgp.pytrees import PyTree, pytree, row_count
+
+
+@pytree
+class Inducing(Function):
+    """Directions outside the span of those Jacobians keep their prior variance."""
+
+    system: Projected  # type: ignore[assignment]
+    exact: ClassVar[bool] = False
+
+    @classmethod
+    def at(cls, anchors: PyTree, model: LinearModel, data: Observations) -> Self:
+        prior = _prior_system(model, anchors)
+        return cls(anchors, prior.observing(_sum(model, data, anchors, prior)))
+
+    def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
+        return self.at(self.anchors, model, data)
+
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        return replace(
+            self, system=self.system.observing(_sum(model, new, self.anchors, self.system))
+        )
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        return 6.0 * (problem.inducing * problem.outputs) ** 2
+
+
+@jax.jit
+def _prior_system(model: LinearModel, anchors: PyTree) -> Projected:
+    return Projected.prior(model.kernel.block_matrix(anchors), model.kernel.outputs(anchors))
+
+
+def _sum(model: LinearModel, data: Observations, anchors: PyTree, system: Projected) -> Array:
+    extra = 4 * row_count(anchors) * system.outputs**2
+    return data.sum(
+        _term,
+        model,
+        anchors,
+        system,
+        limit=model.row_limit(data.example, jacobian=True, extra=extra),
+    )
+
+
+def _term(batch: Batch, model: LinearModel, anchors: PyTree, system: Projected) -> Array:
+    weighted = model.weighted_jacobian(batch).compact()
+    cross = model.kernel.cross_blocks(model.kernel.features(anchors), weighted)
+    features = system.features(cross)
+    return outer_square(features.reshape(len(features), -1))

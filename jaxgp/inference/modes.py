@@ -1,0 +1,118 @@
+"""Moving a DNN2GP posterior to the mode of its linearised model."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.errors import NumericalError
+from jaxgp.inference import newton
+from jaxgp.inference.curvature.base import Curvature
+from jaxgp.inference.curvature.full import Full
+from jaxgp.inference.linearised import LinearModel
+from jaxgp.inference.observations import Observations
+from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg.iterative import conjugate_gradients, iterate
+from jaxgp.pytrees import is_traced
+
+if TYPE_CHECKING:
+    from jaxgp.inference.network_posterior import NetworkPosterior
+
+_MAX_ITERATIONS = 2000
+
+
+def solve(
+    posterior: NetworkPosterior,
+    data: Observations | None,
+    vector: Array,
+    rough: float | None = None,
+) -> Array:
+    """(H + Δ)⁻¹ v with the exact H. `rough` is a loose tolerance, which need not be met.
+
+    Only the weight-space factor is used directly. The others precondition conjugate gradients; for
+    function space that takes a step or two, and repairs the cancellation in its formula.
+    """
+    model, curvature = posterior.model, posterior.curvature
+    if isinstance(curvature, Full):
+        return curvature.solve(model, vector[None])[0]
+    assert data is not None
+    scale = model.prior().scale[None]
+    tolerance = rough or (1e-10 if posterior.dtype == jnp.float64 else 1e-4)
+    solution, convergence, _ = conjugate_gradients(
+        functools.partial(model.whitened_products, data),
+        whitened := scale * vector[None],
+        precondition_fn=functools.partial(_precondition, *lax.stop_gradient((model, curvature))),
+        tolerance=tolerance,
+        max_iterations=_MAX_ITERATIONS,
+    )
+    if rough is None:
+        # A residual r leaves the mode within ‖r‖ posterior standard deviations.
+        harmless = jnp.maximum(100 * tolerance, 0.01 / jnp.linalg.norm(whitened))
+        remedy = "Raise prior_precision, use float64, or do not refit."
+        replace(convergence, tolerance=harmless).report("Refitting", remedy)
+    return (scale * solution)[0]
+
+
+@jax.jit
+def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) -> Array:
+    """The curvature's Σ, for weights in units of their prior's standard deviation."""
+    prior = model.prior()
+    root = jnp.sqrt(jnp.where(prior.free, prior.precision, 0))[None]
+    return jnp.where(prior.free[None], root * curvature.solve(model, root * residuals), residuals)
+
+
+def at_mode(posterior: NetworkPosterior, data: Observations) -> NetworkPosterior:
+    """Newton's method from the present weights. The mode is differentiated implicitly."""
+    if isinstance(posterior.likelihood, Gaussian):
+        return _moved(
+            posterior, data, -solve(posterior, data, posterior.gradient()), keep_curvature=True
+        )
+    fixed_data = data.constant()
+    progress, mode = _search(lax.stop_gradient(posterior), fixed_data)
+    if checks.known_false(progress.converged | ~mode.ok):
+        raise NumericalError(
+            f"Newton's method found no mode of the linearised model in {newton.MAX_STEPS} steps at "
+            f"{mode.dtype} precision. Raise prior_precision, or use float64."
+        )
+    if is_traced(posterior):  # at the mode a further step is zero, and its derivative is the mode's
+        here = posterior.refitted(replace(posterior.model, shift=mode.shift), data, mode.curvature)
+        mode = _moved(here, data, -solve(mode, fixed_data, here.gradient()), keep_curvature=False)
+    elif not mode.curvature.exact:
+        mode = mode.refitted(mode.model, data)
+    return replace(mode, ok=mode.ok & progress.converged)
+
+
+def _search(
+    start: NetworkPosterior, data: Observations
+) -> tuple[newton.Progress, NetworkPosterior]:
+    # An approximate curvature only preconditions the steps, so it need not follow them.
+    lazy = not start.curvature.exact
+
+    def step(
+        state: tuple[newton.Progress, NetworkPosterior],
+    ) -> tuple[newton.Progress, NetworkPosterior]:
+        progress, posterior = state
+        gradient = posterior.gradient()
+        move = -solve(posterior, data, gradient, rough=1e-2 if lazy else 1e-3)
+        objectives = posterior.model.objectives_along(data, move)
+        progress, length = progress.advance(-0.5 * jnp.vdot(gradient, move), objectives)
+        return progress, _moved(posterior, data, length * move, keep_curvature=lazy)
+
+    if start.shift is None:
+        start = replace(start, shift=jnp.zeros_like(start.loss_gradient))
+    return iterate(lambda state: state[0].going, step, (newton.Progress.start(start.dtype), start))
+
+
+def _moved(
+    posterior: NetworkPosterior, data: Observations, step: Array, *, keep_curvature: bool
+) -> NetworkPosterior:
+    model = replace(
+        posterior.model, shift=step if posterior.shift is None else posterior.shift + step
+    )
+    return posterior.refitted(model, data, posterior.curvature if keep_curvature else None)

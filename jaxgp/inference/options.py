@@ -1,0 +1,79 @@
+"""The settings of the methods that approximate or iterate."""
+
+import numbers
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.inference.observations import Observations
+from jaxgp.kernels.base import Kernel, require_alike
+from jaxgp.pytrees import PyTree, pytree, row_count, static
+
+_INDUCING_POINTS = 100
+
+
+@pytree
+class Options:
+    """Kept by a posterior, so that its fit can be repeated at other hyperparameters.
+
+    `dnn2gp` and `condition` say what each one means.
+    """
+
+    seed: Array
+    method: str = static()
+    hessian: bool = static(default=False)
+    rank: int = static(default=100)
+    draws: int = static(default=32)
+    tolerance: float | None = static(default=None)
+    max_iterations: int = static(default=1000)
+    time_limit: float | None = static(default=None)
+
+    @classmethod
+    def create(cls, key: Array | None, method: str, **settings: Any) -> Self:
+        for name, minimum in {"rank": 1, "draws": 2, "max_iterations": 1}.items():
+            checks.require_count(name, settings[name], minimum)
+        for name in ("tolerance", "time_limit"):
+            checks.require_positive(name, settings[name])
+        seed = np.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
+        return cls(jnp.asarray(seed), method, **settings)
+
+    @property
+    def key(self) -> Array:
+        return jax.random.key(self.seed)
+
+    def solver(self, dtype: Any) -> dict[str, Any]:
+        """The arguments of `conjugate_gradients`."""
+        tolerance = self.tolerance or (1e-6 if dtype == jnp.float64 else 1e-3)
+        return {
+            "tolerance": tolerance,
+            "max_iterations": self.max_iterations,
+            "seconds": self.time_limit,
+        }
+
+
+def inducing_count(inducing: Any, rows: int) -> int:
+    """How many inducing inputs a count, an array of them, or None stands for."""
+    if inducing is None or isinstance(inducing, numbers.Number):
+        return min(
+            rows,
+            checks.require_count("inducing", _INDUCING_POINTS if inducing is None else inducing),
+        )
+    return row_count(checks.as_inputs("inducing", inducing))
+
+
+def inducing_inputs(
+    inducing: Any, kernel: Kernel, data: Observations, options: Options, dtype: Any
+) -> PyTree:
+    """The inputs that were given, or else a random choice of the training inputs."""
+    if inducing is None or isinstance(inducing, numbers.Number):
+        order = jax.random.permutation(options.key, data.rows)
+        return kernel.cast_inputs(
+            data.inputs_at(jnp.sort(order[: inducing_count(inducing, data.rows)])), dtype
+        )
+    inducing = checks.as_inputs("inducing", inducing)
+    require_alike({"x": data.example, "inducing": inducing})
+    return kernel.cast_inputs(inducing, dtype)

@@ -1,0 +1,56 @@
+"""Kernel matrices too large or too slow to compute in one go."""
+
+import functools
+import os
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxgp import checks
+from jaxgp.kernels.base import Kernel
+from jaxgp.linalg.disk import TileFolder
+from jaxgp.linalg.tiling import tiles
+from jaxgp.pytrees import PyTree, row_count, take_rows
+
+
+def kernel_identity(kernel: Kernel, x: PyTree) -> PyTree:
+    """What tells this kernel on x from any other: its numbers, and a few values for its code."""
+    return kernel, x, kernel(take_rows(x, slice(4)))
+
+
+def kernel_on_disk(
+    folder: str | os.PathLike[str],
+    kernel: Kernel,
+    x1: PyTree,
+    x2: PyTree = None,
+    *,
+    tile: int = 2048,
+    progress: bool = False,
+) -> np.memmap:
+    """`kernel(x1, x2)` as a read-only memory-mapped array under `folder`.
+
+    This is a host-side driver. Each tile of at most `tile` rows a side is saved when it is done, so
+    the same call resumes after an interruption, and returns at once when all is there.
+    """
+    checks.require_count("tile", tile)
+    kernel, a, b = kernel.prepare(x1=x1, x2=x1 if x2 is None else x2)
+    store = TileFolder.create(folder, (kernel_identity(kernel, a), () if x2 is None else b, tile))
+    whole, partial = store.path / "kernel.npy", store.path / "kernel.partial"
+    if not whole.exists():
+        (height, tops), (width, lefts) = tiles(row_count(a), tile), tiles(row_count(b), tile)
+        dtype = jax.eval_shape(Kernel.variances, kernel, take_rows(a, slice(1))).dtype
+        result = np.lib.format.open_memmap(partial, "w+", dtype, (row_count(a), row_count(b)))
+        corners = [(i, j) for i in tops for j in lefts if x2 is not None or i <= j]
+        for i, j in tqdm(corners, desc="Kernel", disable=not progress):
+            rows, columns = slice(i, i + height), slice(j, j + width)
+            compute_fn = functools.partial(kernel, take_rows(a, rows), take_rows(b, columns))
+            result[rows, columns] = values = store.get(f"tile-{i}-{j}", compute_fn)
+            if x2 is None:
+                result[columns, rows] = values.T
+        result.flush()
+        del result, values
+        partial.replace(whole)
+    for file in store.path.glob("tile-*"):
+        file.unlink()
+    return np.load(whole, mmap_mode="r")
