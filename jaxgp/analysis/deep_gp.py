@@ -13,7 +13,7 @@ from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.infinite import nngp_kernel
-from jaxgp.linalg.factor import gaussian_draws
+from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
 from jaxgp.models.base import Stack, layer_variances
 from jaxgp.models.width import weighted_layers

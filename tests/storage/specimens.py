@@ -38,8 +38,8 @@ def finite(method, y=Y, likelihood=GAUSSIAN, **options):
     )
 
 
-def exact(kernel, y=Y, likelihood=GAUSSIAN):
-    return jaxgp.condition(kernel, X, y, likelihood)
+def exact(kernel, y=Y, likelihood=GAUSSIAN, **options):
+    return jaxgp.condition(kernel, X, y, likelihood, **options)
 
 
 def classifier(method, **options):
@@ -74,6 +74,11 @@ KINDS = {
     "diagonal": lambda: finite("diagonal"),
     "kronecker": lambda: classifier("kronecker"),
     "lowrank": lambda: finite("lowrank", rank=2),
+    "inducing": lambda: finite("inducing", inducing=2),
+    "matrix-free": lambda: finite("matrix_free", draws=2, max_iterations=20),
+    "gp-blocked": lambda: exact(jaxgp.RBF(), method="blocked"),
+    "gp-iterative": lambda: exact(jaxgp.RBF(), method="iterative", draws=2, max_iterations=20),
+    "gp-inducing": lambda: exact(jaxgp.RBF(), method="inducing", inducing=2),
 }
 
 

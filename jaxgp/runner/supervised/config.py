@@ -41,7 +41,9 @@ class Tuning(Section):
 class Posterior(Section):
     """The size and form of the posteriors."""
 
-    method: Literal["auto", "function", "full", "kronecker", "diagonal", "lowrank"] = "auto"
+    method: Literal[
+        "auto", "function", "full", "kronecker", "diagonal", "lowrank", "inducing", "matrix_free"
+    ] = "auto"
     kernel_rows: Count = 5000
     """Kernel GPs are left out when the training rows, times the logits, exceed this."""
 
