@@ -93,7 +93,7 @@ def _gains(values: Array, duration: Array, rate: Array | None) -> tuple[Array, A
     else:
         time, stable = duration * rate, rate * values.max() < 2
         learnt = _learnt_in_steps(rate * safe, duration)
-    # An eigenvalue below the rounding of the largest is harmless until g is as large as its inverse.
+    # An eigenvalue below the rounding of the largest is harmless until g nears its inverse.
     rounding = math.sqrt(values.shape[-1]) * jnp.finfo(values.dtype).eps * values.max()
     lost = (values <= 2 * rounding) & (endless | (time * rounding > 1))
     gains = jnp.where(lost, 0, jnp.where(positive, learnt / safe, time))
@@ -145,7 +145,7 @@ class InfiniteEnsemble:
     def covariance(
         self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
     ) -> Array:
-        """K(x, x) + A K Aᵀ − A K(X, x) − K(x, X) Aᵀ: (m, m), alike for all the independent outputs."""
+        """K(x, x) + A K Aᵀ − A K(X, x) − K(x, X) Aᵀ: (m, m), the same for every output."""
         gains = self._modes.gains(time, steps, learning_rate)
         return _ensemble_spread(self, _checked_inputs(x, self._x, self._ntk), gains, joint=True)
 
@@ -212,8 +212,8 @@ def infinite_ensemble(
     ntk, x = ntk.prepare(nngp, y, x=x)
     nngp, x = nngp.prepare(ntk, x=x)
     targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
-    parts = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
-    return InfiniteEnsemble(nngp, ntk, x, *parts, y.shape[1:])
+    modes, rotated, prior = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
+    return InfiniteEnsemble(nngp, ntk, x, modes, rotated, prior, y.shape[1:])
 
 
 @jax.jit

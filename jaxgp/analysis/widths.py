@@ -167,7 +167,7 @@ class _Problem:
         return self._snapshot(condition(kernel, self.x, self.y, self.likelihood))
 
     def at_initialisation(
-        self, apply_fn: Callable[..., Array], params: PyTree, precision: PyTree
+        self, apply_fn: Callable[..., Any], params: PyTree, precision: PyTree
     ) -> dict[str, _Snapshot]:
         return {
             name: self.at_prior(
@@ -179,7 +179,7 @@ class _Problem:
     def after_training(
         self,
         train_fn: Callable[..., Any],
-        apply_fn: Callable[..., Array],
+        apply_fn: Callable[..., Any],
         params: PyTree,
         precision: PyTree,
         centre: PyTree,

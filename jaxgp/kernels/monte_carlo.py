@@ -43,7 +43,7 @@ class MonteCarloKernel(Kernel):
     def standard_error(
         self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None
     ) -> Array:
-        """The (n, m) standard errors of `kernel(x1, x2)`. They leave out the finite width's bias."""
+        """The (n, m) standard errors of `kernel(x1, x2)`. They leave out the width's bias."""
         checks.require_count("draws, for a standard error,", self.draws, minimum=2)
         return self._evaluate("error_matrix", memory_budget, x1=x1, x2=x2)
 

@@ -41,7 +41,7 @@ def width_curve(
     ticks = np.sort(np.asarray(widths))
     if rate is not None and np.isfinite(rate.exponent):
         drawn = ax.containers[-1]
-        doubt = f" ± {rate.standard_error:.2f}" if np.isfinite(rate.standard_error) else ""
+        doubt = f" ± {rate.standard_error:.1g}" if np.isfinite(rate.standard_error) else ""
         drawn.set_label(f"{label}, slope {rate.exponent:.2f}{doubt}".removeprefix(", "))
         drawn[0].set_linestyle("none")
         fitted = rate.constant * ticks.astype(float) ** rate.exponent

@@ -40,14 +40,14 @@ def test_a_chain_of_linear_bottlenecks_has_the_moments_of_a_product():
     assert np.mean(draws**4) == pytest.approx(9 * 3 * (1 + 2 / 3) * (1 + 2 / 4), rel=0.1)
 
 
-def test_tiles_jit_and_float32_give_the_same_draws():
+def test_tiles_and_jit_give_the_same_draws_and_float32_is_kept():
     model = jaxgp.MLP((1, 2, 1), activation="erf")
 
     def sample(x, **options):
         return sample_deep_gp(model, KEY, x, 7, bottlenecks=[1], **options)
 
     np.testing.assert_allclose(jax.jit(sample)(X), sample(X, memory_budget=3000), atol=1e-10)
-    assert sample(X.astype("float32")).dtype == "float32"
+    assert jax.eval_shape(sample, X.astype("float32")).dtype == "float32"
 
 
 @pytest.mark.parametrize("bottlenecks", [[2], [-1], 0])

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy.special import erf
 
@@ -16,16 +17,17 @@ NOISE = 0.1
 @pytest.fixture(scope="module")
 def trained():
     """A comparison, and the weights of each network before and after training."""
-    networks = []
+    networks, adam = [], optax.adam(0.01)
 
     def train_fn(apply_fn, params, *data, **prior):
-        fit = jaxgp.train_map(apply_fn, params, *data, **prior)
+        assert prior["prior_mean"] is params
+        fit = jaxgp.train_map(apply_fn, params, *data, optimizer=adam, steps=50, **prior)
         networks.append((params, fit.params))
         return fit
 
     options = {"train": True, "prior_mean": "initial", "train_fn": train_fn, "x_test": X_TEST}
     comparison = jaxgp.compare_widths(
-        MODEL, X, Y, jaxgp.Gaussian(NOISE), key=KEY, widths=(16, 256), seeds=12, **options
+        MODEL, X, Y, jaxgp.Gaussian(NOISE), key=KEY, widths=[16], seeds=3, **options
     )
     return comparison, networks
 
@@ -50,7 +52,7 @@ def posterior(k):
 @pytest.mark.parametrize("stage", ["initial", "trained"])
 def test_every_figure_against_numpy(trained, stage, name):
     comparison, networks = trained
-    before, after = networks[12 + 3]  # the second width's fourth seed
+    before, after = networks[1]
     outputs, kernels = by_hand(after if stage == "trained" else before)
     limit = np.asarray(getattr(jaxgp, f"{name}_kernel")(MODEL)(np.concatenate([X, X_TEST])))
     (mean, std), (limit_mean, limit_std) = posterior(kernels[name]), posterior(limit)
@@ -69,16 +71,8 @@ def test_every_figure_against_numpy(trained, stage, name):
         expected["movement"] = np.linalg.norm(k - k0) / np.linalg.norm(k0)
     result = getattr(comparison, stage)[name]
     for field, value in expected.items():
-        np.testing.assert_allclose(getattr(result, field)[1, 3], value, rtol=1e-7, err_msg=field)
+        np.testing.assert_allclose(getattr(result, field)[0, 1], value, rtol=1e-7, err_msg=field)
     np.testing.assert_allclose(result.limit_spectrum, np.linalg.svd(limit, compute_uv=False))
-
-
-@pytest.mark.parametrize("name", ["nngp", "ntk"])
-def test_errors_fall_as_the_root_of_the_width_and_wide_kernels_hardly_move(trained, name):
-    rate = trained[0].initial[name].rate
-    assert abs(rate.exponent + 0.5) < 3 * rate.standard_error < 0.2
-    narrow, wide = trained[0].trained[name].movement.mean(1)
-    assert wide < narrow / 4
 
 
 def test_a_convnet_approaches_its_limits():

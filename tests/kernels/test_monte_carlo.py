@@ -104,8 +104,10 @@ def test_gradient_in_the_variances_with_no_bias():
     assert slope == pytest.approx(3 * value / 1.5)  # three ReLU layers are homogeneous
 
 
-def test_float32_stays_float32():
-    assert jaxgp.monte_carlo_kernel(MODEL, KEY, draws=2)(X.astype("float32")).dtype == "float32"
+@pytest.mark.parametrize("kind", LIMITS)
+def test_float32_stays_float32(kind):
+    kernel = jaxgp.monte_carlo_kernel(MODEL, KEY, kind=kind)
+    assert jax.eval_shape(kernel.__call__, X.astype("float32")).dtype == "float32"
 
 
 @pytest.mark.parametrize(

@@ -85,15 +85,21 @@ def targets(data: Dataset) -> np.ndarray:
     return np.eye(10, dtype=data.x.dtype)[data.y] - 0.1
 
 
-def fit(kernel: Any, train: Dataset) -> tuple[Any, float]:
+def fit(
+    kernel: Any, train: Dataset, method: str = "auto", progress: bool = False
+) -> tuple[Any, float]:
     """The posterior, and its noise variance: the least power of ten from 1e-10 that factorises."""
 
     def attempt(noise: float) -> tuple[Any, float]:
-        return jaxgp.condition(kernel, train.x, targets(train), jaxgp.Gaussian(noise)), noise
+        data = train.x, targets(train), jaxgp.Gaussian(noise)
+        return jaxgp.condition(kernel, *data, method=method, progress=progress), noise
 
     for noise in _NOISES[:-1].tolist():
-        # A factorisation that rounding has spoiled has not succeeded either.
-        with warnings.catch_warnings(action="error", category=PrecisionWarning):
+        with warnings.catch_warnings():
+            # A factor that rounding has spoiled is tried again too, unless it is a long one: that is
+            # kept, with its warning.
+            if method != "blocked":
+                warnings.simplefilter("error", PrecisionWarning)
             try:
                 return attempt(noise)
             except (NumericalError, PrecisionWarning):

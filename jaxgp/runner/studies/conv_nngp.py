@@ -34,8 +34,7 @@ class Config(Study):
 
 def run(config: Config, run: Run) -> None:
     sizes = sorted({*config.smaller, config.data.train})
-    parts = {size: config.data.model_copy(update={"train": size}).load() for size in sizes}
-    parts = {size: tuple(_shrunk(d, config.shrink) for d in pair) for size, pair in parts.items()}
+    parts = {size: _load(config, size) for size in sizes}
     kernels = {"fully connected": config.model.kernel(parts[sizes[0]][0])}
     kernels |= {f"convolutional, {name}": _convolutional(config, name) for name in config.readouts}
     accuracies = {
@@ -58,8 +57,17 @@ def run(config: Config, run: Run) -> None:
 
 def _convolutional(config: Config, readout: str) -> Any:
     shared = config.model.model_dump(exclude={"depth"})
-    shape = {"kernel_size": config.kernel_size, "padding": config.padding, "readout": readout}
+    shape: dict[str, Any] = {
+        "kernel_size": config.kernel_size,
+        "padding": config.padding,
+        "readout": readout,
+    }
     return jaxgp.nngp_kernel(jaxgp.ConvNet((1,) * config.model.depth, 10, **shape, **shared))
+
+
+def _load(config: Config, size: int) -> list[Dataset]:
+    parts = config.data.model_copy(update={"train": size}).load()
+    return [_shrunk(part, config.shrink) for part in parts]
 
 
 def _shrunk(data: Dataset, factor: int) -> Dataset:

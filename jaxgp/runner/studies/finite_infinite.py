@@ -52,13 +52,9 @@ class _Split:
         if train.classes is not None:
             raise InputError(f"data.name must be a regression set, but {name} has classes.")
         inputs, target = Standardizer.fit(train.x), Standardizer.fit(train.y)
-        arrays = (
-            inputs.apply(train.x),
-            target.apply(train.y),
-            inputs.apply(test.x),
-            target.apply(test.y),
-        )
-        return cls(*(jnp.asarray(array, float) for array in arrays), float(target.scale))
+        x, x_test = (jnp.asarray(inputs.apply(part.x), float) for part in (train, test))
+        y, y_test = (jnp.asarray(target.apply(part.y), float) for part in (train, test))
+        return cls(x, y, x_test, y_test, float(target.scale))
 
     def score(self, prediction: Any) -> dict[str, float]:
         return {
@@ -95,8 +91,8 @@ def _limits(config: Config, split: _Split) -> tuple[dict[str, float], dict[str, 
     """The prior and noise that maximise the NNGP's evidence, and both limits' scores under them."""
     model, data = config.model.build(1), (split.x, split.y)
     likelihood = jaxgp.Gaussian(config.noise_variance)
-    nngp = jaxgp.tune(jaxgp.condition(jaxgp.nngp_kernel(model), *data, likelihood))
-    prior = {
+    nngp: Any = jaxgp.tune(jaxgp.condition(jaxgp.nngp_kernel(model), *data, likelihood))
+    prior: dict[str, Any] = {
         name: float(getattr(nngp.kernel, name)) for name in ("weight_variance", "bias_variance")
     }
     ntk = jaxgp.condition(jaxgp.ntk_kernel(model, **prior), *data, nngp.likelihood)
@@ -125,7 +121,7 @@ def _finite(
 
 
 def _summarise(scores: list[dict[str, float]]) -> dict[str, float]:
-    summary = {}
+    summary: dict[str, float] = {}
     for name in _SCORES:
         values = np.array([score[name] for score in scores])
         summary |= {name: values.mean(), f"{name}_error": values.std(ddof=1) / np.sqrt(len(values))}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -18,6 +18,8 @@ class Row(_lee.DeepMLP):
     """One network on one data set."""
 
     data: _lee.Images = _lee.Images()
+    method: Literal["auto", "dense", "blocked"] = "auto"
+    """`blocked` holds only one triangle of the kernel matrix."""
     published: Fraction | None = None
     """An accuracy to show beside ours."""
 
@@ -32,12 +34,15 @@ class Config(Study):
 
 def run(config: Config, run: Run) -> None:
     numbered = run.progress(list(enumerate(config.rows, 1)), "rows")
-    scores = [run.step(f"row {number}", partial(_measure, row)) for number, row in numbered]
+    scores = [
+        run.step(f"row {number}", partial(_measure, row, run.show_progress))
+        for number, row in numbered
+    ]
     pairs = list(zip(config.rows, scores, strict=True))
     run.metrics({f"{i}: {row.label}": score for i, (row, score) in enumerate(pairs, 1)})
     table = [
         {"data": row.data.name, "train": row.data.train}
-        | row.model_dump(exclude={"data", "published"})
+        | row.model_dump(exclude={"data", "method", "published"})
         | score
         | {"published": row.published}
         for row, score in pairs
@@ -59,9 +64,9 @@ def run(config: Config, run: Run) -> None:
         ax.legend()
 
 
-def _measure(row: Row) -> dict[str, Any]:
+def _measure(row: Row, progress: bool) -> dict[str, Any]:
     train, test = row.data.load()
-    posterior, noise = _lee.fit(row.kernel(train), train)
+    posterior, noise = _lee.fit(row.kernel(train), train, row.method, progress)
     accuracy = _lee.accuracy(posterior, test)
     error = float(np.sqrt(accuracy * (1 - accuracy) / len(test)))
     return {"noise_variance": noise, "accuracy": accuracy, "standard_error": error}

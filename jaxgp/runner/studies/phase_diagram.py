@@ -37,8 +37,11 @@ class Config(Study):
 
 def run(config: Config, run: Run) -> None:
     train, test = config.data.load()
-    weights = np.linspace(*config.grid.weight_variance, num=config.grid.points[0])
-    biases = np.linspace(*config.grid.bias_variance, num=config.grid.points[1])
+    ranges = config.grid.weight_variance, config.grid.bias_variance
+    weights, biases = (
+        np.linspace(low, high, count)
+        for (low, high), count in zip(ranges, config.grid.points, strict=True)
+    )
     maps = {}
     for name, depth in run.progress(
         list(itertools.product(config.activations, config.depths)), "maps"
