@@ -98,7 +98,7 @@ ROWS = [
         for dtype in ("float32", "float64")
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_batches(0, 20)),
-    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_batches(0, 2)),
+    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_batches(0, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=((0, 3), (100, 3))),
     Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=((0, 3), (500, 3))),
     Row("lenet-blocks", "lenet", "blocks", 200, target=2, settings=((0, 1), (0, 3))),

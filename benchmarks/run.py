@@ -2,12 +2,14 @@
 
     python benchmarks/run.py                 # every row
     python benchmarks/run.py relu conv       # the rows whose names contain a word
+    python benchmarks/run.py --quick         # only the peer's first setting
     python benchmarks/run.py --no-peer tanh  # jaxgp alone
 
 Every measurement has a process of its own, one at a time. The exit status is 1 if results differ.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import os
@@ -74,12 +76,12 @@ def describe(setting: tuple[int, int]) -> str:
     return f"{batch}, implementation {setting[1]}" if setting[1] else batch
 
 
-def measure(row: Row, with_peer: bool) -> tuple[list[str], bool]:
+def measure(row: Row) -> tuple[list[str], bool]:
     """The row's cells, and whether its results agree."""
     ours, flops = worker(sys.executable, "with_jaxgp.py", row.name), row.product_flops()
     share = f"{flops / ours['warm'] / matmul_rate(row.dtype):.0%}" if flops else "–"
     sides, versus, notes, equal = [ours], ["–"] * 3, ["–"] * 2, True
-    if with_peer and row.settings:
+    if row.settings:
         peer = fastest_peer(row)
         sides.append(peer)
         ratio = peer["warm"] / ours["warm"]
@@ -99,6 +101,7 @@ def main() -> int:
     )
     parser.add_argument("words", nargs="*", help="run only the rows whose names contain one")
     parser.add_argument("--no-peer", action="store_true", help="measure jaxgp alone")
+    parser.add_argument("--quick", action="store_true", help="try one setting of the peer")
     arguments = parser.parse_args()
     for word in arguments.words:
         if not any(word in row.name for row in ROWS):
@@ -108,9 +111,9 @@ def main() -> int:
     for dtype in sorted({row.dtype for row in rows}):
         print(f"Matrix products in {dtype}: {matmul_rate(dtype) / 1e9:.0f} GFLOP/s.")
     print("\n| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
-    all_equal = True
+    all_equal, tried = True, 0 if arguments.no_peer else 1 if arguments.quick else None
     for row in rows:
-        cells, equal = measure(row, not arguments.no_peer)
+        cells, equal = measure(dataclasses.replace(row, settings=row.settings[:tried]))
         all_equal &= equal
         print("| " + " | ".join(cells) + " |", flush=True)
     return 0 if all_equal else 1

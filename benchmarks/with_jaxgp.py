@@ -30,4 +30,4 @@ def finite(row: Row):
 
 
 if __name__ == "__main__":
-    measure.main(build, point_axes=(0, 2))
+    measure.main(build, point_axes=(0, 2), compiled=False)

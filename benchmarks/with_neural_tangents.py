@@ -23,7 +23,7 @@ def build(row: Row, batch_size: int, implementation: int):
 
     if batch_size:
         kernel_fn = nt.batch(kernel_fn, batch_size, device_count=0)
-    compiled = jax.jit(kernel_fn)
+    compiled = jax.jit(kernel_fn).lower(row.inputs(), None, *arguments).compile()
     return lambda x: compiled(x, None, *arguments)
 
 
@@ -53,4 +53,4 @@ def network(weights, x):
 
 
 if __name__ == "__main__":
-    measure.main(build, point_axes=(0, 1))
+    measure.main(build, point_axes=(0, 1), compiled=True)

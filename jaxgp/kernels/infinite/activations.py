@@ -11,7 +11,7 @@ from jax import Array
 from jaxgp.errors import InputError
 from jaxgp.kernels.infinite import probing
 from jaxgp.kernels.infinite.closed_forms import Erf, Gelu, Rectifier, Sinusoid
-from jaxgp.kernels.infinite.hermite import Integrand, product_mean, series_error
+from jaxgp.kernels.infinite.hermite import Expansion
 from jaxgp.kernels.infinite.moments import NO_POSITIONS, Moments
 from jaxgp.kernels.infinite.positions import Pairs
 from jaxgp.models.activations import ACTIVATIONS, ActivationFn, activation_fn
@@ -65,7 +65,7 @@ def limit_of(activation: str | ActivationFn) -> Moments:
     for name in ("erf", "gelu", "sin", "cos"):
         if probing.agree(values, _host_fns(name)[0](probing.GRID)):
             return _CLOSED_FORMS[name]
-    _integrands(fn)  # refuses now what could not be integrated later
+    _expansions(fn)  # refuses now what could not be integrated later
     return Series(fn)
 
 
@@ -80,16 +80,16 @@ class Series(Moments):
     ) -> tuple[Array, Array]:
         dtype = jnp.result_type(q1, q2, k, float)
         q1, q2, k = (jnp.asarray(a, dtype) for a in (q1, q2, k))
-        value, slope = _integrands(self.activation)
-        return product_mean(value, pairs, q1, q2, k), product_mean(slope, pairs, q1, q2, k)
+        value, slope = _expansions(self.activation)
+        return value.product_mean(pairs, q1, q2, k), slope.product_mean(pairs, q1, q2, k)
 
     def diagonal(self, q: Array) -> tuple[Array, Array]:
-        value, slope = _integrands(self.activation)
+        value, slope = _expansions(self.activation)
         q = jnp.asarray(q, jnp.result_type(q, float))
         return value.mean_square(q), slope.mean_square(q)
 
     def mean(self, q: Array) -> Array:
-        return _integrands(self.activation)[0].mean(jnp.asarray(q, jnp.result_type(q, float)))
+        return _expansions(self.activation)[0].mean(jnp.asarray(q, jnp.result_type(q, float)))
 
     def error(self, variance: float, slopes: bool) -> float:
         """The worst relative error of E[φφ], or with `slopes` of either, up to this variance."""
@@ -106,7 +106,7 @@ def _host_fns(activation: str | ActivationFn) -> list[probing.HostFn]:
 
 
 @functools.lru_cache(maxsize=128)
-def _integrands(activation: str | ActivationFn) -> tuple[Integrand, Integrand]:
+def _expansions(activation: str | ActivationFn) -> tuple[Expansion, Expansion]:
     """φ and φ', each with its kinks and symmetry."""
     fn, (value, slope) = activation_fn(activation), _host_fns(activation)
     if not np.isfinite(value(probing.GRID[np.abs(probing.GRID) < 20])).all():
@@ -116,11 +116,12 @@ def _integrands(activation: str | ActivationFn) -> tuple[Integrand, Integrand]:
         if kinks is None:
             raise NoLimitError(activation, f"it has more than {probing.MAX_KINKS} kinks or jumps")
         slope_fn = probing.derivative(fn)
-        return probing.describe(fn, value, kinks), probing.describe(slope_fn, slope, kinks)
+        return probing.expansion(fn, value, kinks), probing.expansion(slope_fn, slope, kinks)
 
 
 @functools.lru_cache(maxsize=128)
 def _error_curve(activation: str | ActivationFn, order: int) -> np.ndarray:
-    integrand, host_fn = _integrands(activation)[order], _host_fns(activation)[order]
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.nan_to_num(series_error(integrand, host_fn, _CHECKED_VARIANCES), nan=1, posinf=1)
+        return np.nan_to_num(
+            _expansions(activation)[order].error(_CHECKED_VARIANCES), nan=1, posinf=1
+        )

@@ -33,74 +33,92 @@ _legendre = functools.cache(np.polynomial.legendre.leggauss)
 
 @dataclass(frozen=True)
 class Integrand:
-    """A function f, and what is known of its shape.
+    """An even or an odd function f, and what is known of its shape.
 
     Attributes:
         fn: f, elementwise.
-        kinks: Where f or a low derivative jumps, other than at zero. Quadrature splits there.
-        parity: 0 if f is even, 1 if f − `offset` is odd, otherwise None. Halves the work.
-        offset: The constant part of an odd f.
+        host_fn: The same in float64 NumPy.
+        parity: 0 if f is even and 1 if it is odd. Only the terms of that parity are not zero.
+        kinks: The positive x where f or a low derivative jumps. Quadrature splits there.
         jumps: Whether f itself jumps somewhere.
         jump_at_zero: By how much it does so at zero.
     """
 
     fn: Callable[[Any], Any]
-    kinks: tuple[float, ...] = ()
-    parity: int | None = None
-    offset: float = 0.0
-    jumps: bool = False
-    jump_at_zero: float = 0.0
-
-    @property
-    def stride(self) -> int:
-        return 1 if self.parity is None else 2
+    host_fn: Callable[[Any], Any]
+    parity: int
+    kinks: tuple[float, ...]
+    jumps: bool
+    jump_at_zero: float
 
     def rule(self, s: Any, xp: Any = jnp, nodes: int = NODES, reach: float = REACH) -> Any:
-        """Nodes z and weights for even or general E[g(z)], split where f(s z) is not smooth.
+        """Nodes z > 0 and weights for E[g(z)] with g even, split where f(s z) is not smooth.
 
         Without kinks all points share them, (N,); otherwise they are (*s.shape, N).
         """
-        low = -reach if self.parity is None else 0.0
-        edges = xp.asarray(sorted({low, 0.0, reach}), s.dtype)
-        if kinks := [kink for kink in self.kinks if kink > 0 or low < 0]:
-            moving = [xp.clip(kink / s, low, reach) for kink in kinks]
-            edges = xp.sort(xp.stack(xp.broadcast_arrays(*edges, *moving), -1), axis=-1)
+        ends = xp.asarray([0, reach], s.dtype)
+        inner = [xp.minimum(kink / s, reach) for kink in self.kinks]
+        edges = xp.stack(xp.broadcast_arrays(ends[0], *inner, ends[1]), -1)
         t, w = (a.astype(s.dtype).reshape((1,) * edges.ndim + (-1,)) for a in _legendre(nodes))
         half = xp.diff(edges)[..., None] / 2
         z = edges[..., :-1, None] + half * (t + 1)
-        weights = half * w * xp.exp(-z * z / 2) * (self.stride / math.sqrt(2 * math.pi))
+        weights = half * w * xp.exp(-z * z / 2) * math.sqrt(2 / math.pi)
         return z.reshape(*z.shape[:-2], -1), weights.reshape(*z.shape[:-2], -1)
 
     def sample(self, s: Array) -> tuple[Array, Array, Array]:
-        """The nodes, the weighted values of f − offset there, and E[(f − offset)²]."""
+        """The nodes, the weighted values of f there, and E[f²]."""
         z, weights = self.rule(s)
-        lead = (1,) * (s.ndim + 1 - z.ndim)
-        values = self.fn(s[..., None] * z.reshape(lead + z.shape)).astype(s.dtype) - self.offset
-        weighted = values * weights.reshape(lead + z.shape)
+        shape = (1,) * (s.ndim + 1 - z.ndim) + z.shape
+        values = self.fn(s[..., None] * z.reshape(shape)).astype(s.dtype)
+        weighted = values * weights.reshape(shape)
         return z, weighted, (weighted * values).sum(-1)
 
     def deviation(self, q: Array) -> Array:
-        """√q. A zero q is raised a little, or a smooth f would lose its derivative in k there."""
-        info = jnp.finfo(q.dtype)
-        return jnp.sqrt(jnp.where(q == 0, info.eps**2 if self.jumps else info.eps, q))
+        """√q. A zero q is raised a little, or a smooth odd f would lose its derivative in k."""
+        eps = jnp.finfo(q.dtype).eps
+        return jnp.sqrt(jnp.where(q == 0, eps if self.parity else eps**4, q))
 
     def mean(self, q: Array) -> Array:
-        if self.parity == 1:
-            return jnp.full_like(q, self.offset)
-        return self.sample(self.deviation(q))[1].sum(-1)
+        return jnp.zeros_like(q) if self.parity else self.sample(self.deviation(q))[1].sum(-1)
 
     def mean_square(self, q: Array) -> Array:
-        at_zero = self.fn(jnp.zeros_like(q)).astype(q.dtype) ** 2
-        return jnp.where(q == 0, at_zero, self.sample(self.deviation(q))[2] + self.offset**2)
+        square = self.sample(self.deviation(q))[2]
+        return jnp.where(q == 0, 0, square) if self.parity else square
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Any function, as a constant or an even part, and an odd part. The parts are uncorrelated."""
+
+    constant: float
+    parts: tuple[Integrand, ...]
+
+    def product_mean(self, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
+        means = (_product_mean(part, pairs, q1, q2, k) for part in self.parts)
+        return sum(means, jnp.full_like(k, self.constant**2))
+
+    def mean_square(self, q: Array) -> Array:
+        return sum((part.mean_square(q) for part in self.parts), jnp.full_like(q, self.constant**2))
+
+    def mean(self, q: Array) -> Array:
+        return sum((part.mean(q) for part in self.parts), jnp.full_like(q, self.constant))
+
+    def error(self, q: np.ndarray) -> np.ndarray:
+        """How far `product_mean` may be out at each variance q, relative to E[f²], in NumPy.
+
+        What is missed counts twice: the estimate that replaces it may have the wrong sign.
+        """
+        missed, mass = sum((_missed(part, q) for part in self.parts), np.zeros((2, len(q))))
+        return 2 * missed / np.maximum(mass + self.constant**2, np.finfo(float).tiny)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
+def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
     """E[f(u) f(v)], for variances and covariances laid out as `Moments.moments` takes them."""
     return _sum_series(f, pairs, q1, q2, k)
 
 
-@product_mean.defjvp
+@_product_mean.defjvp
 def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
     # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
     # only, so three forward passes give every partial derivative.
@@ -130,7 +148,7 @@ def _sum_series(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> A
     rho = jnp.where(same, 1, jnp.clip(rho, -1, 1))
     largest = jnp.where(same, 0, jnp.abs(lax.stop_gradient(rho))).max()
     samples = [f.sample(s) for s in deviations]
-    first = f.parity or 0
+    first = f.parity
     tolerance = max(1e-13, rounding(k))
 
     def unfinished(state: Any) -> Array:
@@ -145,67 +163,66 @@ def _sum_series(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> A
     def add_terms(state: Any) -> Any:
         degree, sides, power, total = state
         (side1, a1), (side2, a2) = (
-            _expand(side, z, weighted, degree, f.stride)
+            _expand(side, z, weighted, degree)
             for side, (z, weighted, _) in zip(sides, samples, strict=True)
         )
         a1, a2 = pairs.spread(a1, 0, start=1), pairs.spread(a2, 1, start=1)
-        total += power * polynomial([a1[j] * a2[j] for j in range(TERMS)], rho**f.stride)
-        return degree + TERMS * f.stride, [side1, side2], power * rho ** (TERMS * f.stride), total
+        total += power * polynomial([a1[j] * a2[j] for j in range(TERMS)], rho * rho)
+        return degree + 2 * TERMS, [side1, side2], power * rho ** (2 * TERMS), total
 
     sides = [_Side(jnp.full_like(z, first), z**first, mass) for z, _, mass in samples]
     start = jnp.int32(first), sides, rho**first, jnp.zeros_like(rho)
     _, sides, power, total = lax.while_loop(unfinished, add_terms, start)
     t1, t2 = (pairs.spread(safe_sqrt(side.tail), index) for index, side in enumerate(sides))
-    return f.offset**2 + total + t1 * t2 * _tail_correlation(f, rho, power)
+    return total + t1 * t2 * _tail_correlation(f, power)
 
 
-def _expand(side: _Side, z: Array, weighted: Array, degree: Array, stride: int) -> Any:
+def _expand(side: _Side, z: Array, weighted: Array, degree: Array) -> Any:
     """The next `TERMS` coefficients, (TERMS, *points), by the three-term recurrence."""
     shared = z.ndim == 1
 
     def step(carry: Any, j: Array) -> Any:
         previous, current = carry
         used = current if shared else (weighted * current).sum(-1)
-        for i in range(stride):
+        for i in range(2):
             following = (z * current - jnp.sqrt(j + i) * previous) / jnp.sqrt(j + i + 1)
             previous, current = current, following
         return (previous, current), used
 
-    degrees = (degree + stride * jnp.arange(TERMS)).astype(z.dtype)
+    degrees = (degree + 2 * jnp.arange(TERMS)).astype(z.dtype)
     carry, a = lax.scan(step, side[:2], degrees)
     if shared:
         a = jnp.tensordot(a, weighted, (1, -1), precision="highest")
     return _Side(*carry, side.tail - (a * a).sum(0)), a
 
 
-def _tail_correlation(f: Integrand, rho: Array, power: Array) -> Array:
+def _tail_correlation(f: Integrand, power: Array) -> Array:
     """An estimate of the mean of ρʲ over the terms left out, the first of which has `power`.
 
     After a jump the squared coefficients fall as j^(−3/2), and this is that sum's integral.
     """
     if not f.jumps:
-        return power * jnp.abs(power) * (1 if f.parity is not None else rho > 0)
+        return power * jnp.abs(power)
     size = jnp.maximum(jnp.abs(power), jnp.finfo(power.dtype).eps)
     root = safe_sqrt(-jnp.log(size))
-    sign = 1 if f.parity == 0 else jnp.sign(rho)
-    return sign * (size - math.sqrt(math.pi) * root * lax.erfc(root))
+    return jnp.sign(power) * (size - math.sqrt(math.pi) * root * lax.erfc(root))
 
 
-def series_error(f: Integrand, host_fn: Callable[[Any], Any], q: np.ndarray) -> np.ndarray:
-    """The share of E[f²] that the whole series misses at each variance q, in NumPy.
+def _missed(f: Integrand, q: np.ndarray) -> np.ndarray:
+    """How much of E[f²] the whole series misses at each variance q, and E[f²]: (2, len(q)).
 
     E[f²] comes from a finer and wider rule, so the quadrature is checked along with the cut-off.
     The tail of a jump at zero does not count, since `_tail_correlation` sums it.
     """
     s = np.sqrt(q)
     z, weights = f.rule(s, np, 3 * NODES, 1.5 * REACH)
-    mass = (weights * (host_fn(s[:, None] * z) - f.offset) ** 2).sum(-1)
+    mass = (weights * f.host_fn(s[:, None] * z) ** 2).sum(-1)
     z, weights = f.rule(s, np)
-    weighted = weights * (host_fn(s[:, None] * z) - f.offset)
+    weighted = weights * f.host_fn(s[:, None] * z)
     missed = mass - f.jump_at_zero**2 / math.sqrt(2 * math.pi**3 * MAX_DEGREE)
     previous, current = np.zeros_like(z), np.ones_like(z)
     for j in range(MAX_DEGREE):
-        if f.parity in (None, j % 2):
-            missed -= (weighted * current).sum(-1) ** 2
+        if j % 2 == f.parity:
+            missed -= np.einsum("...z,...z", weighted, current) ** 2
         previous, current = current, (z * current - math.sqrt(j) * previous) / math.sqrt(j + 1)
-    return np.abs(missed) / np.maximum(mass + f.offset**2, np.finfo(float).tiny)
+    return np.stack([np.abs(missed), mass])

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.moments import polynomial
+from jaxgp.linalg.tiling import isolated
 
 CELLS = 1024
 DEGREE = 5

@@ -18,9 +18,8 @@ from jaxgp.kernels.infinite.activations import Series, name_of
 from jaxgp.kernels.infinite.architecture import Architecture, Collapse, Weighted, walk
 from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
 from jaxgp.kernels.infinite.interpolation import interpolate
-from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.planning import Plan, plan
-from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, isolated, map_rows
 from jaxgp.models.base import variances
 from jaxgp.pytrees import is_traced, pytree, static, take_rows
 
@@ -115,12 +114,14 @@ class NNGP(Kernel):
     def series_error(self, x: Any) -> float:
         """The relative error that a numerical activation may make in one layer on these inputs.
 
-        It is the share of E[φ²], and for the NTK of E[φ'²], that the series misses at the largest
-        variance that `x` leads to. Only nearly parallel inputs come close to it. Closed forms
-        give zero. Runs on the host, so not under `jit`.
+        It comes from the share of E[φ²], and for the NTK of E[φ'²], that the series misses at the
+        largest variance that `x` leads to. Only nearly parallel inputs come close to it. Closed
+        forms give zero. Runs on the host, so not under `jit`.
         """
         with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
             kernel, x = self.prepare(x=x)
+        if is_traced(kernel, x):
+            raise InputError("series_error runs on the host: call it outside jit, vmap and grad.")
         return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
 
     def with_real_hyperparameters(self) -> Self:
@@ -269,11 +270,12 @@ class NNGP(Kernel):
         """For each numerical activation: its error, itself, and the largest variance it meets."""
         if not self._series():
             return []
-        with jax.ensure_compile_time_eval():  # concrete arguments may arrive inside a trace
-            records = jax.device_get(_largest_records(self, x))
+        records = _largest_records(self, x)
+        if is_traced(records):  # concrete arguments, but inside the caller's trace
+            return []
         return [
             (layer.error(float(q.max()), self.tangent), layer.activation, float(q.max()))
-            for layer, q in steps.activations(self._plan(x).chain, records)
+            for layer, q in steps.activations(self._plan(x).chain, jax.device_get(records))
             if isinstance(layer, Series)
         ]
 

@@ -9,7 +9,7 @@ NO_POSITIONS = Pairs()
 
 
 class Moments:
-    """Expectations of φ under a zero-mean Gaussian (u, v) with variances q1, q2 and covariance k."""
+    """Expectations of φ for zero-mean Gaussian (u, v) with variances q1, q2 and covariance k."""
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS

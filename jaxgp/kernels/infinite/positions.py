@@ -63,8 +63,12 @@ class Pairs:
 
 
 def take(values: Array, indices: Sequence[int], axis: int) -> Array:
-    if list(indices) == list(range(values.shape[axis])):
-        return values
+    """Index one axis; by a broadcast where that does it, since a broadcast never needs memory."""
+    everything, copies = np.arange(values.shape[axis]), len(indices) // values.shape[axis]
+    if np.array_equal(indices, np.repeat(everything, copies)):
+        return jnp.repeat(values, copies, axis)
+    if np.array_equal(indices, np.tile(everything, copies)):
+        return jnp.tile(values, [copies if i == axis else 1 for i in range(values.ndim)])
     return jnp.take(values, np.asarray(indices, np.int32), axis, mode="clip")
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgp.kernels.infinite.hermite import Integrand
+from jaxgp.kernels.infinite.hermite import Expansion, Integrand
 
 HostFn = Callable[[np.ndarray], np.ndarray]
 
@@ -84,18 +84,26 @@ def find_kinks(host_fns: list[HostFn]) -> list[float] | None:
     return np.where(np.abs(kinks) < 1e-5, 0, kinks).tolist() if len(kinks) <= MAX_KINKS else None
 
 
-def describe(fn: Callable[[Any], Any], host_fn: HostFn, kinks: list[float]) -> Integrand:
-    """`fn` with its symmetry and its jumps."""
+def expansion(fn: Callable[[Any], Any], host_fn: HostFn, kinks: list[float]) -> Expansion:
+    """`fn` split by parity. A symmetric one, such as a sigmoid, needs a single series."""
     right, left = host_fn(GRID).reshape(2, -1)
-    offset = float(right[0] + left[0]) / 2
-    parity = 0 if agree(right, left) else 1 if agree(right - offset, offset - left) else None
-    sides = host_fn(np.array([0.0, *kinks])[:, None] + np.array([-1e-9, 1e-9]))
-    jumps = np.where(np.abs(np.diff(sides)) > 1e-6, np.diff(sides), 0)[:, 0]
+    constant = round(float(right[0] + left[0]) / 2, 15)
+    if agree(right - constant, constant - left):
+        odd = _part(lambda x: fn(x) - constant, lambda x: host_fn(x) - constant, 1, kinks)
+        return Expansion(constant, (odd,))
+    if agree(right, left):
+        return Expansion(0.0, (_part(fn, host_fn, 0, kinks),))
+    return Expansion(0.0, tuple(_part(_half(fn, p), _half(host_fn, p), p, kinks) for p in (0, 1)))
+
+
+def _half(fn: Callable[[Any], Any], parity: int) -> Callable[[Any], Any]:
+    return lambda x: (fn(x) + (-1) ** parity * fn(-x)) / 2
+
+
+def _part(fn: Callable[[Any], Any], host_fn: HostFn, parity: int, kinks: list[float]) -> Integrand:
+    places = np.unique(np.abs([0.0, *kinks]).round(10))
+    jumps = np.diff(host_fn(places[:, None] + np.array([-1e-9, 1e-9])))[:, 0]
+    jumps[np.abs(jumps) < 1e-6] = 0
     return Integrand(
-        fn,
-        kinks=tuple(kink for kink in kinks if kink),
-        parity=parity,
-        offset=round(offset, 15) if parity == 1 else 0.0,
-        jumps=bool(jumps.any()),
-        jump_at_zero=float(jumps[0]),
+        fn, host_fn, parity, tuple(places[1:].tolist()), bool(jumps.any()), float(jumps[0])
     )

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.kernels.infinite.isolation import isolated
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.kernels.infinite.positions import PADDED, Pairs, take
+from jaxgp.linalg.tiling import isolated
 
 Table = tuple[tuple[int, ...], ...]
 
