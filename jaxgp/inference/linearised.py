@@ -54,7 +54,9 @@ class LinearModel:
         cost = structured.cost(self.network, x)
         budget = self.kernel.memory_budget
         if jax.default_backend() == "cpu" and not extra:
-            budget = min(budget, _CPU_TILE_BYTES)
+            # Each tile also reads and writes whole weight vectors, which its rows must outweigh.
+            vectors = 8 * max(1, passes) * self.network.size * self.network.dtype.itemsize
+            budget = min(budget, max(_CPU_TILE_BYTES, vectors))
         elements = (1 + 2 * passes) * cost.forward + jacobian * cost.structured + extra
         return budget / self.network.dtype.itemsize / elements
 

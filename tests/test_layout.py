@@ -1,0 +1,57 @@
+"""The package's own rules: layers import downwards, and the manual names everything public."""
+
+import ast
+from pathlib import Path
+
+import jaxgp
+
+PACKAGE = Path(jaxgp.__file__).parent
+LAYERS = [
+    {"checks", "errors", "files", "pytrees", "version"},
+    {"linalg"},
+    {"models", "layers", "jacobians", "likelihoods"},
+    {"kernels"},
+    {"training"},
+    {"inference"},
+    {"analysis"},
+    {"data", "storage", "plots"},
+    {"runner", "__main__", "__init__"},
+]
+HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+
+
+def imports():
+    """(importing file, imported name) for every import in the package."""
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    yield path.relative_to(PACKAGE), prefix + alias.name
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path} imports {name}"
+        for path, name in imports()
+        if name.startswith("jaxgp.")
+        and HEIGHT.get(name.split(".")[1], len(LAYERS) - 1)
+        > HEIGHT[path.parts[0].removesuffix(".py")]
+    ]
+    assert upward == []
+
+
+def test_one_module_touches_jax_internals():
+    users = {
+        (path.as_posix(), name)
+        for path, name in imports()
+        if name.startswith(("jax.extend", "jax._src"))
+    }
+    assert users == {("jacobians/program.py", "jax.extend.core")}
+
+
+def test_the_api_page_names_every_export():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [
+        name for name in jaxgp.__all__ if f"`{name}" not in page and f"`jaxgp.{name}`" not in page
+    ] == []
