@@ -103,15 +103,11 @@ def _kernel_gp(config: Config, data: Dataset, x: Any, name: str) -> dict[str, An
         kernel, over = jaxgp.RBF(1.0, 1.0), ("lengthscale", "variance")
     else:
         limit_fn = jaxgp.nngp_kernel if name == "NNGP" else jaxgp.ntk_kernel
-        over, layers = ("weight_variance", "bias_variance"), len(config.model.hidden) + 1
-        variances: Any = {field: np.full(layers, getattr(config.model, field)) for field in over}
-        kernel = limit_fn(config.model.build(1, activation=config.limit_activation), **variances)
+        model = config.model.build(1, activation=config.limit_activation)
+        kernel, over = limit_fn(model), ("weight_variance", "bias_variance")
     likelihood = jaxgp.Gaussian(config.noise_std**2)
     posterior = jaxgp.tune(jaxgp.condition(kernel, data.x, data.y, likelihood), over=over)
-    tuned: dict[str, Any] = {}
-    for field in over:
-        values = np.ravel(getattr(posterior.kernel, field))
-        tuned |= {f"{field} {i}" if len(values) > 1 else field: v for i, v in enumerate(values)}
+    tuned = {field: getattr(posterior.kernel, field) for field in over}
     return _curve(posterior.predict(x), log_evidence=posterior.log_evidence(), **tuned)
 
 

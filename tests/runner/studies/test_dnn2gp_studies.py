@@ -58,7 +58,7 @@ def test_a_gap_that_swallows_the_data_is_refused(tmp_path):
 
 
 def test_the_gps_are_less_sure_than_the_network_far_from_the_data(tmp_path):
-    scores = run("decision_surface", tmp_path, "model.hidden=[6]", "steps=200", "resolution=10")
+    scores = run("decision_surface", tmp_path)
     assert all(score["accuracy"] > 0.85 for score in scores.values())
     network, *gps = (score["far_confidence"] for score in scores.values())
     assert max(gps) < network
