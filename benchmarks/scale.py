@@ -66,7 +66,7 @@ def mnist_row(params, method, options):
     if method == "network":
         predict = lambda x: jaxgp.Prediction.certain(
             MNIST_MODEL.apply(params, x), jaxgp.Categorical()
-        )  # noqa: E731
+        )
     else:
         predict = jaxgp.dnn2gp(
             *(MNIST_MODEL.apply, params, train.x.reshape(-1, 784), train.y, jaxgp.Categorical()),

@@ -176,8 +176,8 @@ class Categorical(Likelihood):
         outputs = _without_ones(output_shape[1:])
         if len(outputs) != 1 or self.classes not in (None, outputs[0]):
             raise InputError(
-                f"Categorical(classes={self.classes}) needs one logit a class, but the outputs have "
-                f"shape {output_shape}. For one logit use Bernoulli."
+                f"Categorical(classes={self.classes}) needs one logit a class, but the outputs "
+                f"have shape {output_shape}. For one logit use Bernoulli."
             )
         return replace(self, classes=outputs[0])
 

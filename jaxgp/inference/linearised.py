@@ -50,7 +50,7 @@ class LinearModel:
     def row_limit(
         self, x: PyTree, *, passes: int = 0, jacobian: bool = False, extra: float = 0
     ) -> float:
-        """The rows that fit the budget, each with forward passes, a Jacobian and `extra` elements."""
+        """The rows that fit the budget, each with its passes, a Jacobian and `extra` elements."""
         cost = structured.cost(self.network, x)
         budget = self.kernel.memory_budget
         if jax.default_backend() == "cpu" and not extra:
@@ -107,5 +107,5 @@ def _line_term(batch: Batch, model: LinearModel, move: Array) -> Array:
 
 @jax.jit
 def _line_penalties(model: LinearModel, move: Array) -> Array:
-    penalty_fn = lambda t: model.prior().penalty(model.weights() + t * move)  # noqa: E731
+    penalty_fn = lambda t: model.prior().penalty(model.weights() + t * move)
     return jax.lax.map(penalty_fn, newton.trial_lengths(move.dtype))

@@ -75,15 +75,26 @@ class NetworkPosterior(Posterior):
         output_shape: tuple[int, ...],
         curvature: Curvature | None = None,
     ) -> Self:
-        """The posterior at the model's weights, with a curvature fitted there unless one is given."""
+        """The posterior at the model's weights, fitting a curvature unless one is given."""
         if curvature is None:
             curvature = METHODS[options.method].fit(model, data, options)
         loss, gradient = model.loss_and_gradient(data)
         x, y = (data.x, data.y) if isinstance(data, Batch) else (None, None)
-        ok, example = _ok(curvature, loss, gradient), take_rows(data.example, slice(1))
         return cls(
-            *(model.kernel, data.likelihood, ok, example, output_shape, model.prior_mean),
-            *(model.shift, curvature, loss, gradient, x, y, jnp.asarray(data.rows), options),
+            kernel=model.kernel,
+            likelihood=data.likelihood,
+            ok=_ok(curvature, loss, gradient),
+            example=take_rows(data.example, slice(1)),
+            output_shape=output_shape,
+            prior_mean=model.prior_mean,
+            shift=model.shift,
+            curvature=curvature,
+            loss=loss,
+            loss_gradient=gradient,
+            x=x,
+            y=y,
+            rows=jnp.asarray(data.rows),
+            options=options,
         )
 
     def refitted(
@@ -95,34 +106,33 @@ class NetworkPosterior(Posterior):
         return self.fit(model, data, self.options, self.output_shape, curvature)
 
     def _updated(self, new: Batch) -> Any:
-        data = None if self.y is None else Batch(self.x, self.y, self.likelihood).joined(new)
-        curvature = (
-            None if self.options.hessian else self.curvature.updated(self.model, new, self.rows)
-        )
-        if data is not None:
-            posterior = (
-                self.refitted(self.model, data)
-                if curvature is None
-                else replace(
-                    self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
+        curvature = None
+        if not self.options.hessian:
+            curvature = self.curvature.updated(self.model, new, self.rows)
+        if self.y is None:
+            if curvature is None:
+                raise InputError(
+                    f'Updating method="{self.method}" reads the old rows again, and this posterior '
+                    "did not keep them. Call dnn2gp with all the batches."
                 )
-            )
-            return posterior if self.shift is None else modes.at_mode(posterior, data)
+            likelihood = joined_likelihood(self.likelihood, int(self.rows), new)
+            return replace(self._plus(new, curvature), likelihood=likelihood)
+        data = Batch(self.x, self.y, self.likelihood).joined(new)
         if curvature is None:
-            raise InputError(
-                f'Updating method="{self.method}" reads the old rows again, and this posterior did '
-                "not keep them. Call dnn2gp with all the batches."
+            posterior = self.refitted(self.model, data)
+        else:
+            posterior = replace(
+                self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
             )
-        return replace(
-            self._plus(new, curvature),
-            likelihood=joined_likelihood(self.likelihood, int(self.rows), new),
-        )
+        return posterior if self.shift is None else modes.at_mode(posterior, data)
 
     def _plus(self, new: Batch, curvature: Curvature) -> Self:
         loss, gradient = self.model.loss_and_gradient(new)
         loss, gradient = self.loss + loss, self.loss_gradient + gradient
-        sums = {"loss": loss, "loss_gradient": gradient, "rows": self.rows + new.rows}
-        return replace(self, curvature=curvature, ok=_ok(curvature, loss, gradient), **sums)
+        ok, rows = _ok(curvature, loss, gradient), self.rows + new.rows
+        return replace(
+            self, curvature=curvature, ok=ok, loss=loss, loss_gradient=gradient, rows=rows
+        )
 
     @property
     def convergence(self) -> Convergence | None:

@@ -68,7 +68,7 @@ class NetworkTuner:
         return search.fixed_point(self._mackay_step, start)
 
     def _mackay_step(self, factors: Factors) -> Factors:
-        candidate = self.result(factors)
+        candidate: Any = self.result(factors)
         products = candidate.model.curvature_products(
             self._observations(candidate), candidate.curvature.draws
         )
@@ -86,7 +86,9 @@ class NetworkTuner:
             else isinstance(curvature, Full | Function)
         )
         if single and usable:
-            spectrum = _spectrum(self.posterior, self.refit)
+            reads_targets = self.refit and isinstance(curvature, Function)
+            y = self._observations(self.posterior).whole().y if reads_targets else None
+            spectrum = _spectrum(self.posterior, y, self.refit)
             return lambda factors: _spectral_objective(factors, spectrum)
         return self._general_objective
 
@@ -160,7 +162,7 @@ def _with_factors(posterior: NetworkPosterior, factors: Factors) -> NetworkPoste
 
 @jax.jit
 def _loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
-    """The squared errors in a Gaussian loss, and half the number of targets; else the loss and 0."""
+    """The squared errors in a Gaussian loss, and nc / 2; for another, the loss and 0."""
     if not isinstance(posterior.likelihood, Gaussian):
         return posterior.loss, jnp.zeros_like(posterior.loss)
     half = posterior.rows.astype(posterior.dtype) * math.prod(posterior.output_shape) / 2
@@ -176,10 +178,11 @@ def _loss_change(squares: Array, half: Array, log_noise: Array) -> Array:
 def _rescaled(
     candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Array
 ) -> NetworkPosterior:
+    squares, half = _loss_parts(base)
     return replace(
         candidate,
         ok=candidate.ok & (candidate.curvature.error < 1),
-        loss=base.loss + _loss_change(*_loss_parts(base), log_noise),
+        loss=base.loss + _loss_change(squares, half, log_noise),
         loss_gradient=base.loss_gradient * jnp.exp(-log_noise),
     )
 
@@ -232,7 +235,7 @@ class _Spectrum(NamedTuple):
 
 
 @jax.jit(static_argnames="refit")
-def _spectrum(posterior: NetworkPosterior, refit: bool) -> _Spectrum:
+def _spectrum(posterior: NetworkPosterior, y: Any, refit: bool) -> _Spectrum:
     curvature: Any = posterior.curvature
     prior, weights = posterior.model.prior(), posterior.model.weights()
     in_weights = isinstance(curvature, Full)
@@ -247,11 +250,10 @@ def _spectrum(posterior: NetworkPosterior, refit: bool) -> _Spectrum:
     elif in_weights:
         projections = matmul(prior.scale * prior.gradient(weights), vectors) ** 2
     else:  # at the mode w is a combination of the Jacobian's rows, with the residuals as weights
-        errors = posterior.means(curvature.anchors) - posterior.y
+        errors = posterior.means(curvature.anchors) - y
         projections = values * matmul(curvature.system.push(errors)[:, 0], vectors) ** 2
-    return _Spectrum(
-        values, projections, posterior.loss, *_loss_parts(posterior), prior.penalty(weights)
-    )
+    squares, half = _loss_parts(posterior)
+    return _Spectrum(values, projections, posterior.loss, squares, half, prior.penalty(weights))
 
 
 @jax.jit

@@ -163,21 +163,15 @@ class Shards:
     ) -> Self:
         numbers = sharding.shard_rows(sharding.padded_rows(len(y), mesh), mesh, dtype)
         example = checks.cast(take_rows(x, slice(1)), dtype)
-        return cls(
-            *sharding.shard_rows((x, y), mesh, dtype),
-            numbers,
-            likelihood,
-            first,
-            example,
-            len(y),
-            mesh,
-        )
+        x_shards, y_shards = sharding.shard_rows((x, y), mesh, dtype)
+        return cls(x_shards, y_shards, numbers, likelihood, first, example, len(y), mesh)
 
     def constant(self) -> Self:
         return jax.lax.stop_gradient(self)
 
     def whole(self) -> Batch:
-        return Batch(*self._gathered((self.x, self.y), np.arange(self.rows)), self.likelihood)
+        x, y = self._gathered((self.x, self.y), np.arange(self.rows))
+        return Batch(x, y, self.likelihood)
 
     def inputs_at(self, numbers: Array) -> PyTree:
         return self._gathered(self.x, numbers)
@@ -272,5 +266,5 @@ def survey(batches: Any) -> tuple[PyTree, int]:
 
 
 def probe(x: PyTree) -> PyTree:
-    """A few rows of checked inputs, to stand for a batch that must not be gathered on one device."""
+    """A few rows of checked inputs, to stand for a batch that no one device may hold."""
     return take_rows(checks.as_inputs("x", x), slice(4))

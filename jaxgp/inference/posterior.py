@@ -160,8 +160,8 @@ class Posterior:
     def require_finite(self, finite: Array) -> None:
         if checks.known_false(self.ok):
             raise NumericalError(
-                "This posterior failed while it was fitted under a trace (its `ok` is false). Fit it "
-                "outside jit to learn why."
+                "This posterior failed while it was fitted under a trace (its `ok` is false). Fit "
+                "it outside jit to learn why."
             )
         if checks.known_false(finite):
             raise NumericalError(

@@ -167,7 +167,7 @@ class Prediction(_Predictive):
         """Logits shrunk so that their plain probabilities approximate the integrated ones."""
         f, variance = self._flat(self.mean), self._variance()
         if isinstance(self.likelihood, Categorical):
-            # The softmax ignores a shift of all logits, so the variance of that shift must not count.
+            # The softmax ignores a shift of all logits, so that shift's variance must not count.
             shared = self._covariance().mean(-1)
             f = f - f.mean(-1, keepdims=True)
             variance = jnp.maximum(variance - 2 * shared + shared.mean(-1, keepdims=True), 0)
@@ -183,7 +183,7 @@ class Prediction(_Predictive):
             if self.output_covariance is None:
                 return norm.logpdf(y, f, jnp.sqrt(variance + noise)).sum(-1)
             total = self.output_covariance + jax.vmap(jnp.diag)(noise)
-            return jax.vmap(multivariate_normal.logpdf)(y, f, total)
+            return jnp.asarray(jax.vmap(multivariate_normal.logpdf)(y, f, total))
 
         def integrate(f: Array, variance: Array, y: Array) -> Array:
             return log_expectation(lambda u: likelihood.nll(u[None, None], y[None])[0], f, variance)

@@ -69,8 +69,8 @@ def maximise(
     )
     if not np.isfinite(value):
         raise NumericalError(
-            f"The evidence cannot be computed at {np.dtype(dtype)} precision from this start. Raise "
-            "the noise variance or the prior precision, or use float64."
+            f"The evidence cannot be computed at {np.dtype(dtype)} precision from this start. "
+            "Raise the noise variance or the prior precision, or use float64."
         )
     for (name, axis), k in zip(grid.items(), point, strict=True):
         if len(axis.values) > 1 and k in (0, len(axis.values) - 1):
@@ -79,8 +79,8 @@ def maximise(
             )
     if slope > _STEEP:
         _warn(
-            f"Tuning stopped while the evidence was still rising, by {slope:.2g} nats for each factor "
-            "of e. It may have no maximum (as for noiseless data), or need more precision."
+            f"Tuning stopped while the evidence was still rising, by {slope:.2g} nats for each "
+            "factor of e. It may have no maximum (as for noiseless data), or need more precision."
         )
     return factors
 
@@ -96,7 +96,10 @@ def _climb(
     def negative(flat: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
         parts = zip(np.split(flat.astype(dtype), stops), leaves, strict=False)
-        factors = structure.unflatten([part.reshape(leaf.shape) for part, leaf in parts]) | fixed
+        factors = (
+            jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in parts])
+            | fixed
+        )
         value, gradients = objective_fn(factors)
         slopes = [
             np.ravel(leaf) for leaf in jax.tree.leaves({name: gradients[name] for name in free})

@@ -40,7 +40,7 @@ class System:
         raise NotImplementedError
 
     def reduction(self, cross: Array, *, joint: bool) -> Array:
-        """crossᵀ R cross: (m, c, m, c) if `joint`, else (m, c, c), or (m, c) if that is diagonal."""
+        """crossᵀ R cross: (m, c, m, c) if `joint`, else (m, c, c), or just its diagonal (m, c)."""
         raise NotImplementedError
 
 
@@ -211,7 +211,7 @@ class Projected(System):
         return _squeezed(inner_products(features, joint=joint) - inner_products(left, joint=joint))
 
     def explain(self, values: Array, key: Array | None) -> Array:
-        """R v for each v in (M, c, k); with a key, what swaps a prior draw's u for a posterior's."""
+        """R v for each v in (M, c, k); with a key, what makes a prior draw a posterior one."""
         u = matmul(self.whitener, values.reshape(len(self.whitener), -1))
         left = (
             self.factor.solve(u)

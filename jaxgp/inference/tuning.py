@@ -131,7 +131,7 @@ def _retuned(factors: Factors, posterior: Any) -> Any:
         noise = search.scaled(likelihood.noise_variance, factors["noise_variance"])
         likelihood = replace(likelihood, noise_variance=noise)
     return posterior.with_hyperparameters(
-        jax.tree.structure(posterior.kernel).unflatten(leaves), likelihood
+        jax.tree.unflatten(jax.tree.structure(posterior.kernel), leaves), likelihood
     )
 
 

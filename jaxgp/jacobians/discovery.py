@@ -108,7 +108,7 @@ def _convolution_axes(use: Operation, side: int, weight_rank: int, source_rank: 
     if side == 0 or use.params["feature_group_count"] * use.params["batch_group_count"] > 1:
         return None
     source, weight, result = use.params["dimension_numbers"]
-    channels_last = lambda spec: (spec[0], *spec[2:], spec[1])  # noqa: E731
+    channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
     return (*weight[2:], weight[1]), weight[:1], channels_last(source), channels_last(result)
 
 

@@ -106,7 +106,7 @@ class Network:
         for i, part in parts.items():
             whole = leaves[i].ravel().at[self.indices[i]].set(part) if i in self.indices else part
             leaves[i] = whole.reshape(leaves[i].shape)
-        return replace(self, params=structure.unflatten(leaves))
+        return replace(self, params=jax.tree.unflatten(structure, leaves))
 
     def with_weights(self, weights: Array) -> "Network":
         return self.with_parts(self.split(weights))
@@ -174,10 +174,10 @@ class Network:
     # The structure.
 
     def trace(self, x: PyTree) -> tuple[Program, list[Site], set[int]]:
-        """The program of (leaves, one example), its active layers, and the values that vary by x."""
+        """The program of (leaves, one example), its active layers, and what depends on x."""
         leaves, structure = jax.tree.flatten(self.params)
         program = Program(
-            lambda leaves, x: replace(self, params=structure.unflatten(leaves))(x)[0],
+            lambda leaves, x: replace(self, params=jax.tree.unflatten(structure, leaves))(x)[0],
             leaves,
             one_row(x),
         )

@@ -75,17 +75,11 @@ class Program:
                 reached.update(operation.outputs)
         return reached
 
-    def run(
-        self,
-        arguments: Sequence[Array],
-        nudges: dict[int, Array],
-        rules: dict[str, Callable[..., Sequence[Array]]],
-    ) -> dict[int, Array]:
-        """Every value, with `nudges` added to some, and `rules` standing in for named primitives."""
+    def run(self, arguments: Sequence[Array], nudges: dict[int, Array]) -> dict[int, Array]:
+        """Every value, with `nudges` added to those that it names."""
         values = self.constants | dict(enumerate(arguments))
         for operation in self.operations:
-            rule = rules.get(operation.name, Operation.__call__)
-            results = rule(operation, *(values[value] for value in operation.inputs))
+            results = operation(*(values[value] for value in operation.inputs))
             for value, result in zip(operation.outputs, results, strict=True):
                 values[value] = result + nudges[value] if value in nudges else result
         return values

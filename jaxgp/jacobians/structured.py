@@ -32,7 +32,7 @@ def jacobian(network: Network, x: PyTree, left: Array | None = None) -> Jacobian
     def blocks_of(example: PyTree, cotangents: Array | None) -> list[Explicit | Layer]:
         def run(nudges: dict[int, Array], others: dict[int, Array]) -> tuple[Array, list[Array]]:
             arguments = network.with_parts(others).leaves + jax.tree.leaves(example)
-            values = program.run(arguments, nudges, {})
+            values = program.run(arguments, nudges)
             return values[program.result], [site.inputs(values[site.source]) for site in sites]
 
         avals = {site.result: program.avals[site.result] for site in sites}

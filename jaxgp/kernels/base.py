@@ -64,7 +64,7 @@ class Kernel:
 
     def diag(self, x: PyTree, *, memory_budget: int | None = None) -> Array:
         """The (n,) diagonal of `kernel(x)`, without the matrix."""
-        return self._evaluate("variances", memory_budget, None, x=x)
+        return self._evaluate("variances", memory_budget, x=x)
 
     def blocks(
         self,
@@ -93,7 +93,7 @@ class Kernel:
         return _finite(*_evaluate("apply", kernel, x1, x2, columns)).reshape(-1, *v.shape[1:])
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
-        """Joint draws from the zero-mean prior, (count, n, c). A singular matrix needs no jitter."""
+        """Joint draws from the prior, (count, n, c). A singular matrix needs no jitter."""
         kernel, x = self.prepare(x=x)
         return _finite(*_sample(kernel, key, x, checks.require_count("count", count)))
 
@@ -242,7 +242,7 @@ class Kernel:
         return pairwise(fn, a, b, limit)
 
     def _evaluate(
-        self, method: str, memory_budget: int | None, mesh: Mesh | None, **inputs: PyTree
+        self, method: str, memory_budget: int | None, mesh: Mesh | None = None, **inputs: PyTree
     ) -> Array:
         if len(inputs) == 2 and (inputs["x2"] is None or inputs["x2"] is inputs["x1"]):
             del inputs["x2"]

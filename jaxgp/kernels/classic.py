@@ -1,5 +1,6 @@
 """The RBF, Matérn and linear kernels. Each flattens an example to a vector of d inputs."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any, Self
@@ -35,13 +36,14 @@ def _check_scale(name: str, value: Any, x: PyTree | None = None, *, zero: bool =
 def _squared_distances(a: Array, b: Array, *, smooth: bool) -> Array:
     """‖a − b‖². The matrix product cancels near zero, which only a smooth kernel forgives."""
     if a.shape[1] <= _FEW_INPUTS:
-        return sum(((u[:, None] - v[None, :]) ** 2 for u, v in zip(a.T, b.T, strict=True)), 0.0)
+        squares = ((u[:, None] - v[None, :]) ** 2 for u, v in zip(a.T, b.T, strict=True))
+        return functools.reduce(jnp.add, squares)
     if not smooth:
         return _summed_differences(a, b)
     centre = jax.lax.stop_gradient(a.mean(0, keepdims=True))
     a, b = a - centre, b - centre
-    squares = (a * a).sum(1)[:, None] + (b * b).sum(1)[None, :]
-    return jnp.maximum(squares - 2 * matmul(a, b.T), 0)
+    norms = (a * a).sum(1)[:, None] + (b * b).sum(1)[None, :]
+    return jnp.maximum(norms - 2 * matmul(a, b.T), 0)
 
 
 def _summed_differences(a: Array, b: Array) -> Array:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,7 @@ class BlockedCholesky:
         work = sum(j + 1 for _, j in places)
         with tqdm(total=work, desc="Factorising", disable=not progress) as bar:
             for k, (i, j) in enumerate(places):
+                tile: Any
                 if known is not None and k < len(known):
                     tile = known[k]
                 else:
@@ -115,7 +117,7 @@ def _store(tiles: Array, k: int, tile: Array) -> Array:
 
 @jax.jit(static_argnames="transpose")
 def _substitute(factor: BlockedCholesky, b: Array, *, transpose: bool) -> Array:
-    """Forward or back substitution. Only the loops' bounds are static, so it can be differentiated."""
+    """Forward or back substitution. One scan over the tiles, so that it can be differentiated."""
     rows, size, tiles = factor.rows, factor.tiles.shape[1], factor.tiles
     flat = b.reshape(len(b), -1)
     parts = jnp.pad(flat, ((0, rows * size - len(b)), (0, 0))).reshape(rows, size, -1)

@@ -89,7 +89,7 @@ class Cholesky:
             )
             return (lower, jnp.where(below[:, -1:], rest, 0)), None
 
-        lower = lax.scan(rotate, (self.lower, columns), starts)[0][0]
+        lower = lax.scan(rotate, (self.lower, columns), jnp.asarray(starts))[0][0]
         return _with_error(lower, (lower**2).sum(1))
 
     def log_det(self) -> Array:
@@ -128,7 +128,7 @@ def rounding_error(solve_fn: Callable[[Array], Array], diagonal: Array) -> Array
 
 
 def report_factorisation(error: Array, what: str, remedy: str) -> None:
-    """Raise if a factorisation failed, and warn if rounding has spoiled it. Silent under a trace."""
+    """Raise if a factorisation failed, and warn if rounding spoiled it. Silent under a trace."""
     if is_traced(error):
         return
     worst = float(np.max(error))

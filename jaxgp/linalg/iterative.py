@@ -53,7 +53,8 @@ class Convergence:
         if known_false(self.converged):
             warnings.warn(
                 f"{what} stopped at a relative residual of {float(self.residual):.2g} after "
-                f"{int(self.iterations)} iterations, short of {float(self.tolerance):.2g}. {remedy}",
+                f"{int(self.iterations)} iterations, short of {float(self.tolerance):.2g}. "
+                + remedy,
                 ConvergenceWarning,
                 stacklevel=4,
             )
@@ -98,7 +99,7 @@ class _State(NamedTuple):
     direction: Array
     energy: Array
     relative: Array
-    count: Array
+    steps: Array
     lanczos: Lanczos
 
 
@@ -135,7 +136,7 @@ def conjugate_gradients(
         state = iterate(going, step, _turn(_start(b, scale, max_iterations), precondition_fn(b)))
         # The recurrence drifts from the true residual in the last digits, so report the true one.
         residual = _relative(b - product_fn(state.solution), scale).max()
-        return state.solution, (residual, state.count.astype(b.dtype), state.lanczos)
+        return state.solution, (residual, state.steps.astype(b.dtype), state.lanczos)
 
     if is_traced(b):
         solution, details = lax.custom_linear_solve(
@@ -167,7 +168,7 @@ def _start(b: Array, norms: Array, max_iterations: int) -> _State:
 
 @jax.jit
 def _unfinished(state: _State, tolerance: Array) -> Array:
-    return (state.relative.max() > tolerance / 2) & (state.count < state.lanczos.lengths.shape[1])
+    return (state.relative.max() > tolerance / 2) & (state.steps < state.lanczos.lengths.shape[1])
 
 
 @jax.jit
@@ -180,9 +181,9 @@ def _advance(state: _State, product: Array, norms: Array, tolerance: Array) -> _
         solution=state.solution + length[:, None] * state.direction,
         residual=residual,
         relative=_relative(residual, norms),
-        count=state.count + 1,
+        steps=state.steps + 1,
         lanczos=Lanczos(
-            lengths.at[:, state.count].set(length), energies.at[:, state.count].set(state.energy)
+            lengths.at[:, state.steps].set(length), energies.at[:, state.steps].set(state.energy)
         ),
     )
 

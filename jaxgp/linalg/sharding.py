@@ -33,12 +33,12 @@ def mesh_of(array: Any) -> Mesh | None:
 
 
 def padded_rows(rows: int, mesh: Mesh) -> np.ndarray:
-    """0 … rows − 1, continued until every device has as many. Row numbers past the end are padding."""
+    """0 … rows − 1, continued until every device has as many. Numbers past the end are padding."""
     return np.arange(rows + -rows % mesh.size, dtype=np.int32)
 
 
 def shard_rows(tree: PyTree, mesh: Mesh, dtype: DTypeLike) -> PyTree:
-    """Each leaf spread over a flat mesh, floating leaves as `dtype`, the last row repeated as padding.
+    """Each leaf spread over a flat mesh, floating ones as `dtype`, padded with the last row.
 
     Host arrays go straight to the devices that own their rows, so none holds more than its share.
     """
@@ -53,7 +53,7 @@ def shard_rows(tree: PyTree, mesh: Mesh, dtype: DTypeLike) -> PyTree:
             )
         shape, host = (len(source), *leaf.shape[1:]), np.asarray(leaf)
         return jax.make_array_from_callback(
-            shape, sharding, lambda at: host[source[at[0]]].astype(kind)
+            shape, sharding, lambda at: host[source[at[0] if at else slice(None)]].astype(kind)
         )
 
     return jax.tree.map(place, tree)

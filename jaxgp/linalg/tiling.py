@@ -56,12 +56,12 @@ def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
 
     def step(result: PyTree, start: Array) -> tuple[PyTree, None]:
         tile = isolated(tile_fn, slice_rows(x, start, size))
-        write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)  # noqa: E731
+        write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
         return jax.tree.map(write, result, tile), None
 
     shapes = jax.eval_shape(tile_fn, slice_rows(x, 0, size))
     empty = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
-    return lax.scan(step, empty, starts)[0]
+    return lax.scan(step, empty, jnp.asarray(starts))[0]
 
 
 def sum_rows(fn: Callable[[PyTree, Array], PyTree], x: PyTree, limit: float) -> PyTree:
@@ -110,5 +110,5 @@ def pairwise(
             result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
         return lax.dynamic_update_slice(result, tile, (i * c, j * c)), None
 
-    result = lax.scan(step, jnp.zeros((n * c, m * c), shape.dtype), corners)[0]
+    result = lax.scan(step, jnp.zeros((n * c, m * c), shape.dtype), jnp.asarray(corners))[0]
     return result if shape.ndim == 2 else result.reshape(n, c, m, c)

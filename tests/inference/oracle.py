@@ -10,7 +10,7 @@ import jaxgp
 
 def terms(kind, f, y, noise=0.3):
     """ℓ summed, r (n, c) and Λ (n, c, c)."""
-    diagonal = lambda values: values[:, :, None] * np.eye(f.shape[1])  # noqa: E731
+    diagonal = lambda values: values[:, :, None] * np.eye(f.shape[1])
     if kind == "gaussian":
         noise = np.broadcast_to(noise, f.shape)
         return -stats.norm.logpdf(y, f, np.sqrt(noise)).sum(), (f - y) / noise, diagonal(1 / noise)

@@ -77,7 +77,7 @@ def test_the_mode_is_differentiated_implicitly():
     likelihood, y = observed("categorical", 9, 3)
     evidence = lambda variance: jaxgp.condition(
         jaxgp.RBF(0.8, variance), X, y, likelihood
-    ).log_evidence()  # noqa: E731
+    ).log_evidence()
     above, below = (in_weight_space("categorical", y, variance=v)[0] for v in (2.0001, 1.9999))
     assert_allclose(jax.jit(jax.grad(evidence))(2.0), (above - below) / 2e-4, rtol=1e-6)
 
@@ -133,7 +133,7 @@ def test_float32_says_when_it_cannot_cope():
 def test_float32_is_close_to_float64_or_says_so(log_noise):
     x = np.linspace(-3, 3, 200, dtype=np.float32)
     y, new = np.sin(x) + 10 ** (log_noise / 2) * normal(0, 200), x[::20] + np.float32(0.01)
-    fit = lambda x: jaxgp.condition(KERNEL, x, y, jaxgp.Gaussian(10**log_noise)).predict(new)  # noqa: E731
+    fit = lambda x: jaxgp.condition(KERNEL, x, y, jaxgp.Gaussian(10**log_noise)).predict(new)
     try:
         narrow = fit(x)
     except (jaxgp.NumericalError, jaxgp.PrecisionWarning):

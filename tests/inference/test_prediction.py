@@ -90,7 +90,7 @@ def test_monte_carlo_probabilities_and_mutual_information_against_quadrature():
 )
 def test_log_prob_integrates_over_the_latent(likelihood, density, y, peak):
     prediction = jaxgp.Prediction(jnp.array([1.0]), jnp.array([2.0]), likelihood)
-    integrand = lambda f: density(y, f) * stats.norm.pdf(f, 1, np.sqrt(2))  # noqa: E731
+    integrand = lambda f: density(y, f) * stats.norm.pdf(f, 1, np.sqrt(2))
     expected = integrate.quad(integrand, -15, 15, points=[peak], epsabs=0, limit=200)[0]
     assert_allclose(prediction.log_prob([y]), np.log(expected), atol=1e-5)
 

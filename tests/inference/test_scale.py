@@ -155,7 +155,7 @@ def test_large_methods_take_correlated_outputs(method):
 def test_inducing_regression_is_titsias_bound():
     z = X[:8]
     posterior = jaxgp.condition(SMALL_TILES, X, Y, NOISE, method="inducing", inducing=z)
-    nystrom = lambda a, b: gram(a, z) @ np.linalg.solve(gram(z, z), gram(z, b))  # noqa: E731
+    nystrom = lambda a, b: gram(a, z) @ np.linalg.solve(gram(z, z), gram(z, b))
     marginal = nystrom(X, X) + 0.05 * np.eye(41)
     bound = (
         stats.multivariate_normal(cov=marginal).logpdf(Y.T).sum()
@@ -277,7 +277,7 @@ def test_updating_a_network_equals_fitting_to_everything(method):
 
 
 def test_a_refitted_posterior_stays_at_its_mode_when_updated():
-    fit = lambda rows: jaxgp.bayesian_linear_regression(X[rows], Y[rows], NOISE)  # noqa: E731
+    fit = lambda rows: jaxgp.bayesian_linear_regression(X[rows], Y[rows], NOISE)
     assert_same(fit(np.s_[:35]).update(X[35:], Y[35:]), fit(np.s_[:]), NEW)
 
 

@@ -82,7 +82,7 @@ def assert_is_the_maximum(posterior, kind, method, refit):
 @pytest.mark.parametrize(
     ("kind", "method", "options"),
     [
-        ("gaussian", "function", {}),
+        ("gaussian", "function", {"stream": True}),
         ("gaussian", "full", {"per_layer": True, "stream": True}),
         ("gaussian", "full", {"likelihood": jaxgp.Gaussian(np.full(3, 0.3))}),
         ("gaussian", "kronecker", {}),
@@ -104,7 +104,7 @@ def test_frozen_weights_stay_frozen():
     precision = {"params": {"layers_0": np.inf, "layers_2": 0.7}}
     fit = lambda **o: jaxgp.dnn2gp(
         apply_fn, params, x, teacher_targets("gaussian"), jaxgp.Gaussian(), **o
-    )  # noqa: E731
+    )
     frozen = jaxgp.tune(fit(prior_precision=precision)).prior_precision["params"]
     assert frozen["layers_0"] == np.inf
     subset = jaxgp.tune(fit(prior_precision=0.7, subset="last_layer"))

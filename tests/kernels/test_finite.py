@@ -41,7 +41,7 @@ def test_any_network_equals_its_dense_jacobian(name):
 @pytest.mark.parametrize("per_weight", [False, True])
 def test_mean_and_diagonal_with_priors_by_leaf_and_by_weight(name, per_weight):
     apply_fn, params, x = network(name)
-    draw = lambda rng, leaf: rng.choice([0.5, 2.0, np.inf], leaf.shape if per_weight else ())  # noqa: E731
+    draw = lambda rng, leaf: rng.choice([0.5, 2.0, np.inf], leaf.shape if per_weight else ())
     tree, precision = by_leaf(params, draw)
     kernel = jaxgp.jacobian_kernel(apply_fn, params, prior_precision=tree)
     blocks = expected_blocks(name, 1 / precision)

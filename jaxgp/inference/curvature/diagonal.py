@@ -121,8 +121,8 @@ class Kronecker(Diagonal):
         variances = jax.eval_shape(type(model.kernel).weight_variances, model.kernel)
         if not all(layer.uniform(variances) for layer in shapes.layers):
             raise InputError(
-                'method="kronecker" needs one prior_precision for each layer\'s weights and one for '
-                'its biases, but got an array. Use scalars, or method="diagonal".'
+                'method="kronecker" needs one prior_precision for each layer\'s weights and one '
+                'for its biases, but got an array. Use scalars, or method="diagonal".'
             )
         sums = _sum(_factor_term, model, data)
         layouts = tuple(layer.layout for layer in shapes.layers)

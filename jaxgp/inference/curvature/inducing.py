@@ -1,4 +1,4 @@
-"""H projected on the Jacobians of M inducing inputs. Every training point counts, in time n (Mc)²."""
+"""H projected on the Jacobians of M inducing inputs. All n points count, in time n c (Mc)²."""
 
 from dataclasses import replace
 from typing import ClassVar, Self

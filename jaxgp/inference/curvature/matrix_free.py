@@ -87,13 +87,13 @@ class MatrixFree(Curvature):
 
 
 def _noise_term(batch: Batch, model: LinearModel, keys: Array) -> Array:
-    """Σᵢ JᵢᵀLᵢ εᵢ for each key. εᵢ follows the row's number, so batches and tiles change nothing."""
+    """Σᵢ JᵢᵀLᵢ εᵢ for each key. εᵢ follows the row's number, so tiling changes nothing."""
     root, pull_fn = batch.root(model(batch.x)), model.network.vjp(batch.x)[1]
 
     def pulled(key: Array) -> Array:
         draw_fn = lambda i: jax.random.normal(
             jax.random.fold_in(key, i), root.shape[2:], root.dtype
-        )  # noqa: E731
+        )
         return pull_fn(einsum("nck,nk->nc", root, jax.vmap(draw_fn)(batch.row_numbers())))
 
     return jax.vmap(pulled)(keys)
