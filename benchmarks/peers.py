@@ -4,7 +4,8 @@
     python benchmarks/peers.py run neural-tangents SCRIPT [ARGUMENT ...]
 
 They go in `.venv-peers/` at the top of the checkout, or in `$JAXGP_PEERS`. `run` installs what is
-missing. neural-tangents needs Python 3.11: use it to run this file, or put `python3.11` on the path.
+missing. neural-tangents needs Python 3.11: run this file with it, or put `python3.11` on the
+path.
 """
 
 import argparse

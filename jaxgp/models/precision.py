@@ -46,7 +46,7 @@ def matching_precision(
             "normalisation layer of Flax; write this network's prior_precision out instead."
         )
 
-    return structure.unflatten(map(precision, names, (leaf for _, leaf in leaves)))
+    return jax.tree.unflatten(structure, map(precision, names, (leaf for _, leaf in leaves)))
 
 
 def _names(path: Any) -> tuple[str, ...]:

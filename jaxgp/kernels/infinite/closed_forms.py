@@ -64,7 +64,7 @@ def _angle_over_sine(itemsize: int) -> list[float]:
         return 2 * np.arcsin(np.sqrt(gap / 2)) / np.sqrt(gap * (2 - gap))
 
     fit = np.polynomial.Chebyshev.interpolate(ratio, 18 if itemsize == 8 else 8, domain=[0, 1])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return np.real(fit.convert(kind=np.polynomial.Polynomial).coef).tolist()
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ def fingerprints(x: Array) -> Array:
     """A 64-bit hash of each row, as (n, 2) 32-bit words; the two zeros count as one."""
     x = lax.stop_gradient(x)
     words = lax.bitcast_convert_type(jnp.where(x == 0, 0, x), jnp.uint32).reshape(len(x), -1)
-    salts = np.random.default_rng(0).integers(2**32, size=(2, 1, words.shape[1]), dtype=np.uint32)
-    return jnp.stack([_scramble(words ^ salt).sum(1, dtype=jnp.uint32) for salt in salts], 1)
+    salts = np.random.default_rng(0).integers(2**32, size=(3, words.shape[1]), dtype=np.uint32)
+    words = _scramble(words ^ salts[:1])
+    return jnp.stack([words @ (salt | 1) for salt in salts[1:]], 1)
 
 
 def equal_rows(a: Array, b: Array) -> Array:

@@ -190,10 +190,10 @@ def _expand(side: _Side, z: Array, weighted: Array, degree: Array) -> Any:
         return (previous, current), used
 
     degrees = (degree + 2 * jnp.arange(TERMS)).astype(z.dtype)
-    carry, a = lax.scan(step, side[:2], degrees)
+    (previous, current), a = lax.scan(step, side[:2], degrees)
     if shared:
         a = jnp.tensordot(a, weighted, (1, -1), precision="highest")
-    return _Side(*carry, side.tail - (a * a).sum(0)), a
+    return _Side(previous, current, side.tail - (a * a).sum(0)), a
 
 
 def _tail_correlation(f: Integrand, power: Array) -> Array:

@@ -222,12 +222,11 @@ class NNGP(Kernel):
         return lax.map(jax.checkpoint(lambda row: self._propagate(row, b)[0, :m]), rows)
 
     def _own(self, x: Array) -> tuple[steps.State, Any]:
-        planned, units = self._plan(x), jnp.moveaxis(x, 0, -1)
-        state = self._start(
-            (planned.pairs.spread(units, 0) * planned.pairs.spread(units, 1)).mean(-2)
-        )
+        planned, units = self._plan(x), jnp.moveaxis(x, 0, -2)
+        u, v = (planned.pairs.spread(units, side) for side in (0, 1))
+        state = self._start((u * v).mean(-1))
         if planned.needs_mean:
-            state = state._replace(mean=units.mean(-2))
+            state = state._replace(mean=units.mean(-1))
         return planned.chain.own(state, self._variances(planned, x))
 
     def _reference(self, x: Array) -> Array:

@@ -25,7 +25,7 @@ Sizes = tuple[int, ...]
 Builder = Callable[[Pairs], tuple[list[steps.Step], Pairs]]
 
 _LONGEST_BLOCK = 12
-_UNROLL = 12
+_MOST_FUSED = 12
 
 
 class Plan(NamedTuple):
@@ -163,7 +163,7 @@ def _rolled(chain: list[steps.Step]) -> steps.Chain:
             key=lambda run: (run[0] - 1) * run[1],
         )
         block = steps.Chain(tuple(chain[:length]))
-        rolled.append(steps.Repeat(block, count, _unroll(block, count)) if count > 1 else chain[0])
+        rolled.append(steps.Repeat(block, count, _fusible(block, count)) if count > 1 else chain[0])
         chain = chain[count * length :]
     return steps.Chain(tuple(rolled))
 
@@ -175,10 +175,10 @@ def _repeats(chain: list[steps.Step], length: int) -> int:
     return count
 
 
-def _unroll(block: steps.Chain, count: int) -> int:
+def _fusible(block: steps.Chain, count: int) -> bool:
     """Only a rectifier is so cheap that a pass over memory for each layer would show."""
     cheap = all(
         isinstance(step, steps.Affine) or isinstance(getattr(step, "activation", None), Rectifier)
         for step in block.steps
     )
-    return count if cheap and count <= _UNROLL else 1
+    return cheap and count <= _MOST_FUSED

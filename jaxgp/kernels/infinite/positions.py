@@ -33,7 +33,9 @@ class Pairs:
 
     @classmethod
     def every(cls, sizes: tuple[int, ...]) -> "Pairs":
-        return cls(tuple(tuple(itertools.product(range(size), repeat=2)) for size in sizes), sizes)
+        return cls(
+            tuple(tuple(itertools.product(range(size), range(size))) for size in sizes), sizes
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -205,12 +205,13 @@ class Add(Chain):
 class Repeat(Step):
     """One block many times, as a loop, so that compilation does not grow with depth.
 
-    `unroll` blocks of `cross` are compiled together: fused, they make one pass over memory.
+    A `fusible` one is unrolled for the NTK: a CPU's loop has one output, so K and Θ would cost two
+    passes over memory a layer. For K alone a short loop a layer is the faster.
     """
 
     block: Chain
     count: int
-    unroll: int
+    fusible: bool
 
     @property
     def weighted(self) -> int:
@@ -220,14 +221,16 @@ class Repeat(Step):
         return lax.scan(self.block.own, state, self._split(variances))
 
     def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
+        fused = self.fusible and state.ntk is not None
+
         def step(state: State, arguments: Any) -> tuple[State, None]:
-            if self.unroll > 1:
+            if fused:
                 return self.block.cross(state, *arguments), None
             return isolated(self.block.cross, state, *arguments), None
 
         # Recomputing a block leaves a gradient one pair of arrays to store for it.
         step = jax.checkpoint(step, prevent_cse=False)
-        return lax.scan(step, state, (self._split(variances), a, b), unroll=self.unroll)[0]
+        return lax.scan(step, state, (self._split(variances), a, b), unroll=fused)[0]
 
     def _split(self, variances: Array) -> Array:
         return variances.reshape(self.count, self.block.weighted, 2)
