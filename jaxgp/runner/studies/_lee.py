@@ -96,7 +96,7 @@ def fit(
 
     for noise in _NOISES[:-1].tolist():
         with warnings.catch_warnings():
-            # A factor that rounding has spoiled is tried again too, unless it is a long one: that is
+            # A factor that rounding has spoiled is tried again too. A blocked one is slow, so it is
             # kept, with its warning.
             if method != "blocked":
                 warnings.simplefilter("error", PrecisionWarning)
