@@ -136,14 +136,5 @@ class Model(Section):
 
     def build(self, outputs: int, **changes: Any) -> linen.Module:
         """The `jaxgp.MLP`, with any of its fields replaced by `changes`."""
-        fields = self.model_dump(include=set(Model.model_fields))
-        return jaxgp.MLP(**fields | {"outputs": outputs} | changes)
-
-
-class Training(Section):
-    """The length and pace of MAP training."""
-
-    steps: Count = 2000
-    learning_rate: Positive = 0.01
-    batch_size: Count | None = None
-    """By default every step sees all the rows."""
+        fields = self.model_dump(include=set(Model.model_fields)) | changes
+        return jaxgp.MLP(outputs=outputs, **fields)

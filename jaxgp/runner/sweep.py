@@ -132,6 +132,8 @@ def _draw(settings: Sequence[Setting], summaries: Sequence[Summary], run: Run) -
     names = list(dict.fromkeys(name for metrics in groups for name in metrics))[:MOST_PANELS]
     if len(settings) < 2 or not names:
         return
+    # The baseline is in the tables. Drawn, it would flatten the curves that matter.
+    methods = dict.fromkeys(group for each in summaries for group in each if group != "baseline")
     ticks = [literal(", ".join(map(_label, setting.values.values()))) for setting in settings]
     columns = 2 if len(names) == 4 else min(len(names), 3)
     caption = "Metrics along the sweep, with standard errors where there are several seeds."
@@ -142,7 +144,7 @@ def _draw(settings: Sequence[Setting], summaries: Sequence[Summary], run: Run) -
             if name is None:
                 ax.remove()
                 continue
-            for group in dict.fromkeys(group for summary in summaries for group in summary):
+            for group in methods:
                 estimates = [summary.get(group, {}).get(name, {}) for summary in summaries]
                 means = [estimate.get("mean", math.nan) for estimate in estimates]
                 errors = [estimate.get("standard_error") or 0.0 for estimate in estimates]

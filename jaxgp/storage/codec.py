@@ -20,6 +20,7 @@ from flax.core import FrozenDict
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxgp.errors import InputError
+from jaxgp.inference.observations import Shards
 from jaxgp.storage import registry
 
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -65,6 +66,8 @@ class Encoder:
         return self._special(value)
 
     def _special(self, value: Any) -> Any:
+        if isinstance(value, Shards):  # a file must load on any number of devices
+            return self.encode(value.whole())
         if isinstance(value, Partial):
             return {"partial": self.encode([value.func, value.args, value.keywords])}
         if (

@@ -90,6 +90,7 @@ def figures(posterior):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling is all the cost
     SAVED.mkdir(exist_ok=True)
     for name, build in KINDS.items():
         if not (path := SAVED / f"{name}.safetensors").exists():

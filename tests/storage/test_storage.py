@@ -22,10 +22,12 @@ from jax.tree_util import Partial
 import jaxgp
 from jaxgp import InputError
 from jaxgp.inference.curvature.base import Curvature
+from jaxgp.inference.observations import Shards
 from jaxgp.inference.posterior import Posterior
-from jaxgp.inference.systems import System
+from jaxgp.inference.systems import NoiseSystem, System
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.sharding import flat_mesh
 from jaxgp.models.base import Stack
 from jaxgp.pytrees import pytree
 from jaxgp.storage import container, registry
@@ -69,8 +71,17 @@ def test_every_class_that_a_posterior_can_hold_has_a_name():
         return [cls for child in ours for cls in finest(child)] or [base]
 
     bases = (Posterior, jaxgp.Kernel, Likelihood, Curvature, System, Moments, Stack)
-    assert [cls for base in bases for cls in finest(base) if not registry.class_name(cls)] == []
+    concrete = {cls for base in bases for cls in finest(base)} - {NoiseSystem}
+    assert [cls for cls in concrete if not registry.class_name(cls)] == []
     assert all(registry.class_name(registry.find_class(name)) == name for name in registry.CLASSES)
+
+
+def test_data_that_was_spread_over_a_mesh_is_gathered(path):
+    whole = jaxgp.load(SAVED / "gp-inducing.safetensors")
+    mesh = flat_mesh(jax.sharding.Mesh(np.array(jax.devices()), "rows"))
+    shards = Shards.create(whole.data.x, whole.data.y, whole.likelihood, mesh, whole.dtype)
+    jaxgp.save(path, replace(whole, data=shards))
+    assert_same_leaves(jaxgp.load(path), whole)
 
 
 def line(params, x):

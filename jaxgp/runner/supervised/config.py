@@ -44,6 +44,9 @@ class Posterior(Section):
     method: Literal[
         "auto", "function", "full", "kronecker", "diagonal", "lowrank", "inducing", "matrix_free"
     ] = "auto"
+    rank: Count = 100
+    inducing: Count | None = None
+    draws: Count = 32
     kernel_rows: Count = 5000
     """Kernel GPs are left out when the training rows, times the logits, exceed this."""
 

@@ -50,6 +50,7 @@ class _Search:
     def __init__(self, model: Any, data: Observed, config: Supervised, run: Run) -> None:
         self.model, self.data, self.config, self.run = model, data, config, run
         self.init_key, self.batch_key = jax.random.split(jax.random.key(config.seed))
+        self.posterior_key = jax.random.fold_in(self.batch_key, 1)
         self.tune_prior = config.tuning.enabled and config.prior_precision is None
         self.tunable = self.tune_prior or data.tune_noise
         rate = config.training.learning_rate
@@ -92,7 +93,8 @@ class _Search:
         return jaxgp.dnn2gp(
             *(self.model.apply, candidate["params"], self.data.x, self.data.y, likelihood),
             prior_precision=prior,
-            method=self.config.posterior.method,
+            key=self.posterior_key,
+            **self.config.posterior.model_dump(exclude={"kernel_rows"}),
         )
 
     def _hyperparameters(self, candidate: Candidate) -> tuple[Any, Any]:

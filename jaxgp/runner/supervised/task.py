@@ -101,7 +101,7 @@ def _evaluate(
 def _hyperparameters(posterior: Any, scale: np.ndarray) -> dict[str, str]:
     """The fitted values as text. The noise is in the user's units, and the rest in the model's."""
     names = ("prior_precision", "weight_variance", "bias_variance", "lengthscale", "variance")
-    values = {name: getattr(posterior.kernel, name, None) for name in names}
+    values: dict[str, Any] = {name: getattr(posterior.kernel, name, None) for name in names}
     if isinstance(values["prior_precision"], dict):
         layers = values.pop("prior_precision")["params"]
         layers = [layers[f"Dense_{at}"] for at in range(len(layers))]
