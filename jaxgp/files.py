@@ -17,7 +17,8 @@ def write_whole(path: Path, content: bytes | str) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = str(path)  # the caller has never heard of the partial file
+        if error.filename:
+            error.filename = str(path)  # the caller has never heard of the partial file
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -119,6 +120,9 @@ def test_classification_keeps_the_users_labels(houses, capsys):
 def test_a_killed_sweep_ends_with_the_same_numbers_in_other_processes(capsys, monkeypatch):
     settings = (*FIXED_RBF, "repeats=2", "sweep.noise_variance=[1000, 2000]")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    # The last bits depend on the compiler's settings, so the other process gets those of this one.
+    flag = "jax_disable_most_optimizations"
+    monkeypatch.setenv(flag.upper(), str(jax.config.values[flag]))
     command = [sys.executable, "-m", "jaxgp", *arguments("killed", *settings)]
     with subprocess.Popen(command) as process:
         while process.poll() is None and not Path("killed/points/1-seed-1/metrics.json").exists():
