@@ -82,6 +82,11 @@ def require_positive(name: str, tree: PyTree, *, zero: bool = False, inf: bool =
             raise InputError(f"{name} must be {wanted}, but holds {values[~valid].flat[0]}.")
 
 
+def positive_or_nan(tree: PyTree) -> PyTree:
+    """What stands in for `require_positive` under a trace: negative values become NaN."""
+    return jax.tree.map(lambda a: jnp.where(a < 0, jnp.nan, a) if is_traced(a) else a, tree)
+
+
 def require_count(name: str, value: Any, minimum: int = 1) -> int:
     """`value` as a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
@@ -135,10 +140,39 @@ def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
 
     def convert(leaf: Any) -> Any:
         if not is_floating(leaf):
-            return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+            return _whole(leaf) if isinstance(leaf, np.ndarray) else leaf
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
         return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype), dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def _whole(values: np.ndarray) -> Any:
+    kind = jax.dtypes.canonicalize_dtype(values.dtype)
+    if kind != values.dtype and (values.astype(kind) != values).any():
+        raise InputError(
+            f"Integers as large as {np.abs(values).max()} do not fit in {kind}. Pass them as "
+            'floats, or call jax.config.update("jax_enable_x64", True).'
+        )
+    return jnp.asarray(values)
+
+
+def as_reals(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """Every leaf as `dtype`, with a warning for integers that it cannot tell apart."""
+
+    def convert(leaf: Any) -> Any:
+        if is_floating(leaf) or is_traced(leaf):
+            return cast(leaf, dtype).astype(dtype)
+        values = np.asarray(leaf)
+        if (values.astype(dtype) != values).any():
+            warnings.warn(
+                f"Integers as large as {np.abs(values).max()} lose precision in {np.dtype(dtype)}. "
+                "Subtract an offset from them, or use float64.",
+                PrecisionWarning,
+                stacklevel=1,
+            )
+        return jnp.asarray(values.astype(dtype))
 
     return jax.tree.map(convert, tree)
 

@@ -38,7 +38,7 @@ class Likelihood:
         y = _as_targets(y, output_shape[0])
         if _without_ones(y.shape[1:]) != _without_ones(output_shape[1:]):
             raise InputError(f"y has shape {y.shape}, but the outputs have shape {output_shape}.")
-        return checks.cast(y, dtype).astype(dtype).reshape(len(y), -1)
+        return checks.as_reals(y, dtype).reshape(len(y), -1)
 
     def take(self, rows: Any) -> Self:
         """The likelihood of some of the training rows."""
@@ -106,7 +106,7 @@ class Gaussian(Elementwise):
                 f"noise_variance has shape {noise.shape}, but must be one number, one for each of "
                 f"the {c} outputs or one for each of the {n} examples."
             )
-        noise = checks.cast(noise, dtype).astype(dtype).reshape(shapes[noise.shape])
+        noise = checks.as_reals(checks.positive_or_nan(noise), dtype).reshape(shapes[noise.shape])
         return replace(self, noise_variance=noise)
 
     def tunable_noise(self) -> Array:

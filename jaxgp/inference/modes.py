@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 _MAX_ITERATIONS = 2000
 
 
+def is_direct(curvature: Curvature) -> bool:
+    """Whether `solve` can do without the data."""
+    return curvature.exact and isinstance(curvature, Full)
+
+
 def solve(
     posterior: NetworkPosterior,
     data: Observations | None,
@@ -39,7 +44,7 @@ def solve(
     function space that takes a step or two, and repairs the cancellation in its formula.
     """
     model, curvature = posterior.model, posterior.curvature
-    if isinstance(curvature, Full):
+    if is_direct(curvature):
         return curvature.solve(model, vector[None])[0]
     assert data is not None
     scale = model.prior().scale[None]
@@ -54,8 +59,10 @@ def solve(
     if rough is None:
         # A residual r leaves the mode within ‖r‖ posterior standard deviations.
         harmless = jnp.maximum(100 * tolerance, 0.01 / jnp.linalg.norm(whitened))
-        remedy = "Raise prior_precision, use float64, or do not refit."
-        replace(convergence, tolerance=harmless).report("Refitting", remedy)
+        convergence = replace(convergence, tolerance=harmless)
+        convergence.report("Refitting", "Raise prior_precision, use float64, or do not refit.")
+        if is_traced(convergence):
+            solution = checks.nan_unless(convergence.converged, solution)
     return (scale * solution)[0]
 
 

@@ -1,6 +1,7 @@
 """The DNN2GP posterior: a Gaussian over a network's weights, seen as a GP over its outputs."""
 
 import functools
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -9,14 +10,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.errors import InputError, NumericalError
+from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
 from jaxgp.inference import modes
 from jaxgp.inference.curvature import METHODS
 from jaxgp.inference.curvature.base import Curvature
-from jaxgp.inference.curvature.full import Full
 from jaxgp.inference.curvature.matrix_free import MatrixFree
 from jaxgp.inference.linearised import LinearModel
-from jaxgp.inference.observations import Batch, Observations, Stream, joined_likelihood, survey
+from jaxgp.inference.observations import (
+    Batch,
+    Observations,
+    Stream,
+    joined_likelihood,
+    refuse_data,
+    survey,
+)
 from jaxgp.inference.options import Options
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.prediction import SampledPrediction
@@ -234,7 +241,7 @@ class NetworkPosterior(Posterior):
         return modes.at_mode(self, self.observations(data)).reported()
 
     def _step_to_mode(self, data: Any) -> Array:
-        direct = isinstance(self.curvature, Full)
+        direct = data is None and modes.is_direct(self.curvature)
         return -modes.solve(self, None if direct else self.observations(data), self.gradient())
 
     # Weight draws.
@@ -242,11 +249,11 @@ class NetworkPosterior(Posterior):
     def sample_weights(self, key: Array, count: int = 1) -> PyTree:
         """Draws from N(w, Σ), shaped like `params` with a leading axis of `count`."""
         self.require_finite(self.ok)
-        return _sample_weights(self, key, checks.require_count("count", count))
+        return _sample_weights(self, key, self.draw_count(count))
 
     def sample_network(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """The nonlinear network's outputs under weight draws, (count, m, ...)."""
-        count = checks.require_count("count", count)
+        count = self.draw_count(count)
         return self.finite(_sample_network(self, key, self.inputs(x), count))
 
     def predict_network(
@@ -259,6 +266,17 @@ class NetworkPosterior(Posterior):
         """
         draws = self.sample_network(key, x, count)
         return SampledPrediction(draws, self.observing(self.inputs(x), likelihood))
+
+    def draw_count(self, count: int) -> int:
+        count = super().draw_count(count)
+        if isinstance(self.curvature, MatrixFree) and count > self.options.draws:
+            warnings.warn(
+                f"This posterior holds {self.options.draws} exact draws, so these {count} are "
+                f"random combinations of them. For more exact ones, fit it with draws={count}.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return count
 
     def offsets(self, key: Array, count: int) -> Array:
         """Draws from N(0, Σ), (count, p)."""
@@ -288,6 +306,7 @@ class NetworkPosterior(Posterior):
     def observations(self, data: Any) -> Observations:
         """The training data: the arrays that were kept, or the stream given again."""
         if self.y is not None:
+            refuse_data(data)
             return Batch(self.x, self.y, self.likelihood)
         if data is None:
             raise InputError(

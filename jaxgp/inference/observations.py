@@ -268,3 +268,11 @@ def survey(batches: Any) -> tuple[PyTree, int]:
 def probe(x: PyTree) -> PyTree:
     """A few rows of checked inputs, to stand for a batch that no one device may hold."""
     return take_rows(checks.as_inputs("x", x), slice(4))
+
+
+def refuse_data(data: Any) -> None:
+    if data is not None:
+        raise InputError(
+            "data is only for giving the training batches again, and this posterior holds its "
+            "training data already. Leave it out; to add rows, use update."
+        )

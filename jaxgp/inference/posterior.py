@@ -17,7 +17,7 @@ from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
 from jaxgp.linalg.factor import TRUSTED_ERROR
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, pytree, row_count, static
+from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static
 
 
 @pytree
@@ -62,11 +62,13 @@ class Posterior:
 
     def covariance(self, x: PyTree) -> Array:
         """The joint latent covariance, (m, c, m, c)."""
+        self._check_resolution(x)
         return self.finite(_covariance(self, self.inputs(x)))
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws of the latent function, (count, m, ...)."""
-        return self.finite(_sample(self, key, self.inputs(x), checks.require_count("count", count)))
+        self._check_resolution(x)
+        return self.finite(_sample(self, key, self.inputs(x), self.draw_count(count)))
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x), a total with all its constants."""
@@ -130,6 +132,14 @@ class Posterior:
     @property
     def dtype(self) -> Any:
         return self.kernel.dtype(self.example)
+
+    def draw_count(self, count: int) -> int:
+        return checks.require_count("count", count)
+
+    def _check_resolution(self, x: PyTree) -> None:
+        """A joint covariance cancels where its diagonal does, of which `predict` warns."""
+        if self.dtype != jnp.float64 and not is_traced(self, x):
+            self.predict(x)
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""

@@ -156,7 +156,7 @@ class SparsePosterior(KernelPosterior):
         )
 
     def _updated(self, new: Batch) -> Self:
-        data = self.data.whole().joined(new)
+        data = replace(self.data.whole(), likelihood=self.likelihood).joined(new)
         alike = (
             coupled_outputs(self.kernel, data.likelihood, self.coefficients.shape[1])
             == self.system.outputs

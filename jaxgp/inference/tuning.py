@@ -15,6 +15,7 @@ from jaxgp.errors import InputError
 from jaxgp.inference import search
 from jaxgp.inference.network_posterior import NetworkPosterior
 from jaxgp.inference.network_tuning import NetworkTuner
+from jaxgp.inference.observations import refuse_data
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.search import Factors
 from jaxgp.kernels.base import Kernel
@@ -46,8 +47,8 @@ def tune(
             one number is multiplied by them. A best value at the edge draws a warning.
         data: The batches again, for a posterior that was fitted from a stream.
         refit: Move a DNN2GP posterior to the linearised model's mode for every candidate, so its
-            mean changes. Without, it keeps the network's mean and makes no pass over the data,
-            which is the practical choice for a large network with an approximate curvature.
+            mean changes. Without, it keeps the network's mean, which is far cheaper for a large
+            network with an approximate curvature.
         per_layer: Fit one prior precision for each array of weights (True) or one factor for them
             all (False). By default, one for each value in the prior as it was given.
     """
@@ -58,6 +59,8 @@ def tune(
             "tune runs on the host. Under a trace, differentiate log_evidence instead."
         )
     posterior.require_finite(posterior.ok)
+    if getattr(posterior, "y", True) is not None:
+        refuse_data(data)
     tuner: Any
     if isinstance(posterior, NetworkPosterior):
         tuner = NetworkTuner(posterior, data, refit=refit, per_layer=per_layer)

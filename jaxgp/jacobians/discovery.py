@@ -16,6 +16,8 @@ from jax import Array, lax
 
 from jaxgp.jacobians.program import Operation, Program
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
+
 
 class Layout(NamedTuple):
     """How a layer's weights lie in `params`: transposed by `axes` they are an (i, o) matrix."""
@@ -68,7 +70,8 @@ def find_layers(program: Program, leaves: Iterable[int], data: set[int]) -> list
     leaves = list(leaves)
     sites = [site for leaf in leaves if (site := _as_layer(program, leaf, data))]
     others = set(leaves) - {site.layout.weight for site in sites}
-    origins = {_rearranged(program, leaf)[-1]: leaf for leaf in others}
+    forms = {_rearranged(program, leaf)[-1]: leaf for leaf in others}
+    origins = {value: leaf for value, leaf in forms.items() if program.only_use(value)}
     sites = [_with_bias(program, site, origins) for site in sites]
     return sorted(sites, key=lambda site: site.result)
 
@@ -77,7 +80,7 @@ def _as_layer(program: Program, leaf: int, data: set[int]) -> Site | None:
     value, axes = leaf, tuple(range(len(program.shape(leaf))))
     while (use := program.only_use(value)) and use.name == "transpose":
         value, axes = use.outputs[0], tuple(axes[axis] for axis in use.params["permutation"])
-    if use is None or use.name not in ("dot_general", "conv_general_dilated"):
+    if use is None or use.name not in PRODUCTS:
         return None
     side = use.inputs.index(value)
     source = use.inputs[1 - side]

@@ -13,7 +13,7 @@ from jax.tree_util import Partial, keystr
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.jacobians.discovery import Site, find_layers
+from jaxgp.jacobians.discovery import PRODUCTS, Site, find_layers
 from jaxgp.jacobians.program import Program
 from jaxgp.linalg.tiling import map_rows, sum_rows
 from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static, take_rows
@@ -197,16 +197,26 @@ def _independent(network: Network, x: PyTree) -> Array:
     network, x = jax.lax.stop_gradient((network, take_rows(x, rows)))
     together = network(x)
     alone = jax.vmap(network)(take_rows(x, np.s_[:, None]))[:, 0]
-    tolerance = 10 * np.sqrt(jnp.finfo(jnp.float32).eps) * jnp.abs(together).max()
-    return ~(jnp.abs(together - alone) > tolerance).any()
+    spread = (together.max(0) - together.min(0)).max()
+    tolerance = 0.01 * spread + 3e-5 * jnp.abs(together).max()  # far above float32's rounding
+    return ~(jnp.abs(together - alone) > tolerance).any() | (len(rows) == 1)
 
 
 def _last_layer(network: Network, x: PyTree) -> Network:
-    sites = network.trace(x)[1]
-    if not sites:
+    program, sites, data = network.trace(x)
+    weights = program.downstream(range(len(network.leaves))) - data
+    products = [
+        operation
+        for operation in program.operations
+        if operation.name in PRODUCTS
+        and weights.intersection(operation.inputs)
+        and operation.outputs[0] in data
+    ]
+    if not sites or products[-1] is not sites[-1].operation:
         raise InputError(
-            'subset="last_layer" found no plain dense or convolutional layer in this network. Pass '
-            "a pytree of booleans that marks the weights to use."
+            'subset="last_layer" needs a plain dense or convolutional layer at the end, but this '
+            "network's last weights are tied, scaled or otherwise transformed. Pass a pytree of "
+            "booleans that marks the weights to use."
         )
     weight, bias = sites[-1].layout[:2]
     return replace(network, active=(weight,) if bias is None else tuple(sorted((weight, bias))))

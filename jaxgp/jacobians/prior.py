@@ -13,7 +13,8 @@ def checked_precision(prior_precision: PyTree, params: PyTree) -> PyTree:
     """`prior_precision` in the form it was given, valid and with floating leaves."""
     checks.require_positive("prior_precision", prior_precision, inf=True)
     spread("prior_precision", prior_precision, params)
-    return jax.tree.map(lambda v: v if checks.is_floating(v) else v * 1.0, prior_precision)
+    real = jax.tree.map(lambda v: v if checks.is_floating(v) else v * 1.0, prior_precision)
+    return checks.positive_or_nan(real)
 
 
 def check_mean(prior_mean: PyTree, params: PyTree) -> None:

@@ -175,7 +175,7 @@ class Kernel:
 
     def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
         """Integers count as real numbers, unless a subclass has another use for them."""
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), checks.cast(x, dtype))
+        return checks.as_reals(x, dtype)
 
     def with_budget(self, memory_budget: int | None) -> Self:
         if memory_budget is None:

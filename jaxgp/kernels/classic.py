@@ -23,6 +23,10 @@ def flatten_examples(x: PyTree) -> Array:
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
 
 
+def _real(name: str, value: Any) -> Any:
+    return checks.positive_or_nan(checks.as_array(name, value) * 1.0)
+
+
 def _check_scale(name: str, value: Any, x: PyTree | None = None, *, zero: bool = False) -> None:
     """Require one positive number or, given `x`, one for each of its inputs."""
     checks.require_positive(name, value, zero=zero)
@@ -42,8 +46,14 @@ def _squared_distances(a: Array, b: Array, *, smooth: bool) -> Array:
         return _summed_differences(a, b)
     centre = jax.lax.stop_gradient(a.mean(0, keepdims=True))
     a, b = a - centre, b - centre
-    norms = (a * a).sum(1)[:, None] + (b * b).sum(1)[None, :]
-    return jnp.maximum(norms - 2 * matmul(a, b.T), 0)
+    rows, columns = (a * a).sum(1), (b * b).sum(1)
+
+    def by_product(a: Array, b: Array) -> Array:
+        return jnp.maximum(rows[:, None] + columns[None, :] - 2 * matmul(a, b.T), 0)
+
+    # Its error is eps · ‖a‖², which is too much for points many length scales from their centre.
+    near = jnp.maximum(rows.max(), columns.max()) < 0.1 / jnp.finfo(a.dtype).eps ** 0.5
+    return jax.lax.cond(near, by_product, _summed_differences, a, b)
 
 
 def _summed_differences(a: Array, b: Array) -> Array:
@@ -57,10 +67,8 @@ class _Stationary(Kernel):
     variance: Any = 1.0
 
     def with_real_hyperparameters(self) -> Self:
-        lengthscale = checks.as_array("lengthscale", self.lengthscale) * 1.0
-        return replace(
-            self, lengthscale=lengthscale, variance=checks.as_array("variance", self.variance) * 1.0
-        )
+        lengthscale = _real("lengthscale", self.lengthscale)
+        return replace(self, lengthscale=lengthscale, variance=_real("variance", self.variance))
 
     def check(self, x: PyTree) -> None:
         _check_scale("lengthscale", self.lengthscale, x)
@@ -116,7 +124,7 @@ class Linear(Kernel):
     variance: Any = 1.0
 
     def with_real_hyperparameters(self) -> Self:
-        return replace(self, variance=checks.as_array("variance", self.variance) * 1.0)
+        return replace(self, variance=_real("variance", self.variance))
 
     def check(self, x: PyTree) -> None:
         _check_scale("variance", self.variance, x, zero=True)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 import jax
 import numpy as np
@@ -15,8 +16,10 @@ from jaxgp.pytrees import PyTree, row_count, take_rows
 
 
 def kernel_identity(kernel: Kernel, x: PyTree) -> PyTree:
-    """What tells this kernel on x from any other: its numbers, and a few values for its code."""
-    return kernel, x, kernel(take_rows(x, slice(4)))
+    """What tells this kernel on x from any other: its numbers, its structure, and some values."""
+    structure = re.sub("0x[0-9a-f]+", "", str(jax.tree.structure(kernel)))  # without addresses
+    spread = np.linspace(0, row_count(x) - 1, 8).astype(int)
+    return kernel, x, np.frombuffer(structure.encode(), np.uint8), kernel(take_rows(x, spread))
 
 
 def kernel_on_disk(

@@ -402,3 +402,23 @@ def test_bayesian_linear_regression_equals_its_gp():
     covariance = np.linalg.inv(np.eye(4) / 2.5 + design.T @ design / 0.2)
     assert_allclose(weight.weight_covariance(), covariance)
     assert_allclose(ravel_pytree(weight.weight_mean)[0], covariance @ design.T @ y / 0.2)
+
+
+def test_a_negative_precision_under_jit_is_not_ok():
+    assert not jax.jit(lambda precision: model_l("function", precision).ok)(-10.0)
+
+
+def test_data_that_would_be_ignored_is_refused():
+    with pytest.raises(jaxgp.InputError, match="holds its training data"):
+        model_l().log_evidence(refit=True, data=[([1.0], [1.0])])
+
+
+def test_a_variational_posterior_refits_with_the_exact_curvature():
+    apply_fn, params, x = network("mlp")
+    _, dense, _ = fitted()
+    objective = jaxgp.training.map_objective(
+        apply_fn, params, x, dense.y, jaxgp.Gaussian(0.3), prior_precision=0.7
+    )
+    state = jaxgp.training.variational_state(objective, 5 * jnp.eye(len(dense.weights)))
+    posterior = jaxgp.variational_posterior(jaxgp.training.VariationalFit(objective, state))
+    assert_allclose(posterior.stationarity_gap(), dense.gap, rtol=1e-8)

@@ -209,6 +209,8 @@ def test_matrix_free_approaches_the_exact_posterior():
         assert abs(posterior.log_evidence() - dense.evidence()) < 4 * posterior.evidence_error
         errors.append(np.abs(relative).mean())
     assert errors[1] < errors[0] / 4
+    with pytest.warns(jaxgp.ConvergenceWarning, match="holds 4096 exact draws"):
+        posterior.sample_weights(KEY, 4097)
     logs = np.log1p(np.linalg.eigvalsh(dense.h) / 0.7)
     assert_allclose(posterior.evidence_error, np.sqrt((logs**2).sum() / 2 / 4096), rtol=0.1)
 
@@ -288,3 +290,19 @@ def test_a_factor_takes_a_low_rank_update():
         jnp.asarray(matrix), u
     )
     assert_allclose(lower, np.linalg.cholesky(matrix + u @ u.T), atol=1e-10)
+
+
+def test_kernels_that_agree_on_the_first_rows_do_not_share_tiles(tmp_path):
+    x = np.repeat([0.0, 1.0], 4)
+    for kernel, expected in [(jaxgp.RBF(), np.exp(-0.5)), (jaxgp.Matern(nu=0.5), np.exp(-1))]:
+        assert_allclose(jaxgp.kernel_on_disk(tmp_path, kernel, x)[0, 4], expected)
+
+
+def test_a_copied_inducing_posterior_keeps_its_one_noise():
+    posterior = jaxgp.condition(
+        SMALL_TILES, X[:35], Y[:35], NOISE, method="inducing", inducing=X[:8]
+    )
+    assert (
+        jax.tree.map(lambda leaf: leaf, posterior).update(X[35:], Y[35:]).likelihood.noise_variance
+        == 0.05
+    )

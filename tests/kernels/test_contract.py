@@ -136,3 +136,15 @@ def test_float64_data_warns_when_64_bit_mode_is_off():
 def test_classes_with_the_same_fields_never_share_compiled_code():
     assert jax.tree.structure(jaxgp.Bernoulli()) != jax.tree.structure(jaxgp.Poisson())
     assert jax.tree.structure(jaxgp.RBF() + 1) != jax.tree.structure(jaxgp.RBF() * 1)
+
+
+def test_large_integers_neither_wrap_nor_merge_silently():
+    with jax.enable_x64(False):
+        assert_allclose(jaxgp.Linear()([3_000_000_000, 1])[0, 1], 3e9)
+        with pytest.warns(jaxgp.PrecisionWarning, match="Subtract an offset"):
+            jaxgp.RBF()([1_700_000_000, 1_700_000_050])
+
+
+def test_float32_distances_survive_an_unscaled_column():
+    x = np.float32(normal(0, 6, 20) * np.r_[3000, np.ones(19)])
+    assert_allclose(np.diag(jaxgp.RBF()(x)), 1, rtol=1e-6)

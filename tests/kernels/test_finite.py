@@ -161,3 +161,24 @@ def test_training_mode_is_refused():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(jaxgp.InputError, match=message):
         jaxgp.jacobian_kernel(lambda p, x: x @ p["w"], **({"params": {"w": np.ones(2)}} | options))
+
+
+def test_a_shared_bias_is_not_taken_for_a_layers_own():
+    kernel = jaxgp.jacobian_kernel(
+        lambda p, x: x @ p[0] + p[1] + p[1] * x[:, 0], (np.ones(2), np.ones(()))
+    )
+    assert_allclose(kernel([[2.0, 0.0]]), [[2**2 + 3**2]])
+
+
+def test_last_layer_never_falls_back_on_a_hidden_one():
+    params = np.ones((2, 3)), np.ones(3)
+    kernel = jaxgp.jacobian_kernel(
+        lambda p, x: jnp.tanh(x @ p[0]) @ (p[1] / 3), params, subset="last_layer"
+    )
+    with pytest.raises(jaxgp.InputError, match="tied, scaled"):
+        kernel(np.ones((1, 2)))
+
+
+def test_training_mode_is_seen_behind_a_large_offset():
+    with pytest.raises(jaxgp.InputError, match="rest of the batch"):
+        jaxgp.jacobian_kernel(lambda w, x: 1000 + w * (x - x.mean()), np.ones(()))(np.arange(4) / 4)

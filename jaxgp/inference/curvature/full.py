@@ -115,3 +115,10 @@ def _hessian_term(batch: Batch, model: LinearModel) -> Array:
     return map_rows(
         jax.vmap(product_fn), jnp.eye(network.size, dtype=network.dtype), _HESSIAN_COLUMNS
     )
+
+
+@pytree
+class Averaged(Full):
+    """A whole matrix that is not H at these weights, such as its mean over a variational q."""
+
+    exact: ClassVar[bool] = False

@@ -1,5 +1,6 @@
 """The leading eigenvectors of the prior-whitened H, found from products with H alone."""
 
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -92,7 +93,12 @@ class LowRank(Curvature):
 
 @jax.jit
 def _factorise(model: LinearModel, rows: Array) -> Cholesky:
-    return Cholesky.of(add_diagonal(outer_square(rows * model.prior().scale[None]), 1))
+    gram = outer_square(rows * model.prior().scale[None])
+    factor, values = Cholesky.of(add_diagonal(gram, 1)), jax.lax.stop_gradient(jnp.diagonal(gram))
+    # Eigenvalues below this were lost to rounding, which matters if the rank reaches down to them.
+    lost = 10 * jnp.finfo(gram.dtype).eps * values.max()
+    error = jnp.where(values.min() < 2 * lost, jnp.minimum(lost, 0.99), 0)
+    return replace(factor, error=jnp.maximum(factor.error, error))
 
 
 @jax.jit
