@@ -13,7 +13,7 @@ from jaxgp.errors import InputError
 from jaxgp.inference.curvature import METHODS
 from jaxgp.inference.curvature.base import Options, Problem
 from jaxgp.inference.curvature.diagonal import Diagonal
-from jaxgp.inference.curvature.full import Full
+from jaxgp.inference.curvature.full import Averaged
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.network_posterior import NetworkPosterior
 from jaxgp.inference.observations import Batch, Observations, Stream
@@ -86,7 +86,9 @@ def _model(objective: Objective, weights: Array) -> LinearModel:
 
 def _posterior(model: LinearModel, data: Observations, values: Array) -> NetworkPosterior:
     diagonal = values.ndim == 1
-    curvature = Diagonal(values, model.prior().precision) if diagonal else Full.of(model, values)
+    curvature = (
+        Diagonal(values, model.prior().precision) if diagonal else Averaged.of(model, values)
+    )
     options = Options(jnp.zeros((), jnp.uint32), "diagonal" if diagonal else "full")
     shape = model.network.output_shape(data.example)
     return NetworkPosterior.fit(model, data, options, shape, curvature).reported()

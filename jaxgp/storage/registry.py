@@ -26,6 +26,7 @@ CLASSES = MODELS | {
     "iterative_posterior": "jaxgp.inference.iterative:IterativePosterior",
     "sparse_posterior": "jaxgp.inference.sparse:SparsePosterior",
     # What they hold
+    "averaged_curvature": "jaxgp.inference.curvature.full:Averaged",
     "batch": "jaxgp.inference.observations:Batch",
     "blocked_cholesky": "jaxgp.linalg.blocked:BlockedCholesky",
     "blocked_system": "jaxgp.inference.blocked:Blocked",
