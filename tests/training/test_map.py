@@ -70,11 +70,11 @@ def test_a_line_search_optimiser_fits_a_classifier_on_pytree_inputs_in_float32()
         {"left": x[:, :1], "right": x[:, 1:]},
         labels,
         jaxgp.Bernoulli(),
-        prior_precision=2.0,
+        prior_precision=1.0,
         optimizer=optax.lbfgs(),
         steps=12,
     )
-    reference = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-10).fit(X, labels)
+    reference = LogisticRegression(fit_intercept=False, tol=1e-10).fit(X, labels)
     assert fit.params.dtype == np.float32
     np.testing.assert_allclose(fit.params, reference.coef_[0], atol=1e-3)
 

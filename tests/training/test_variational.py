@@ -107,7 +107,7 @@ def test_the_steps_keep_float32():
         ({}, jaxgp.InputError, "key="),
         ({"key": KEY, "rate": 1.5}, jaxgp.InputError, "rate"),
         ({"key": KEY, "method": "adam"}, jaxgp.InputError, "method"),
-        ({"method": "oggn", "memory_budget": 100}, jaxgp.BudgetError, "vogn"),
+        ({"method": "oggn", "memory_budget": 500}, jaxgp.BudgetError, "vogn"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):
