@@ -21,6 +21,8 @@ from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.kernels.base import Kernel, require_alike
 from jaxgp.kernels.finite import jacobian_kernel
+from jaxgp.kernels.infinite.kernel import NNGP
+from jaxgp.kernels.monte_carlo import MonteCarloKernel
 from jaxgp.likelihoods import Gaussian
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.pytrees import PyTree, pytree, row_count, static
@@ -207,6 +209,8 @@ def infinite_ensemble(
                 f"{name} must be a kernel with independent outputs, such as {name}_kernel(model), "
                 f"but is a {type(kernel).__name__}. For a finite network use linearised_network."
             )
+    if (_kind(nngp), _kind(ntk)) == ("ntk", "nngp"):
+        raise InputError("nngp is an NTK and ntk is an NNGP: pass the NNGP first.")
     _require_number("ridge", ridge, zero=True)
     y = checks.as_array("y", y)
     ntk, x = ntk.prepare(nngp, y, x=x)
@@ -214,6 +218,13 @@ def infinite_ensemble(
     targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
     modes, rotated, prior = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
     return InfiniteEnsemble(nngp, ntk, x, modes, rotated, prior, y.shape[1:])
+
+
+def _kind(kernel: Kernel) -> str | None:
+    """Which of a network's two limits a kernel is, if it is one."""
+    if isinstance(kernel, NNGP):
+        return "ntk" if kernel.tangent else "nngp"
+    return kernel.kind if isinstance(kernel, MonteCarloKernel) else None
 
 
 @jax.jit

@@ -161,3 +161,10 @@ def test_bad_data_is_named(ensemble):
         infinite_ensemble(NNGP, np.eye(6), X, Y)
     with pytest.raises(jaxgp.InputError, match="An example in x has shape"):
         ensemble.mean(X_TEST[:, :2], time=1.0)
+
+
+def test_swapped_limits_are_refused():
+    model = jaxgp.MLP((4,))
+    for nngp in (jaxgp.nngp_kernel(model), jaxgp.monte_carlo_kernel(model, jax.random.key(0))):
+        with pytest.raises(jaxgp.InputError, match="pass the NNGP first"):
+            infinite_ensemble(jaxgp.ntk_kernel(model), nngp, X, Y)

@@ -52,6 +52,8 @@ def run(config: Config, run: Run) -> None:
         for name, values in accuracies.items():
             plots.curve(sizes, values, np.sqrt(values * (1 - values) / tested), label=name, ax=ax)
         ax.set(xscale="log", xlabel="training images", ylabel="test accuracy")
+        ax.set_xticks(sizes, [str(n) for n in sizes])
+        ax.set_xticks([], minor=True)
         ax.legend()
 
 
