@@ -1,5 +1,6 @@
 """A trainer's state on disk: arrays in one `.npz` file, which appears whole or not at all."""
 
+import hashlib
 import io
 import zipfile
 from os import PathLike
@@ -12,6 +13,14 @@ import numpy as np
 from jaxgp.errors import InputError
 from jaxgp.files import write_whole
 from jaxgp.pytrees import PyTree
+
+
+def digest(arrays: PyTree) -> list[int]:
+    """A hash as small numbers, which a signature's slack cannot confuse."""
+    state = hashlib.sha256()
+    for leaf in jax.tree.leaves(arrays):
+        state.update(np.ascontiguousarray(leaf).data)
+    return list(state.digest()[:8])
 
 
 def write(path: str | PathLike, state: PyTree, losses: list[float], signature: np.ndarray) -> None:

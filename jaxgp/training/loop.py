@@ -71,10 +71,11 @@ def run(
     advance = _fused if _fuses_well(batches) else _stepwise
     losses: list[float] = []
     if checkpoint is not None:
-        # A few losses depend on the data, the weights, the prior and the optimiser alike, which
-        # identifies a run without hashing the user's code.
+        # A few losses depend on the weights, the prior and the optimiser alike, which identifies a
+        # run without hashing the user's code. They see only some of the rows, so those are hashed.
         opening = advance(algorithm, batches, 0)(state, min(steps, 5))[1]
-        signature = np.concatenate([[steps], opening])
+        rows = checkpoints.digest((batches.objective.x, batches.objective.y))
+        signature = np.concatenate([[steps], rows, opening])
         state, losses = checkpoints.read(checkpoint, state, signature)
     if isinstance(batches, Spread):
         state = jax.device_put(state, NamedSharding(batches.mesh, sharding.WHOLE))

@@ -161,6 +161,16 @@ def test_an_interrupted_run_resumes_with_identical_numbers(tmp_path, monkeypatch
         train(checkpoint=path, **options)
 
 
+def test_a_checkpoint_knows_rows_that_its_first_steps_did_not_see(tmp_path):
+    options = {"batch_size": 1, "key": jax.random.key(0), "steps": 2, "optimizer": optax.sgd(1e-4)}
+    train(checkpoint=tmp_path / "state.npz", **options)
+    for row in range(3):  # two steps cannot have seen all three
+        y = np.array(Y)
+        y[row] += 1
+        with pytest.raises(jaxgp.InputError, match="another run"):
+            train(y=y, checkpoint=tmp_path / "state.npz", **options)
+
+
 def test_divergence_is_reported():
     too_fast = optax.sgd(1.0)
     with pytest.warns(jaxgp.ConvergenceWarning, match="loss rose"):
