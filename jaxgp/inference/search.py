@@ -85,46 +85,50 @@ def maximise(
     return factors
 
 
+class _Point(NamedTuple):
+    value: float
+    place: np.ndarray
+    gradient: np.ndarray
+
+
 def _climb(
     objective_fn: Objective, free: Factors, fixed: Factors, dtype: Any
 ) -> tuple[float, Factors, float]:
-    """The highest value found, its factors, and the steepest slope there."""
+    """The highest value found, its factors, and the slope there if it is short of a peak."""
     leaves, structure = jax.tree.flatten(free)
     stops = np.cumsum([leaf.size for leaf in leaves], dtype=int)
-    best = (-np.inf, free | fixed, 0.0)
+    origin = np.zeros(sum(leaf.size for leaf in leaves))
+    best = _Point(-np.inf, origin, origin)
 
-    def negative(flat: np.ndarray) -> tuple[float, np.ndarray]:
+    def factors_at(place: np.ndarray) -> Factors:
+        parts = zip(np.split(place.astype(dtype), stops), leaves, strict=False)
+        return jax.tree.unflatten(structure, [a.reshape(leaf.shape) for a, leaf in parts]) | fixed
+
+    def evaluate(place: np.ndarray) -> _Point:
+        value, gradients = objective_fn(factors_at(place))
+        slopes = map(np.ravel, jax.tree.leaves({name: gradients[name] for name in free}))
+        return _Point(float(value), place.copy(), np.concatenate([np.zeros(0), *slopes]))
+
+    def negative(place: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
-        parts = zip(np.split(flat.astype(dtype), stops), leaves, strict=False)
-        factors = (
-            jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in parts])
-            | fixed
-        )
-        value, gradients = objective_fn(factors)
-        slopes = [
-            np.ravel(leaf) for leaf in jax.tree.leaves({name: gradients[name] for name in free})
-        ]
-        value, gradient = float(value), np.concatenate([np.zeros(0), *slopes])
-        if not np.isfinite(value) or not np.isfinite(gradient).all():
+        point = evaluate(place)
+        if not np.isfinite(point.value) or not np.isfinite(point.gradient).all():
             # A finite wall, unlike an infinite one, lets the line search step back.
-            return (abs(best[0]) + 100 if np.isfinite(best[0]) else 0.0), np.zeros_like(flat)
-        if value >= best[0]:
-            best = value, factors, np.abs(gradient).max(initial=0)
-        return -value, -gradient
+            return (abs(best.value) + 100 if np.isfinite(best.value) else 0.0), origin
+        best = point if point.value >= best.value else best
+        return -point.value, -point.gradient
 
-    if not leaves:
-        negative(np.zeros(0))
-        return best
-    precise = np.dtype(dtype) == np.float64
-    options = {
-        "maxiter": _MAX_ITERATIONS,
-        "ftol": 1e-9 if precise else 1e-6,
-        "gtol": 1e-7 if precise else 1e-3,
-    }
-    scipy.optimize.minimize(
-        negative, np.zeros(stops[-1]), jac=True, method="L-BFGS-B", options=options
-    )
-    return best
+    if leaves:
+        ftol, gtol = (1e-9, 1e-7) if np.dtype(dtype) == np.float64 else (1e-6, 1e-3)
+        options = {"maxiter": _MAX_ITERATIONS, "ftol": ftol, "gtol": gtol}
+        scipy.optimize.minimize(negative, origin, jac=True, method="L-BFGS-B", options=options)
+    else:
+        negative(origin)
+    slope = np.abs(best.gradient).max(initial=0)
+    # Beside a sharp peak a steep slope is worth nothing, and a small step uphill already descends.
+    if slope > _STEEP and evaluate(best.place + 0.02 * best.gradient / slope).value < best.value:
+        slope = 0.0
+    return best.value, factors_at(best.place), slope
 
 
 def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Factors:
