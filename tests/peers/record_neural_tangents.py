@@ -40,7 +40,7 @@ def fixed_stacks():
     return {
         **{name: ([11], [DENSE, [name], UNBIASED, [name], DENSE]) for name in ACTIVATIONS},
         "deep relu": ([11], [DENSE, RELU] * 20 + [DENSE]),
-        "layer norm": ([5], [DENSE, ["norm"], ["gelu"], DENSE, ["norm"]]),
+        "layer norm": ([5], [DENSE, ["norm"], ["gelu"], DENSE, ["norm"], DENSE]),
         "residual": ([5], [DENSE, *[["residual", [RELU, UNBIASED]]] * 3, RELU, DENSE]),
         "same, flattened": ([5, 4, 2], [same, RELU] * 2 + [FLATTEN, DENSE]),
         "strided, pooled": ([6, 5, 1], [conv([3, 2], [2, 2], "SAME"), ["erf"], GLOBAL, DENSE]),

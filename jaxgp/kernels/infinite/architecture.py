@@ -91,6 +91,11 @@ def read(model: Any) -> Architecture:
             "The model's outputs are not Gaussian in the limit: end it with a Dense layer, or "
             "with a Conv and a GlobalAvgPool."
         )
+    if units.normalised:
+        raise InputError(
+            "A LayerNorm acts on the model's outputs, which stay few in the limit and so are not "
+            "Gaussian once normalised: remove it, or put a Dense layer after it."
+        )
     implied_channel = isinstance(model, Stack) and isinstance(layers[0], Weighted)
     return Architecture(layers, int(weighted[-1].features), implied_channel)
 
@@ -106,6 +111,7 @@ class _Units(NamedTuple):
 
     gaussian: bool  #: they are independent copies of one Gaussian process
     centred: bool  #: their mean is zero, whatever the input of the enclosing branch
+    normalised: bool = False  #: a LayerNorm has acted on them since their weighted layer
 
 
 def _read_all(modules: Sequence[Any], units: _Units) -> tuple[tuple[Layer, ...], _Units]:
@@ -134,7 +140,7 @@ def _read_one(module: Any, units: _Units) -> tuple[tuple[Layer, ...], _Units]:
     if kind is nn.LayerNorm:
         if _frozen(module.reduction_axes) not in (-1, (-1,)):
             raise NoLimitError(module, "it must normalise over the channels alone")
-        return (Norm(float(module.epsilon)),), units
+        return (Norm(float(module.epsilon)),), units._replace(normalised=True)
     if kind is nn.Dropout and (module.deterministic or module.rate == 0):
         return (), units
     if isinstance(module, nn.Module) or not callable(module):
@@ -156,7 +162,8 @@ def _read_residual(module: Any, units: _Units) -> tuple[tuple[Layer, ...], _Unit
         raise NoLimitError(
             module, "its branch must end in Dense or Conv to be independent of the skip path"
         )
-    return (Sum(branch, shortcut),), skipped
+    normalised = after.normalised or skipped.normalised
+    return (Sum(branch, shortcut),), skipped._replace(normalised=normalised)
 
 
 def _read_conv(conv: nn.Conv) -> Weighted:

@@ -126,7 +126,7 @@ class NNGP(Kernel):
 
     def with_real_hyperparameters(self) -> Self:
         weight, bias = (
-            checks.as_array(name, getattr(self, name)) * 1.0
+            checks.positive_or_nan(checks.as_array(name, getattr(self, name)) * 1.0)
             for name in ("weight_variance", "bias_variance")
         )
         return replace(self, weight_variance=weight, bias_variance=bias)

@@ -146,3 +146,17 @@ def test_a_sequential_equals_the_mlp_that_it_spells_out():
     layers = [nn.Dense(5), nn.relu, nn.Dropout(0.5, deterministic=True), nn.Dense(1)]
     kernel = nngp_kernel(nn.Sequential(layers), weight_variance=2, bias_variance=0)
     np.testing.assert_array_equal(kernel(AXES), nngp_kernel(R)(AXES.reshape(4, 1, 2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("limit", "activation"), [(nngp_kernel, "relu"), (ntk_kernel, "relu"), (nngp_kernel, "tanh")]
+)
+def test_a_negative_traced_variance_gives_nan(limit, activation):
+    @jax.jit
+    def matrix(variances):
+        model = MLP((1,), activation=activation)
+        return limit(model, weight_variance=variances[:2], bias_variance=variances[2:])(X)
+
+    assert np.isfinite(matrix(np.array([1.0, 1, 0, 0]))).all()
+    for variances in 1 - 1.01 * np.eye(4):
+        assert np.isnan(matrix(variances)).all()
