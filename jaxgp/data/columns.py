@@ -28,11 +28,18 @@ def holds_numbers(cells: np.ndarray) -> bool:
     if cells.dtype != object:
         return True
     known = [cell for cell in cells[:1000] if not is_missing(cell)]
-    return 2 * sum(map(is_quantity, known)) >= len(known)
+    return 2 * sum(map(is_quantity, known)) >= len(known) or any(map(is_number, set(cells)))
 
 
-def find_decimal(sheet: Sheet, names: Sequence[str]) -> Decimal:
-    """The decimal mark that these columns prove; an error if they prove both or leave it open."""
+def find_decimal(
+    sheet: Sheet, names: Sequence[str], trained: Decimal | None = None
+) -> Decimal | None:
+    """The decimal mark that these columns prove, or else `trained`, the training file's, if any.
+
+    It is an error if they prove both marks, or if a value hangs on a mark that is in doubt.
+    """
+    # Semicolons go with decimal commas, and commas with decimal points.
+    doubted = sheet.separator == (";" if trained != "," else ",")
     proofs: dict[Decimal, str] = {}
     open_case = None
     for name in (name for name in names if sheet.columns[name].dtype == object):
@@ -45,8 +52,7 @@ def find_decimal(sheet: Sheet, names: Sequence[str]) -> Decimal:
                 proofs.setdefault(
                     "," if point is None else ".", f"{cell!r} ({sheet.place(name, at)})"
                 )
-            # Only files from decimal-comma locales, which use semicolons, write 1234 as 1.234.
-            elif point != comma and (mark == "," or sheet.separator == ";"):
+            elif point != comma and (doubted or (mark == "," and trained is None)):
                 open_case = open_case or sheet.error(
                     name,
                     at,
@@ -59,13 +65,13 @@ def find_decimal(sheet: Sheet, names: Sequence[str]) -> Decimal:
         )
     if not proofs and open_case:
         raise open_case
-    return next(iter(proofs), ".")
+    return next(iter(proofs), trained)
 
 
-def numbers_of(sheet: Sheet, name: str, decimal: Decimal, advice: str = "") -> np.ndarray:
+def numbers_of(sheet: Sheet, name: str, decimal: Decimal | None, advice: str = "") -> np.ndarray:
     """A column as finite float64 values; `advice` ends the message about a cell of text."""
     cells = sheet.columns[name]
-    values = cells
+    values, decimal = cells, decimal or "."
     if cells.dtype == object:
         parsed = {cell: parse_number(cell, decimal) for cell in set(cells)}
         values = np.array([parsed[cell] for cell in cells], dtype=np.float64)  # None becomes NaN

@@ -32,15 +32,17 @@ def find_header(
     """
     if len(rows) == 0:
         return None, 0
-    if header is not None and not isinstance(header, bool):
-        if header not in numbers:
-            raise InputError(f"{path}: header is {header}, but that row is blank or missing.")
-        at = int(np.searchsorted(numbers, header))
-        return list(rows[at]), at + 1
     sample = rows[:_SAMPLE_ROWS]
     lower = sample[len(sample) // 2 :]
     used = (lower != "").mean(axis=0) >= 0.5
     numeric = np.vectorize(is_number)(lower).mean(axis=0) >= 0.5
+
+    def lacks_one_name(at: int) -> bool:
+        return spaced and bool((rows[at] != "").sum() == used.sum() - 1)
+
+    def header_at(at: int) -> tuple[list[str], int]:
+        # R gives no name to its first column, of row labels.
+        return list(np.roll(rows[at], 1) if lacks_one_name(at) else rows[at]), at + 1
 
     def fills_width(at: int) -> bool:
         filled = rows[at] != ""
@@ -53,18 +55,43 @@ def find_header(
             return False
         return _reads_as_data(rows[at], numeric) if numeric.any() else fills_width(at)
 
+    def could_name(at: int) -> bool:
+        cells = [cell.removeprefix("# ") for cell in rows[at] if cell]
+        commented_out = numbers[at] in comments and all(map(is_number, cells))
+        return fills_width(at) and not commented_out
+
+    if header is not None and not isinstance(header, bool):
+        if header not in numbers:
+            raise InputError(f"{path}: header is {header}, but that row is blank or missing.")
+        return header_at(int(np.searchsorted(numbers, header)))
+    # A short row such as `2024` is a title if a header follows it, and damaged data if none does.
     start = next((at for at in range(len(rows)) if is_data(at)), len(rows))
-    candidates = [at for at in range(start) if fills_width(at)]
+    full = next((at for at in range(start, len(rows)) if is_data(at) and fills_width(at)), start)
+    candidates = [at for at in range(start) if could_name(at)]
+    candidates = candidates or [at for at in range(start, full) if could_name(at)]
     if header is False:
-        return None, next((at for at in candidates if numbers[at] not in comments), start)
+        return None, min([start, *(at for at in candidates if numbers[at] not in comments)])
     if candidates:
         _refuse_rival(path, numbers, candidates, comments)
-        return list(rows[candidates[-1]]), candidates[-1] + 1
-    if start < len(rows) and (header or not numeric.any()):
-        return list(rows[start]), start + 1
-    if start < len(rows):
+        at = candidates[-1]
+    elif start == len(rows):
+        return None, start
+    elif start and lacks_one_name(start - 1) and numbers[start - 1] not in comments:
+        if not header:
+            raise InputError(
+                f"{path}, row {numbers[start - 1]} could be a title, or the names of all but a "
+                "first column of row labels; set header to false or true."
+            )
+        at = start - 1
+    elif header or not numeric.any():
+        at = start
+    else:
         _refuse_counting_row(path, rows[start], numbers[start])
-    return None, start
+        _refuse_lone_words(path, rows[start:, ~numeric], numbers[start])
+        return None, start
+    if not header:
+        _refuse_recurring_name(path, rows[at:], numbers[at:])
+    return header_at(at)
 
 
 def _reads_as_data(row: np.ndarray, numeric: np.ndarray) -> bool:
@@ -85,6 +112,27 @@ def _refuse_rival(
         raise InputError(
             f"{path}: rows {first} and {second} could both be the header. Keep one row of names "
             "(delete a row of units, say), or set header to its row number."
+        )
+
+
+def _refuse_recurring_name(path: Path, rows: np.ndarray, numbers: np.ndarray) -> None:
+    """A first row that looks like names may be data if one of them recurs in its column."""
+    below, columns = np.nonzero((rows[1:] == rows[0]) & (rows[0] != ""))
+    if below.size:
+        raise InputError(
+            f"{path}, row {numbers[0]} could be column names or data, since "
+            f"{rows[0, columns[0]]!r} recurs in row {numbers[below[0] + 1]}. Delete any repeated "
+            "header, or set header to true or false."
+        )
+
+
+def _refuse_lone_words(path: Path, words: np.ndarray, number: int) -> None:
+    """A first row that looks like data may be names if none of its words recurs in its column."""
+    words = words[:, words[0] != ""]
+    if words[1:].size and not (words[1:] == words[0]).any():
+        raise InputError(
+            f"{path}, row {number} could be column names or data, since {words[0, 0]!r} is in no "
+            "other row; set header to true or false."
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgp.data.columns import codes_of, find_decimal, numbers_of
 from jaxgp.data.numbers import Decimal
-from jaxgp.data.sheet import Sheet
+from jaxgp.data.sheet import Sheet, listing
 from jaxgp.errors import InputError
 
 
@@ -23,6 +23,7 @@ class Layout:
         targets: those that it predicts.
         named: whether a later file must have these names, rather than these positions.
         categories: the labels of each text input, which becomes one 0/1 column a label.
+        decimal: the decimal mark, if it was given or the file showed it.
     """
 
     columns: Sequence[str]
@@ -30,6 +31,7 @@ class Layout:
     targets: Sequence[str]
     named: bool
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    decimal: Decimal | None = None
 
     def features(self) -> tuple[str, ...]:
         """A name for each column of `encode`'s result."""
@@ -43,7 +45,12 @@ class Layout:
         """The `(n, d)` inputs that `sheet` holds; `advice` ends a message about stray text."""
         source = self._match(sheet)
         numeric = [source[name] for name in self.inputs if name not in self.categories]
-        decimal = decimal or find_decimal(sheet, numeric)
+        if decimal is None and self.decimal == sheet.separator == "," and not sheet.named:
+            raise InputError(
+                f"{sheet.path}: its commas could separate columns, or be decimal marks as in the "
+                'training file. Set decimal to "." if they separate, or else separator to ";".'
+            )
+        decimal = decimal or find_decimal(sheet, numeric, self.decimal)
         blocks = []
         for name in self.inputs:
             if (labels := self.categories.get(name)) is None:
@@ -67,6 +74,12 @@ class Layout:
                 f"{sheet.path} has {len(sheet.columns)} columns. The training file had no header, "
                 f"so columns are matched by position: give its {len(self.columns)} columns, "
                 f"or the {len(untargeted)} without the target."
+            )
+        if len(sheet.columns) == len(self.inputs) + len(self.targets) < len(self.columns):
+            raise InputError(
+                f"{sheet.path}: its {len(sheet.columns)} columns could lack the target, or what "
+                f"the model ignores. Give all {len(self.columns)} (with any value for the target), "
+                f"or add a header that names the inputs: {listing(list(self.inputs))}."
             )
         names = self.columns if len(sheet.columns) == len(self.columns) else untargeted
         return dict(zip(names, sheet.columns, strict=True))

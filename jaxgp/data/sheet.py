@@ -48,10 +48,12 @@ class Sheet:
     stacked: bool = False
 
     def matches(self, name: str) -> list[str]:
-        """The column called exactly `name`, or else those that differ only in case or spacing."""
+        """The column called exactly `name`, or else those that differ in case, spacing or `# `."""
         if name in self.columns:
             return [name]
-        return [other for other in self.columns if fold(other) == fold(name)]
+        # NumPy writes its header behind this mark, but it may also belong to the name.
+        wanted = fold(name).removeprefix("# ")
+        return [other for other in self.columns if fold(other).removeprefix("# ") == wanted]
 
     def find(self, column: str | int, role: str) -> str:
         """The column with this name or number (from 1); `role` says who is asking."""

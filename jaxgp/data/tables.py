@@ -22,6 +22,12 @@ MOST_CATEGORIES = 100
 Columns = str | int | Sequence[str | int]
 
 _OTHER_FORMATS = frozenset({".xls", ".xlsx", ".ods", ".parquet", ".json", ".zip", ".mat", ".pkl"})
+_SUMMARIES = frozenset(
+    spell(word) + colon
+    for word in ("total", "totals", "subtotal", "grand total", "sum", "mean", "average", "median")
+    for spell in (str.lower, str.upper, str.title, str.capitalize)
+    for colon in ("", ":")
+)
 
 
 def read_sheet(
@@ -83,6 +89,7 @@ def read_table(
     targets = sheet.last if target is None else _find(sheet, target, "the target")
     inputs = _inputs(sheet, targets, features, ignore)
     declared = _find(sheet, categorical, "in categorical")
+    _refuse_summaries(sheet, declared)
     categories = {
         name: _input_categories(sheet, name, declared=name in declared)
         for name in inputs
@@ -91,7 +98,7 @@ def read_table(
     numeric = [name for name in inputs if name not in categories]
     decimal = decimal or find_decimal(sheet, numeric if classification else [*numeric, *targets])
     named = sheet.named and not sheet.stacked
-    layout = Layout(tuple(sheet.columns), inputs, targets, named, categories)
+    layout = Layout(tuple(sheet.columns), inputs, targets, named, categories, decimal)
     advice = "If the column holds labels, list it in categorical; to leave it out, in ignore."
     x = layout.encode(sheet, decimal, advice)
     if classification:
@@ -111,6 +118,20 @@ def read_table(
 def _find(sheet: Sheet, columns: Columns, role: str) -> tuple[str, ...]:
     wanted = [columns] if isinstance(columns, str | int) else columns
     return tuple(dict.fromkeys(sheet.find(column, role) for column in wanted))
+
+
+def _refuse_summaries(sheet: Sheet, declared: tuple[str, ...]) -> None:
+    """A word such as `Total`, once in its column, marks a row that is not an example."""
+    for name, cells in sheet.columns.items():
+        if name in declared or cells.dtype != object:
+            continue
+        for word in sorted(_SUMMARIES.intersection(cells)):
+            if (found := np.flatnonzero(cells == word)).size == 1:
+                problem = (
+                    f"{word!r} looks like a summary, not an example. Delete every such row or, if "
+                    "this is a label, list the column in categorical (even if it is ignored)."
+                )
+                raise sheet.error(name, found[0], problem)
 
 
 def _inputs(

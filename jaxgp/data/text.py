@@ -25,7 +25,6 @@ WHITESPACE = " "
 _PUNCTUATION = ("\t", ";", "|", ",")  # on a tie the first wins: in `1,5;2,5` commas are decimal
 _SAMPLE_LINES = 100
 _QUOTED = re.compile(r'"[^"]*"')
-_SUMMARY_WORDS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 
 
 def read_text(
@@ -33,10 +32,10 @@ def read_text(
 ) -> Sheet:
     """The table in a text file, which may be gzipped. Options that are None are worked out."""
     text = _decode(path, encoding)
-    separator = separator or _find_separator(text)
+    separator = separator or _find_separator(path, text)
     cells = _split(path, text, separator)
+    comments = _find_comments(cells, separator)
     numbers = np.flatnonzero((cells != "").any(axis=1)) + 1
-    comments = {n for n, line in enumerate(text.split("\n", 1000), 1) if line.startswith("# ")}
     rows = cells[numbers - 1]
     names, start = find_header(path, rows, numbers, comments, separator == WHITESPACE, header)
     if start == len(rows):
@@ -46,7 +45,11 @@ def read_text(
         for number, row in zip(numbers[: start - (names is not None)], rows, strict=False)
     ]
     body, numbers = rows[start:], numbers[start:]
-    _refuse_summary_row(path, body, numbers)
+    if stray := comments.intersection(numbers.tolist()):
+        raise InputError(
+            f"{path}, row {min(stray)}: a row among the data starts with #. Delete the row if it "
+            "is a comment, or else the mark."
+        )
     if names is None:
         columns = _unnamed_columns(path, body, numbers)
     else:
@@ -78,7 +81,7 @@ def _decode(path: Path, encoding: str) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _find_separator(text: str) -> str:
+def _find_separator(path: Path, text: str) -> str:
     """The separator that splits most rows, and uncovers the most numbers in doing so."""
     sample = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     lines = [line for line in sample if line.strip(' \t;|,"')] or sample
@@ -94,15 +97,21 @@ def _find_separator(text: str) -> str:
     if not splitting:  # a single column is not split at all, since its name may hold spaces
         return WHITESPACE if statistics.median(len(line.split()) for line in lines) > 1 else "\t"
     best = max(splitting, key=lambda mark: count(mark, numeric=True))
-    only_spaces_work = count(best, numeric=False) > 0 and count(None, numeric=False) == 0
-    return WHITESPACE if only_spaces_work else best
+    if count(best, numeric=False) > 0 and count(None, numeric=False) == 0:
+        return WHITESPACE
+    for line in lines if best == "," else ():
+        if any(" " in cell and is_number(cell) for cell in map(str.strip, line.split(","))):
+            raise InputError(
+                f"{path}: in {line[:60]!r}, either commas or spaces could separate the numbers; "
+                'set separator to "," or " ".'
+            )
+    return best
 
 
 def _split(path: Path, text: str, separator: str) -> np.ndarray:
     """Every row of the file, blank ones too, as trimmed text padded to one width."""
     import pandas
 
-    text = re.sub(r"(?m)^# ", "", text)  # NumPy writes its header behind this mark
     lines = text.split("\n")
     if separator == WHITESPACE:
         width = max(len(line.split()) for line in lines)
@@ -126,16 +135,31 @@ def _split(path: Path, text: str, separator: str) -> np.ndarray:
     except pandas.errors.ParserError as error:
         reason = str(error).rpartition("error: ")[2].strip()
         raise InputError(f"{path} has a quotation mark that is not closed ({reason}).") from error
-    return np.frompyfunc(str.strip, 1, 1)(frame.to_numpy())
+    cells = frame.to_numpy()
+    if len(cells) < len(lines) - (lines[-1] == ""):
+        usual = statistics.median(line.count(separator) for line in lines if line)
+        _refuse_merged_rows(path, cells, separator, 0 if separator == WHITESPACE else usual)
+    return np.frompyfunc(str.strip, 1, 1)(cells)
 
 
-def _refuse_summary_row(path: Path, body: np.ndarray, numbers: np.ndarray) -> None:
-    for at, cell in enumerate(body[-1]):
-        if cell.lower().rstrip(":") in _SUMMARY_WORDS and cell not in body[:-1, at]:
+def _refuse_merged_rows(path: Path, cells: np.ndarray, separator: str, usual: float) -> None:
+    """A cell that spans lines and holds a row's `usual` separators has swallowed that row."""
+    for (row, column), cell in np.ndenumerate(cells):
+        if "\n" in cell and cell.count(separator) >= usual:
             raise InputError(
-                f"{path}, row {numbers[-1]}: {cell!r} looks like a summary, not an example; "
-                "delete that row."
+                f"{path}, row {row + 1}, column {column + 1}: quotation marks join several lines "
+                f"into the cell {cell[:60]!r}. Delete them if stray, or else the line break."
             )
+
+
+def _find_comments(cells: np.ndarray, separator: str) -> set[int]:
+    """The numbers of the rows that start with `# `. Where the mark became a cell, it is removed."""
+    if separator != WHITESPACE:
+        return {number for number, cell in enumerate(cells[:, 0], 1) if cell.startswith("# ")}
+    marked = np.flatnonzero(cells[:, 0] == "#")
+    cells[marked, 0] = ""
+    cells[marked] = np.roll(cells[marked], -1, axis=1)
+    return set((marked + 1).tolist())
 
 
 def _unnamed_columns(path: Path, body: np.ndarray, numbers: np.ndarray) -> dict[str, np.ndarray]:

@@ -53,6 +53,8 @@ def write(tmp_path):
         CLEAN.rstrip(),
         f"\ufeff{CLEAN}",
         f"\n\nHouses sold in 2024\n{CLEAN}",
+        f"2024\n{CLEAN}",
+        f"2024 sales\n{CLEAN}",
         f"Houses,,\n,,\n{CLEAN}",
         f"Houses, flats, and sheds\n\n{CLEAN}",
         f"# made by hand\n# {CLEAN.replace(',', ' ')}",
@@ -105,8 +107,18 @@ def test_gzip_and_a_stated_encoding(write):
         (BODY.replace("-3.5", "-3,5"), "row 2: 4 cells, but most rows end after 3"),
         (BODY.replace("50.5,2", "?,?"), "row 1, column 1: '\\?' is not a number"),
         ("1,,3\n4,,6\n", "row 1, column 2: the cell is empty"),
-        (CLEAN + CLEAN, "row 5, column 'area': 'area' is not a number"),
-        (CLEAN + "Total,9,3696.75\n", "row 5: 'Total' looks like a summary"),
+        (CLEAN + CLEAN, "'area' recurs in row 5. Delete any repeated header"),
+        (CLEAN.replace("71", "# 71"), "row 3: a row among the data starts with #"),
+        ("a b\n# 1 2\n3 4\n5 6\n", "row 2: a row among the data starts with #"),
+        ("red,big,yes\nblue,big,no\nred,small,no\n", "row 1 could be column names or data"),
+        ("M,n.a.,yes\nF,31,no\nM,40,yes\n", "row 1 could be column names or data"),
+        ("400,410,class\n1,2,a\n3,4,b\n5,6,a\n", "'class' is in no other row; set header"),
+        ("n,a,b\nx,1,2\nx,3,4\nAverage,2,3\nStd dev,1,1\n", "row 4, column 'n': 'Average'"),
+        ("x y\n1,5 200,5\n2,5 310,2\n", "set separator"),
+        ('"x" "y"\n"1" 5 3\n"2" 7 1\n', "row 1 could be a title, or the names"),
+        ("a,b\nND,1\nND,2\n0.3,3\nND,4\n", "'ND' is not a number. .* categorical"),
+        ('a,s,b\n1,x,1\n2,",2\n3,",3\n4,x,4\n', "row 3, column 2: quotation marks join"),
+        (CLEAN + "Total,9,3696.75\n", "row 5, column 'area': 'Total' looks like a summary"),
         (
             CLEAN.replace("price\n", "price\nm2,count,EUR\n"),
             "rows 1 and 2 could both be the header",
@@ -139,6 +151,20 @@ def test_options_settle_what_is_ambiguous(write):
     path = write("0,1,2\n1.5,2.5,3.5\n")
     assert (len(read_table(path, header=True)), len(read_table(path, header=False))) == (1, 2)
     assert read_table(write(f"group,group,group\n{CLEAN}"), header=2).targets == ("price",)
+    assert len(read_table(write("a,x\nb,y\na,y\nb,x\n"), header=False, classification=True)) == 4
+    assert len(read_table(write("400,class\n1,a\n3,b\n"), header=True, classification=True)) == 2
+    assert len(read_table(write("s,b\ngood,1\ngood,2\naverage,3\n"), categorical="s")) == 3
+    assert read_table(write("x y\n1,5 200,5\n"), separator=" ").x.tolist() == [[1.5]]
+    data = read_table(write('"x" "y"\n"1" 5 3\n"2" 7 1\n'), header=True)
+    assert (data.features, data.x.tolist(), data.y.tolist()) == (("x",), [[5], [7]], [3, 1])
+
+
+def test_marks_and_line_breaks_that_are_meant(write):
+    assert read_table(write("# rooms,b\n1,2\n")).features == ("# rooms",)
+    assert read_table(write("# a,b\n1,2\n"), target="a").y.tolist() == [1]
+    assert read_table(write("# 0 999\n1 2\n3 4\n")).targets == ("column 2",)
+    path = write('a,note,b\n1,"old,\ndamp",2\n3,dry,4\n')
+    assert read_table(path, ignore="note").y.tolist() == [2, 4]
 
 
 def test_columns_are_chosen_by_name_or_number(write):
@@ -207,18 +233,26 @@ def test_other_formats_and_oversized_files_are_refused(write, monkeypatch):
 
 
 def test_a_later_file_is_matched_by_name_or_else_by_position(write):
-    def encode(training, later):
-        layout = read_table(write(training))._layout
+    def encode(training, later, **options):
+        layout = read_table(write(training), **options)._layout
         return layout.encode(read_sheet(write(later, "later.csv")), None).tolist()
 
     assert encode(CLEAN, "note;ROOMS;Area;price\nhi;5;1,5;\n") == [[1.5, 5]]
     assert encode(BODY, "1.5,5\n") == encode(BODY, "1.5,5,9\n") == [[1.5, 5]]
     assert encode("floor area,b\n1,2\n", "floor area\n7\n") == [[7]]
+    german = "area\tprice\n1.200\t10,5\n950\t8,25\n"
+    assert encode(german, german) == encode(german, "area\n1.200\n950\n") == [[1200], [950]]
+    assert encode(german, "area\n1.5\n") == [[1.5]]
+    assert encode("101,1,5,20\n", "102,2,6,0\n", ignore=1) == [[2, 6]]
+    with pytest.raises(InputError, match="could lack the target, or what the model ignores"):
+        encode("101,1,5,20\n", "1,5,20\n", ignore=1)
     towns = "town,b\nx,1\ny,2\nx,3\ny,4\n"
     assert encode(towns, "town\nY\nx\n") == [[0, 1], [1, 0]]
     for training, later, message in [
         (CLEAN, "area,price\n1,2\n", "no column 'rooms'"),
         (CLEAN, "1,2\n", "matched by name"),
+        (german, "area,b\n1.200,3\n", "could be 1.2 or 1200; set decimal"),
+        ("1,5;2\n2,5;3\n", "1,5\n2,5\n", "commas could separate columns, or be decimal"),
         (BODY, "1,2,3,5\n", "matched by position"),
         (towns, "town\nz\n", "row 2, column 'town': 'z' was not in the training data"),
     ]:
