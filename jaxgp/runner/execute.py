@@ -17,9 +17,12 @@ from jaxgp.runner.config import read_config
 from jaxgp.runner.folder import STEPS_FOLDER, Run
 from jaxgp.runner.lazy import jax
 from jaxgp.runner.report import render_report
+from jaxgp.runner.reservation import reserve
 from jaxgp.runner.schema import Study
 from jaxgp.runner.studies import find_task
 from jaxgp.runner.sweep import expand, run_sweep
+
+STAGING_FOLDER = ".next"  #: where a run grows until it can replace the one that it overwrites
 
 
 def run_config(
@@ -30,12 +33,6 @@ def run_config(
     settings = expand(config, path.parent, str(path))
     points = [point for setting in settings for point in setting.configs]
     identity = manifest.fingerprint(points)
-    if out is None and overwrite:
-        out = manifest.DEFAULT_PARENT / path.stem
-    folder = out or manifest.default_folder(path.stem, identity)
-    manifest.check_folder(folder, identity, overwrite=overwrite)
-    if manifest.resumes(folder, identity) and not overwrite:
-        print(f"Resuming the unfinished run in {folder}", file=sys.stderr)
 
     def work(run: Run) -> None:
         if config.sweep or config.repeats > 1:
@@ -43,7 +40,16 @@ def run_config(
         else:
             _run_task(config, run)
 
-    _fill(folder, config, identity, work, title=path.stem, overwrite=overwrite)
+    with reserve(path.stem, out, identity, overwrite=overwrite) as folder:
+        replaces = manifest.read_manifest(folder) and not manifest.resumes(folder, identity)
+        place = folder / STAGING_FOLDER if replaces else folder
+        if manifest.resumes(place, identity):
+            print(f"Resuming the unfinished run in {folder}", file=sys.stderr)
+        elif (folder / STAGING_FOLDER).exists():
+            shutil.rmtree(folder / STAGING_FOLDER)
+        _fill(place, config, identity, work, title=path.stem)
+        if replaces:
+            manifest.replace_run(folder, place)
     return folder
 
 
@@ -76,11 +82,10 @@ def _fill(
     work_fn: Callable[[Run], None],
     *,
     title: str,
-    overwrite: bool = False,
     quiet: bool = False,
 ) -> None:
     """Do the work in `folder`, add the config and report, and last of all mark it finished."""
-    record = manifest.Manifest(folder, identity, config.seed, overwrite=overwrite)
+    record = manifest.Manifest(folder, identity, config.seed)
     run = Run(folder, quiet=quiet, claim_fn=record.claim)
     work_fn(run)
     run.metrics({})

@@ -1,4 +1,4 @@
-"""Which folder a run goes to, and whether it starts afresh or resumes.
+"""What a folder holds, and whether a run starts afresh there or resumes.
 
 `run.json` marks a folder as a run. It holds a fingerprint of everything that decides the numbers,
 so that only the same experiment on the same data and software resumes from the folder's steps.
@@ -7,7 +7,6 @@ so that only the same experiment on the same data and software resumes from the 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import platform
 import shutil
@@ -16,14 +15,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from jaxgp.errors import InputError
 from jaxgp.files import write_whole
 from jaxgp.runner.config import flatten
 from jaxgp.runner.schema import Study
 from jaxgp.version import __version__
 
 MANIFEST = "run.json"
-DEFAULT_PARENT = Path("runs")
 
 
 def versions() -> dict[str, str]:
@@ -57,8 +54,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 class Manifest:
     """The `run.json` of a run in progress. The folder is untouched until the first `claim`."""
 
-    def __init__(self, folder: Path, identity: str, seed: int, *, overwrite: bool) -> None:
-        self._folder, self._overwrite = folder, overwrite
+    def __init__(self, folder: Path, identity: str, seed: int) -> None:
+        self._folder = folder
         self._facts = {"seed": seed, "versions": versions(), "fingerprint": identity}
         self._files: set[str] | None = None
 
@@ -66,8 +63,6 @@ class Manifest:
         """Record that the run is about to write the file or folder `name`."""
         if self._files is None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            if self._overwrite:
-                _clear(self._folder)
             self._files = set((read_manifest(self._folder) or {}).get("files", []))
         if name not in self._files:
             self._files.add(name)
@@ -79,53 +74,27 @@ class Manifest:
         write_whole(self._folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
-def _clear(folder: Path) -> None:
-    """Delete what an earlier run wrote, and nothing that the user put beside it."""
-    manifest = read_manifest(folder)
-    if manifest is None:
-        return
-    # From here on, no interruption can leave the old run looking finished or resumable.
-    write_whole(folder / MANIFEST, json.dumps(manifest | {"finished": False, "fingerprint": ""}))
-    for path in [path for path in folder.iterdir() if path.name in manifest["files"]]:
+def replace_run(folder: Path, finished: Path) -> None:
+    """Move the run in `finished` over the one in `folder`, sparing what the user put beside it."""
+    old, new = read_manifest(folder), read_manifest(finished)
+    assert old is not None
+    assert new is not None
+    # From here on, no interruption can leave a mixture looking finished or resumable.
+    names = sorted({*old["files"], *new["files"]})
+    write_whole(
+        folder / MANIFEST, json.dumps({"finished": False, "fingerprint": "", "files": names})
+    )
+    for path in [path for path in folder.iterdir() if path.name in old["files"]]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()
-    write_whole(folder / MANIFEST, json.dumps({"finished": False, "fingerprint": "", "files": []}))
+    for path in sorted(finished.iterdir(), key=lambda path: path.name == MANIFEST):
+        path.replace(folder / path.name)
+    finished.rmdir()
 
 
 def resumes(folder: Path, identity: str) -> bool:
     """Whether `folder` holds this very run, unfinished."""
     manifest = read_manifest(folder)
     return manifest is not None and manifest["fingerprint"] == identity and not manifest["finished"]
-
-
-def _vacant(folder: Path) -> bool:
-    if not folder.is_dir():
-        return not folder.exists()
-    return all(path.suffix == ".partial" for path in folder.iterdir())
-
-
-def default_folder(name: str, identity: str) -> Path:
-    """The first of `runs/NAME`, `runs/NAME-2`, ... that is free or holds this run, unfinished."""
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    folders = (DEFAULT_PARENT / name for name in names)
-    return next(folder for folder in folders if _vacant(folder) or resumes(folder, identity))
-
-
-def check_folder(folder: Path, identity: str, *, overwrite: bool) -> None:
-    """Refuse a folder whose contents the run would destroy unasked."""
-    if _vacant(folder) or resumes(folder, identity):
-        return
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise InputError(
-            f"{folder} exists and is not a jaxgp run; give --out a new or empty folder."
-        )
-    if not overwrite:
-        held = (
-            "a finished run"
-            if manifest["finished"]
-            else ("an unfinished run of another config, data file or software version")
-        )
-        raise InputError(f"{folder} holds {held}; choose another --out, or add --overwrite.")

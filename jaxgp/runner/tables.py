@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMERAL = re.compile(r"[$€£(.]?\d[\d.,:/%eE)+\- ]*")  # read as a number, a date or a time
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9]|\.0)?(e-\d\d+)?")
 
 
 def plain(value: Any) -> Any:
@@ -34,10 +37,11 @@ def is_number(text: str) -> bool:
 
 
 def _inert(cell: Any) -> Any:
-    """A leading apostrophe makes a spreadsheet keep as text what it would run as a formula."""
-    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS):
-        return cell if is_number(cell) else f"'{cell}"
-    return cell
+    """A leading apostrophe makes a spreadsheet keep as text what it would run or rewrite."""
+    if not isinstance(cell, str) or _PLAIN_NUMBER.fullmatch(cell):
+        return cell
+    text = cell.lstrip(" ")
+    return f"'{cell}" if text.startswith(_FORMULA_STARTS) or _NUMERAL.fullmatch(text) else cell
 
 
 def display(cell: Any) -> str:

@@ -18,7 +18,9 @@ from jaxgp.runner import config as config_module
 from jaxgp.runner import execute
 from jaxgp.runner.cli import main
 from jaxgp.runner.folder import Run
+from jaxgp.runner.reservation import reserve
 from jaxgp.runner.schema import Study
+from jaxgp.runner.tables import Table
 
 
 class Config(Study):
@@ -91,6 +93,29 @@ def test_an_earlier_run_is_replaced_only_when_asked(toy, capsys):
     assert Path("runs/toy/notes.txt").read_text() == "mine"
 
 
+def test_an_overwritten_run_stays_until_the_new_one_has_finished(toy):
+    flags = ["--overwrite", "--set", "repeats=2"]
+    assert run() == 0
+    assert run(*flags, "--set", "scale=-1") == 1
+    toy.stop_after = 5
+    assert run(*flags) == 130
+    assert metrics("runs/toy") == {"toy": {"value": 2}}
+    toy.stop_after = None
+    assert run(*flags) == 0
+    assert toy.computed == [0, 0, 0, 0, 1, 1]
+    assert metrics("runs/toy")["sweep"][0]["metrics"]["toy"]["value"]["mean"] == 5
+    assert not list(Path("runs/toy").glob(".*"))
+
+
+def test_runs_at_the_same_time_never_share_a_folder(toy, capsys):
+    with reserve("toy", None, "another run", overwrite=False) as folder:
+        assert run("--overwrite") == 1
+        assert "in use by another run" in capsys.readouterr().err
+        assert run() == 0
+        assert os.listdir(folder) == [".lock"]
+    assert os.listdir("runs") == ["toy-2"]
+
+
 def test_a_folder_that_is_no_run_is_never_written_to(toy, capsys):
     assert run("--out", ".", "--overwrite") == 1
     assert "is not a jaxgp run" in capsys.readouterr().err
@@ -138,6 +163,12 @@ def test_text_stays_text_in_the_report_and_in_a_spreadsheet(toy, label):
     parser.feed(Path("runs/toy/report.html").read_text(encoding="utf-8"))
     assert "b" not in tags
     assert texts.count(label) == 3
+
+
+def test_labels_that_a_spreadsheet_would_rewrite_are_marked_as_text():
+    rewritten, kept = ["007", "1-2", "3/4", "1E5", "+1", "1.50"], ["7", "-1", "0.25", "1e-05", "2b"]
+    lines = Table.from_columns({"label": rewritten + kept}).csv().split()
+    assert lines == ["label", *(f"'{label}" for label in rewritten), *kept]
 
 
 def test_a_step_returns_what_it_was_given(tmp_path):
