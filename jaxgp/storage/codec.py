@@ -48,7 +48,9 @@ class Encoder:
     def encode(self, value: Any) -> Any:
         """The outline of `value`."""
         kind = type(value)
-        if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if isinstance(value, np.generic):  # as an array, it could not be a size or a static field
+            return self.encode(value.item())
+        if isinstance(value, jax.Array | np.ndarray):
             return self._array(value)
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.kernels.infinite import architecture
+from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.container import read_file, write_file
@@ -60,8 +64,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         posterior = decoder.decode(header["posterior"])
         if "probe" in header:
             _verify(posterior, decoder.decode(header["probe"]))
-        elif like is not None:
+        elif like is not None and any(_models(header["posterior"])):
             _refuse_other_model(header["posterior"], like)
+        elif like is not None:
+            _refuse_other_limit(posterior, like)
     except InputError as error:
         raise InputError(f"Cannot load {path}: {error}") from error
     except (KeyError, TypeError) as error:
@@ -131,10 +137,28 @@ def _refuse_other_model(outline: Any, like: Any) -> None:
     """A file that needs no code still must not pass for a posterior of the caller's network."""
     encoder = Encoder(keep_arrays=False)
     theirs, ours = list(_models(encoder.encode(like))), list(_models(outline))
-    if ours and (encoder.parts or any(model not in ours for model in theirs)):
+    if encoder.parts or any(model not in ours for model in theirs):
         raise InputError(
             f"like is another network than the saved {ours[0]['class']}, which needs no like=."
         )
+
+
+def _refuse_other_limit(posterior: Any, like: Any) -> None:
+    """Where the file holds no network, any in `like` must have the layers of a saved limit."""
+    saved = list(_limits(posterior))
+    if any(layers not in saved for layers in _limits(like)):
+        raise InputError("like is not the network of the saved kernel, which needs no like=.")
+
+
+def _limits(tree: Any) -> Iterator[architecture.Architecture | None]:
+    """The layers of each infinite-width kernel and network in `tree`; None for other code."""
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, NNGP)):
+        if isinstance(leaf, NNGP):
+            yield leaf.architecture
+        elif isinstance(model := getattr(leaf, "__self__", leaf), nn.Module):
+            yield architecture.read(model)
+        elif callable(leaf) and not registry.function_name(leaf):
+            yield None
 
 
 def _models(outline: Any) -> Any:

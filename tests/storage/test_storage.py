@@ -32,7 +32,7 @@ from jaxgp.models.base import Stack
 from jaxgp.pytrees import pytree
 from jaxgp.storage import container, registry
 from jaxgp.storage.codec import Decoder, Encoder
-from tests.storage.specimens import GAUSSIAN, KINDS, NEW, SAVED, X, Y, figures
+from tests.storage.specimens import GAUSSIAN, KINDS, MODEL, NEW, SAVED, X, Y, figures
 
 RELEASED = sorted(SAVED.glob("*.safetensors"))
 
@@ -124,6 +124,16 @@ def test_a_file_of_our_own_model_refuses_another_architecture():
     assert jaxgp.load(file, like=model.apply).method == "diagonal"
     for other in (model.clone(hidden=(3,)), model.clone(activation="relu").apply, line):
         with pytest.raises(InputError, match="another network than the saved MLP"):
+            jaxgp.load(file, like=other)
+
+
+def test_a_file_of_a_limit_refuses_another_architecture():
+    file = SAVED / "nngp.safetensors"
+    for same in (MODEL.clone(hidden=(9,)), MODEL.apply, jaxgp.load(file)):
+        assert jaxgp.load(file, like=same).kernel.architecture.outputs == MODEL.outputs
+    deeper = MODEL.clone(hidden=(2, 2))
+    for other in (deeper, MODEL.clone(activation="abs").apply, jaxgp.nngp_kernel(deeper), line):
+        with pytest.raises(InputError, match="not the network of the saved kernel"):
             jaxgp.load(file, like=other)
 
 
@@ -239,6 +249,11 @@ keys = st.integers() | st.sampled_from(["class", "array", "part"])
 @given(st.recursive(scalars, lambda x: st.lists(x) | st.tuples(x, x) | st.dictionaries(keys, x)))
 def test_plain_values_survive_exactly(value):
     assert repr(round_trip(value)) == repr(value)
+
+
+def test_numpy_scalars_in_a_model_come_back_as_plain_numbers():
+    model = round_trip(jaxgp.MLP(hidden=(np.int64(4),), weight_variance=np.float32(1.5)))
+    assert repr((model.hidden, model.weight_variance)) == "((4,), 1.5)"
 
 
 def test_keys_and_half_precision_survive():
