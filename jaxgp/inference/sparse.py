@@ -55,6 +55,7 @@ class _Sums(NamedTuple):
     gradient: Array
     curvature: Array
     unexplained: Array  #: ½ Σ tr Λ (k − φᵀφ)
+    rows: Array
 
 
 def _latent(features: Array, u: Array) -> Array:
@@ -71,7 +72,10 @@ def _sums_term(batch: Batch, basis: _Basis, u: Array) -> _Sums:
     else:
         prior = einsum("nck,ncd,ndk->", root, basis.kernel.block_variances(batch.x), root)
     unexplained = 0.5 * u.shape[1] * (prior - (weighted**2).sum())
-    return _Sums(loss, gradient, outer_square(weighted.reshape(len(u), -1)), unexplained)
+    curvature = outer_square(weighted.reshape(len(u), -1))
+    return _Sums(
+        loss, gradient, curvature, unexplained, batch.weighted(jnp.ones_like(root[:, 0, 0])).sum()
+    )
 
 
 def _line_term(batch: Batch, basis: _Basis, u: Array, move: Array) -> Array:
@@ -183,6 +187,10 @@ def _absorbed(posterior: Any, sums: _Sums) -> Any:
 @jax.jit
 def _absorb(before: Projected, u: Array, evidence: Array, ok: Array, sums: _Sums) -> dict[str, Any]:
     system = before.observing(sums.curvature)
+    # As the noise falls, the evidence becomes a small difference of sums that grow as 1/σ².
+    size = lax.stop_gradient((jnp.abs(sums.loss) + jnp.trace(sums.curvature)) / sums.rows)
+    error = jnp.maximum(system.error, 4 * jnp.finfo(u.dtype).eps * size)
+    system = replace(system, factor=replace(system.factor, error=error))
     move = -system.factor.solve(sums.gradient)
     evidence -= sums.loss + sums.unexplained + 0.5 * jnp.vdot(sums.gradient, move)
     evidence -= 0.5 * u.shape[1] * (system.log_det() - before.log_det())

@@ -16,11 +16,15 @@ class MaxPool(nn.Module):
     """The maximum over windows of two positions along each axis; an odd last one is dropped."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # A reshape, because the gradient of a windowed maximum is slow on a CPU.
+        # The gradient of a windowed maximum is slow on a CPU. That of `max` looks for the elements
+        # equal to the result, and is NaN when XLA computes them again with other rounding.
         halves = [size // 2 for size in x.shape[1:-1]]
         x = x[:, *(slice(2 * half) for half in halves)]
         x = x.reshape(len(x), *(size for half in halves for size in (half, 2)), x.shape[-1])
-        return x.max(axis=tuple(range(2, x.ndim - 1, 2)))
+        for axis in range(2, 2 + len(halves)):
+            first, second = jax.numpy.unstack(x, axis=axis)
+            x = jax.numpy.where(first >= second, first, second)
+        return x
 
 
 _POOLING = {"none": (), "avg": (AvgPool,), "max": (MaxPool,)}

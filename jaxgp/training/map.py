@@ -154,7 +154,8 @@ def _report_divergence(fit: Fit, per_epoch: int) -> None:
         )
     # The margin allows for the noise of minibatches, and for jitter about a mode.
     first = fit.losses[0] if per_epoch == 1 else fit.losses[:2].max()
-    if fit.loss > first + abs(first) + 1:
+    enough = per_epoch == 1 or len(fit.losses) >= 10  # to tell a rise from an easy first batch
+    if enough and fit.loss > first + abs(first) + 1:
         warnings.warn(
             f"Training diverged: the loss rose from {fit.losses[0]:.4g} to {fit.loss:.4g}. Lower "
             "the learning rate; the loss is a sum, so its gradient is n times that of a mean.",

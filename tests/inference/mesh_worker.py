@@ -49,7 +49,8 @@ def curvature_sums(mesh):
     posterior = jaxgp.dnn2gp(
         apply_fn, PARAMS, X, Y, NOISE, prior_precision=1.0, method="kronecker", mesh=mesh
     )
-    return summary(posterior), posterior.stationarity_gap(data=[(X, Y)])
+    again = None if mesh is None else [(X, Y)]
+    return summary(posterior), posterior.stationarity_gap(data=again)
 
 
 def iterative_draws(mesh):

@@ -79,7 +79,8 @@ class Dense:
     def refitted(self):
         model = self
         for _ in range(500):
-            step = -model.sigma @ model.g / (1 + np.sqrt(2 * model.gap))  # damped Newton
+            damping = 1 if self.kind == "gaussian" else 1 + np.sqrt(2 * model.gap)
+            step = -model.sigma @ model.g / damping
             moved = model.f + model.jacobian @ step, model.jacobian, model.weights + step
             model = Dense(self.kind, *moved, self.y, self.precision, self.noise)
             if model.gap < 1e-20:

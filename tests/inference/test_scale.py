@@ -176,8 +176,7 @@ def test_inducing_at_every_point_is_exact_for_a_classifier_and_for_tuning():
     )
     assert_same(sparse, exact, NEW, rtol=1e-7)
     exact, sparse = (
-        jaxgp.tune(jaxgp.condition(KERNEL, x, Y[:12], NOISE, method=m))
-        for m in ("dense", "inducing")
+        jaxgp.tune(jaxgp.condition(KERNEL, X, Y, NOISE, method=m)) for m in ("dense", "inducing")
     )
     assert_same(sparse, exact, NEW, rtol=1e-3)
 
@@ -306,3 +305,8 @@ def test_a_copied_inducing_posterior_keeps_its_one_noise():
         jax.tree.map(lambda leaf: leaf, posterior).update(X[35:], Y[35:]).likelihood.noise_variance
         == 0.05
     )
+
+
+def test_inducing_refuses_a_noise_that_rounding_swamps():
+    with pytest.raises(jaxgp.NumericalError, match="raise noise_variance"):
+        jaxgp.condition(SMALL_TILES, X, Y, jaxgp.Gaussian(1e-30), method="inducing", inducing=X[:8])
