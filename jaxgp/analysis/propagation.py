@@ -99,7 +99,7 @@ def _over_settings(solve_fn: Callable[..., Any], limit: Moments, **given: Any) -
     dtype = checks.common_dtype(given)
     arrays = [jnp.asarray(checks.as_array(name, value), dtype) for name, value in given.items()]
     try:
-        arrays = jnp.broadcast_arrays(*arrays)
+        arrays = list(jnp.broadcast_arrays(*arrays))
     except ValueError as error:
         shapes = {name: array.shape for name, array in zip(given, arrays, strict=True)}
         raise InputError(f"The variances must broadcast, but have shapes {shapes}.") from error
