@@ -16,7 +16,8 @@ from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.linalg.factor import einsum
 from jaxgp.pytrees import PyTree, compiled, pytree
 
-_CPU_TILE_BYTES = 2**27  # beyond this, a tile's passes over memory outweigh its larger products
+# Beyond this a tile's memory is mapped afresh in every call, which outweighs its larger products.
+_CPU_TILE_BYTES = 2**26
 
 
 @pytree
@@ -46,6 +47,14 @@ class LinearModel:
     def weighted_jacobian(self, batch: Batch) -> Jacobian:
         """Lᵀ J, whose Gram matrix is the batch's share of H."""
         return structured.jacobian(self.network, batch.x, batch.root(self(batch.x)))
+
+    def jacobian_and_loss(self, batch: Batch) -> tuple[Jacobian, tuple[Array, Array]]:
+        """Lᵀ J, and with one more backward pass the batch's share of `loss_and_gradient`."""
+        f = self(batch.x)
+        left = jnp.concatenate([batch.root(f), batch.residual(f)[..., None]], -1)
+        both = structured.jacobian(self.network, batch.x, left)
+        gradient = both.of_outputs(slice(-1, None)).sum()
+        return both.of_outputs(slice(-1)), (batch.loss(f), gradient)
 
     def row_limit(
         self, x: PyTree, *, passes: int = 0, jacobian: bool = False, extra: float = 0

@@ -84,8 +84,10 @@ class NetworkPosterior(Posterior):
     ) -> Self:
         """The posterior at the model's weights, fitting a curvature unless one is given."""
         if curvature is None:
-            curvature = METHODS[options.method].fit(model, data, options)
-        loss, gradient = model.loss_and_gradient(data)
+            method = METHODS[options.method]
+            curvature, (loss, gradient) = method.fit_with_loss(model, data, options)
+        else:
+            loss, gradient = model.loss_and_gradient(data)
         x, y = (data.x, data.y) if isinstance(data, Batch) else (None, None)
         return cls(
             kernel=model.kernel,

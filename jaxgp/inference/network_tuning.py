@@ -29,8 +29,8 @@ from jaxgp.inference.observations import Observations
 from jaxgp.inference.search import Factors
 from jaxgp.jacobians.network import spread
 from jaxgp.likelihoods import Gaussian
-from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, matmul, outer_square
-from jaxgp.linalg.spectral import eigh_psd
+from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, matmul
+from jaxgp.linalg.spectral import eigenvalues, eigh_psd
 from jaxgp.pytrees import PyTree
 
 
@@ -234,26 +234,41 @@ class _Spectrum(NamedTuple):
     penalty: Array
 
 
-@jax.jit(static_argnames="refit")
 def _spectrum(posterior: NetworkPosterior, y: Any, refit: bool) -> _Spectrum:
-    curvature: Any = posterior.curvature
-    prior, weights = posterior.model.prior(), posterior.model.weights()
-    in_weights = isinstance(curvature, Full)
-    factor = curvature.factor if in_weights else curvature.system.factor
-    matrix = add_diagonal(outer_square(factor.lower), -1)
-    if posterior.options.hessian:  # which alone may have negative eigenvalues
-        values, vectors = jnp.linalg.eigh(matrix)
+    if refit:
+        values, projections = _projections(posterior, y)
     else:
-        values, vectors = eigh_psd(matrix)
-    if not refit:
+        values = eigenvalues(_whitened_curvature(posterior))
+        # Only the true Hessian may have negative ones.
+        values = values if posterior.options.hessian else jnp.maximum(values, 0)
         projections = jnp.zeros_like(values)
-    elif in_weights:
-        projections = matmul(prior.scale * prior.gradient(weights), vectors) ** 2
-    else:  # at the mode w is a combination of the Jacobian's rows, with the residuals as weights
-        errors = posterior.means(curvature.anchors) - y
-        projections = values * matmul(curvature.system.push(errors)[:, 0], vectors) ** 2
-    squares, half = _loss_parts(posterior)
-    return _Spectrum(values, projections, posterior.loss, squares, half, prior.penalty(weights))
+    return _Spectrum(
+        values, projections, posterior.loss, *_loss_parts(posterior), _penalty(posterior)
+    )
+
+
+@jax.jit
+def _penalty(posterior: NetworkPosterior) -> Array:
+    return posterior.model.prior().penalty(posterior.model.weights())
+
+
+@jax.jit
+def _whitened_curvature(posterior: NetworkPosterior) -> Array:
+    curvature: Any = posterior.curvature
+    factor = curvature.factor if isinstance(curvature, Full) else curvature.system.factor
+    return add_diagonal(factor.matrix(), -1)
+
+
+@jax.jit
+def _projections(posterior: NetworkPosterior, y: Any) -> tuple[Array, Array]:
+    curvature: Any = posterior.curvature
+    values, vectors = eigh_psd(_whitened_curvature(posterior))
+    if isinstance(curvature, Full):
+        prior = posterior.model.prior()
+        return values, matmul(prior.scale * prior.gradient(posterior.model.weights()), vectors) ** 2
+    # At the mode w is a combination of the Jacobian's rows, with the residuals as weights.
+    errors = posterior.means(curvature.anchors) - y
+    return values, values * matmul(curvature.system.push(errors)[:, 0], vectors) ** 2
 
 
 @jax.jit

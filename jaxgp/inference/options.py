@@ -1,6 +1,8 @@
 """The settings of the methods that approximate or iterate."""
 
+import math
 import numbers
+import time
 from typing import Any, Self
 
 import jax
@@ -46,12 +48,12 @@ class Options:
         return jax.random.key(self.seed)
 
     def solver(self, dtype: Any) -> dict[str, Any]:
-        """The arguments of `conjugate_gradients`."""
+        """The arguments of `conjugate_gradients`. The time limit runs from this call."""
         tolerance = self.tolerance or (1e-6 if dtype == jnp.float64 else 1e-3)
         return {
             "tolerance": tolerance,
             "max_iterations": self.max_iterations,
-            "seconds": self.time_limit,
+            "deadline": time.monotonic() + (self.time_limit or math.inf),
         }
 
 

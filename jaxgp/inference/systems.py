@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Elementwise, Gaussian, Likelihood
-from jaxgp.linalg.factor import Cholesky, add_diagonal, einsum, matmul, outer_square
+from jaxgp.linalg.factor import Cholesky, add_diagonal, einsum, matmul
 from jaxgp.linalg.spectral import inverse_sqrt
 from jaxgp.pytrees import PyTree, compiled, pytree, static
 
@@ -189,7 +189,7 @@ class Projected(System):
     @compiled
     def observing(self, curvature: Array) -> "Projected":
         """With more terms in the sum. It costs (Mg)³, whatever the data so far."""
-        return replace(self, factor=Cholesky.of(outer_square(self.factor.lower) + curvature))
+        return replace(self, factor=Cholesky.of(self.factor.matrix() + curvature))
 
     @property
     def error(self) -> Array:

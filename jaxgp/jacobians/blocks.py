@@ -48,6 +48,12 @@ class Explicit:
     def squared_sum(self) -> Leafwise:
         return {self.leaf: (self.values**2).sum((0, 1))}
 
+    def sum(self) -> Leafwise:
+        return {self.leaf: self.values.sum((0, 1))}
+
+    def of_outputs(self, outputs: slice) -> "Explicit":
+        return replace(self, values=self.values[:, outputs])
+
 
 @pytree
 class Layer:
@@ -58,11 +64,13 @@ class Layer:
     Attributes:
         inputs: a, (n, t, i).
         gradients: b, (n, c, t, o): the derivatives of the outputs in the layer's units.
+        merged: If known, (n, 1, t, o) with the same Σ_c b b' as b has, at a c-th of the cost.
     """
 
     inputs: Array
     gradients: Array
     layout: Layout = static()
+    merged: Array | None = None
 
     @property
     def positions(self) -> int:
@@ -97,6 +105,8 @@ class Layer:
             inputs += variances[self.layout.bias]
         b, d = self.gradients, other.gradients
         if trace:
+            if self.merged is not None and other.merged is not None:
+                b, d = self.merged, other.merged
             b, d = (g.swapaxes(1, 2).reshape(len(g), self.positions, -1) for g in (b, d))
             return (inputs * _row_products(b, d)).sum((1, 3))
         return (inputs[:, None, :, :, None, :] * _row_products(b, d)).sum((2, 5))
@@ -137,6 +147,14 @@ class Layer:
         sums = {self.layout.weight: self.layout.to_flat(weights)}
         return functools.reduce(operator.or_, (block.squared_sum() for block in self.bias()), sums)
 
+    def sum(self) -> Leafwise:
+        weights = einsum("nti,nto->io", self.inputs, self.gradients.sum(1))
+        sums = {self.layout.weight: self.layout.to_flat(weights)}
+        return functools.reduce(operator.or_, (block.sum() for block in self.bias()), sums)
+
+    def of_outputs(self, outputs: slice) -> "Layer":
+        return Layer(self.inputs, self.gradients[:, outputs], self.layout)
+
 
 def _row_products(a: Array, b: Array) -> Array:
     """All inner products along the last axes, as one plain matrix product."""
@@ -170,6 +188,13 @@ class Jacobian:
     def dense(self) -> Array:
         """The whole (n, c, p) array."""
         return _in_leaf_order(block.columns() for block in self.blocks)
+
+    def of_outputs(self, outputs: slice) -> "Jacobian":
+        return Jacobian(tuple(block.of_outputs(outputs) for block in self.blocks))
+
+    def sum(self) -> Array:
+        """The (p,) sum of all its rows."""
+        return _in_leaf_order(block.sum() for block in self.blocks)
 
     def squared_sum(self) -> Array:
         """The (p,) diagonal of JᵀJ."""

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxgp.jacobians.program import Operation, Program
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
+_SHIFTS = ("add", "reshape", "slice", "convert_element_type")
 
 
 class Layout(NamedTuple):
@@ -74,6 +75,36 @@ def find_layers(program: Program, leaves: Iterable[int], data: set[int]) -> list
     origins = {value: leaf for value, leaf in forms.items() if program.only_use(value)}
     sites = [_with_bias(program, site, origins) for site in sites]
     return sorted(sites, key=lambda site: site.result)
+
+
+def feeds_readout(program: Program, hidden: Site, last: Site) -> bool:
+    """Whether `last` gives the outputs, and each of its inputs depends on one unit of `hidden`.
+
+    The derivative of output c in unit o is then W[o, c] times a slope that all outputs share.
+    """
+    shape, reached = program.shape(hidden.result), program.downstream([hidden.result])
+    plain = math.prod(shape) == hidden.layout.fan_out and program.shape(last.source) == shape
+    in_order = [
+        axes == tuple(sorted(axes))
+        for axes in (hidden.result_axes, last.source_axes, last.result_axes)
+    ]
+    if not (plain and all(in_order) and last.operation.name == "dot_general"):
+        return False
+    after = program.downstream([last.result])
+
+    def harmless(operation: Operation) -> bool:
+        read, made = reached.intersection(operation.inputs), operation.outputs
+        if not after.intersection(made):
+            return operation.is_elementwise() and all(program.shape(v) == shape for v in made)
+        # Beyond the read-out, the outputs may only be shifted and given another shape.
+        once = sum(value in reached for value in operation.inputs) == 1 and read <= after
+        kept = operation.name in _SHIFTS and not operation.params.get("dimensions")
+        kept |= operation.name == "squeeze"
+        return once and kept and program.avals[made[0]].size == last.layout.fan_out
+
+    others = (op for op in program.operations if op is not last.operation)
+    sized = program.avals[last.result].size == last.layout.fan_out
+    return sized and all(harmless(op) for op in others if reached.intersection(op.inputs))
 
 
 def _as_layer(program: Program, leaf: int, data: set[int]) -> Site | None:

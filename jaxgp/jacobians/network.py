@@ -14,7 +14,7 @@ from jax.tree_util import Partial, keystr
 from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.jacobians.discovery import PRODUCTS, Site, find_layers
-from jaxgp.jacobians.program import Program
+from jaxgp.jacobians.program import Program, run_quickly
 from jaxgp.linalg.tiling import map_rows, sum_rows
 from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static, take_rows
 
@@ -115,10 +115,7 @@ class Network:
 
     def __call__(self, x: PyTree) -> Array:
         """The (n, c) outputs, in full precision. A pytree of them is joined in leaf order."""
-        with jax.default_matmul_precision("highest"):
-            outputs = jax.tree.leaves(self.apply_fn(self.params, x))
-        flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
-        return jnp.concatenate(flat, axis=1).astype(self.dtype)
+        return run_quickly(_outputs, self, x)
 
     def jvp(self, x: PyTree, direction: Array) -> tuple[Array, Array]:
         """The outputs and J v, both (n, c)."""
@@ -177,13 +174,21 @@ class Network:
         """The program of (leaves, one example), its active layers, and what depends on x."""
         leaves, structure = jax.tree.flatten(self.params)
         program = Program(
-            lambda leaves, x: replace(self, params=jax.tree.unflatten(structure, leaves))(x)[0],
+            lambda leaves, x: _outputs(replace(self, params=structure.unflatten(leaves)), x)[0],
             leaves,
             one_row(x),
         )
         data = program.downstream(range(len(leaves), len(leaves) + len(jax.tree.leaves(x))))
         active = range(len(leaves)) if self.active is None else self.active
         return program, find_layers(program, active, data), data
+
+
+@jax.jit
+def _outputs(network: Network, x: PyTree) -> Array:
+    with jax.default_matmul_precision("highest"):
+        outputs = jax.tree.leaves(network.apply_fn(network.params, x))
+    flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
+    return jnp.concatenate(flat, axis=1).astype(network.dtype)
 
 
 @jax.jit
@@ -195,8 +200,8 @@ def _apply(network: Network, x: PyTree) -> PyTree:
 def _independent(network: Network, x: PyTree) -> Array:
     rows = np.linspace(0, row_count(x) - 1, min(_PROBE_ROWS, row_count(x))).astype(int)
     network, x = jax.lax.stop_gradient((network, take_rows(x, rows)))
-    together = network(x)
-    alone = jax.vmap(network)(take_rows(x, np.s_[:, None]))[:, 0]
+    together = _outputs(network, x)
+    alone = jax.vmap(_outputs, (None, 0))(network, take_rows(x, np.s_[:, None]))[:, 0]
     spread = (together.max(0) - together.min(0)).max()
     tolerance = 0.01 * spread + 3e-5 * jnp.abs(together).max()  # far above float32's rounding
     return ~(jnp.abs(together - alone) > tolerance).any() | (len(rows) == 1)

@@ -6,15 +6,23 @@ imports `jax.extend`. If a JAX release changes that representation, the repair b
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 from jax.extend import core
 
+from jaxgp.jacobians.windows import faster_form
+
 # Calls that mean nothing to differentiation. Those with a rule of their own stay whole.
 _TRANSPARENT = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "integer_pow", "square"),
+    *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "sqrt"),
+    *("eq", "ne", "ge", "gt", "le", "lt", "select_n", "convert_element_type"),
+    *("custom_jvp_call", *_TRANSPARENT),  # if what they call is
+}
 
 
 class Operation(NamedTuple):
@@ -33,10 +41,20 @@ class Operation(NamedTuple):
         return self.equation.params
 
     def __call__(self, *operands: Any) -> Sequence[Array]:
+        if faster_fn := self.faster_form():
+            return [faster_fn(*operands)]
         primitive = self.equation.primitive
         with self.equation.ctx.manager:
             result = primitive.bind(*operands, **primitive.get_bind_params(self.params))
         return result if primitive.multiple_results else [result]
+
+    def faster_form(self) -> Callable[..., Array] | None:
+        shapes = [getattr(var.aval, "shape", ()) for var in self.equation.invars]
+        return faster_form(self.name, shapes, self.params)
+
+    def is_elementwise(self) -> bool:
+        """Whether it is known never to mix the elements of its operands."""
+        return _is_elementwise(self.equation)
 
     def size(self) -> int:
         """The array elements that it makes, those of any loop or call inside included."""
@@ -121,14 +139,31 @@ class Program:
         self.operations = live[::-1]
 
 
+def run_quickly(fn: Callable[..., Array], *arguments: Any) -> Array:
+    """`fn(*arguments)` with its slow operations replaced. A jitted `fn` is traced only once."""
+    program = Program(fn, *arguments)
+    if not any(operation.faster_form() for operation in program.operations):
+        return fn(*arguments)
+    return program.run(jax.tree.leaves(arguments), {})[program.result]
+
+
 def _open(traced: Any) -> Any:
     """JAX 0.10 wraps a jaxpr together with its constants; later releases have one type."""
     return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
 
 
-def _size(equation: Any) -> int:
+def _inner(equation: Any) -> Iterator[Any]:
+    """The equations of any loop or call that this one makes."""
     bodies = (_open(body).eqns for body in core.jaxprs_in_params(equation.params))
-    inner = sum(map(_size, itertools.chain.from_iterable(bodies))) * equation.params.get(
-        "length", 1
-    )
+    return itertools.chain.from_iterable(bodies)
+
+
+def _is_elementwise(equation: Any) -> bool:
+    if all(getattr(var.aval, "shape", None) == () for var in equation.invars):
+        return True  # a constant being made
+    return equation.primitive.name in _ELEMENTWISE and all(map(_is_elementwise, _inner(equation)))
+
+
+def _size(equation: Any) -> int:
+    inner = sum(map(_size, _inner(equation))) * equation.params.get("length", 1)
     return max(inner, sum(getattr(var.aval, "size", 0) for var in equation.outvars))

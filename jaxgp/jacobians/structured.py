@@ -1,6 +1,7 @@
 """Per-example Jacobians: layer by layer, or dense by forward or reverse differentiation."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
+from jaxgp.jacobians.discovery import feeds_readout
 from jaxgp.jacobians.network import Network
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import map_rows
@@ -47,7 +49,20 @@ def jacobian(network: Network, x: PyTree, left: Array | None = None) -> Jacobian
         return [*layers, *(Explicit(values, leaf) for leaf, values in gradients.items())]
 
     blocks = jax.vmap(blocks_of)(take_rows(x, np.s_[:, None]), left)
+    if left is None and len(sites) > 1 and feeds_readout(program, *sites[-2:]):
+        hidden, readout = len(sites) - 2, sites[-1].layout
+        weights = readout.to_matrix(network.leaves[readout.weight])
+        blocks[hidden] = _merged(blocks[hidden], weights)
     return Jacobian(tuple(part for block in blocks for part in _masked(block, network.indices)))
+
+
+def _merged(layer: Any, readout: Array) -> Layer:
+    """For b = W[o, c] s[o], the one row s ‖W[o]‖ has the same products summed over outputs."""
+    squares = (readout**2).sum(1, keepdims=True)
+    directions = readout * jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
+    return replace(
+        layer, merged=(layer.gradients * directions.T[None, :, None]).sum(1, keepdims=True)
+    )
 
 
 def _masked(block: Explicit | Layer, indices: dict[int, Array]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Factorisations of symmetric matrices that say how far they can be trusted."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
@@ -55,8 +55,20 @@ class Cholesky:
 
     @classmethod
     def of(cls, matrix: Array) -> "Cholesky":
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        lower = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)  # see `_solve_lower`
         return _with_error(lower, jnp.diagonal(matrix))
+
+    def matrix(self) -> Array:
+        """A, again. On a CPU a large one is made by panels, which skip most of L's zeros."""
+        n = len(self.lower)
+        if jax.default_backend() != "cpu" or n <= 1024:
+            return outer_square(self.lower)
+        panels = []
+        for start, stop in itertools.pairwise(np.linspace(0, n, 7).astype(int).tolist()):
+            panel = matmul(self.lower[start:stop, :stop], self.lower[start:, :stop].T)
+            panels.append(jnp.pad(panel, ((0, 0), (start, 0))))
+        upper = jnp.concatenate(panels)
+        return jnp.where(jnp.tri(n, dtype=bool), upper.T, upper)
 
     def extended(self, beside: Array, corner: Array) -> "Cholesky":
         """The factor of [[A, beside], [besideᵀ, corner]], for k new rows at cost n²k."""
@@ -72,7 +84,7 @@ class Cholesky:
         """
         size, starts = tiles(len(columns), max(64, columns.shape[1]))
         if len(starts) < 4:
-            return self.of(outer_square(self.lower) + outer_square(columns))
+            return self.of(self.matrix() + outer_square(columns))
 
         def rotate(state: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
             lower, u = state
@@ -108,7 +120,9 @@ class Cholesky:
 
 
 def _solve_lower(lower: Array, b: Array, *, transpose: bool) -> Array:
-    return solve_triangular(lower, b, lower=True, trans="T" if transpose else "N")
+    """L⁻¹ b or L⁻ᵀ b, solved transposed: LAPACK reads by columns, so that copies nothing."""
+    rows = b.reshape(len(b), -1).T
+    return lax.linalg.triangular_solve(lower.T, rows, transpose_a=transpose).T.reshape(b.shape)
 
 
 def _with_error(lower: Array, diagonal: Array) -> Cholesky:

@@ -5,6 +5,7 @@ trace, so that a product may stream data from the host, and it keeps the coeffic
 log determinant for free.
 """
 
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -111,7 +112,7 @@ def conjugate_gradients(
     tolerance: float,
     max_iterations: int,
     norms: Array | None = None,
-    seconds: float | None = None,
+    deadline: float = math.inf,
 ) -> Solve:
     """Solve A x = b for each row of b, (k, size), with A symmetric positive definite.
 
@@ -119,15 +120,23 @@ def conjugate_gradients(
 
     Args:
         norms: What residuals are measured against, if not the norms of b.
-        seconds: A limit on the wall time, outside a trace.
+        deadline: The `time.monotonic()` by which to be done, outside a trace. No step is begun
+            that, with the final product for the residual, would take the solve past it.
     """
-    deadline = time.monotonic() + (seconds or float("inf"))
 
     def solve(product_fn: Operator, b: Array) -> tuple[Array, tuple[Array, Array, Lanczos]]:
         scale = jnp.linalg.norm(b, axis=1) if norms is None else lax.stop_gradient(norms)
 
+        last = time.monotonic()
+
         def going(state: _State) -> Array:
-            return _unfinished(state, tolerance) & (is_traced(state) or time.monotonic() < deadline)
+            nonlocal last
+            unfinished = _unfinished(state, tolerance)
+            if is_traced(unfinished):
+                return unfinished
+            unfinished.block_until_ready()
+            before, last = last, time.monotonic()
+            return unfinished & (last + 2 * (last - before) < deadline)
 
         def step(state: _State) -> _State:
             state = _advance(state, product_fn(state.direction), scale, tolerance)

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
 from jax import Array
 
 from jaxgp.linalg.factor import matmul
@@ -29,6 +31,13 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     gaps = values[None, :] - values[:, None]
     turn = matmul(vectors, rotated / jnp.where(jnp.abs(gaps) > _resolution(values), gaps, jnp.inf))
     return (values, vectors), (jnp.diagonal(rotated), turn)
+
+
+def eigenvalues(matrix: Array) -> Array:
+    """Of a symmetric matrix, outside a trace. On a CPU, JAX would find the vectors as well."""
+    if jax.default_backend() != "cpu":
+        return jnp.linalg.eigvalsh(matrix)
+    return jnp.asarray(scipy.linalg.eigvalsh(np.asarray(matrix).T, check_finite=False))
 
 
 def psd_sqrt(matrix: Array) -> Array:

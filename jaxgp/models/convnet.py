@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 
 from jaxgp.errors import InputError
+from jaxgp.jacobians.windows import tiled_maximum
 from jaxgp.layers import AvgPool, Flatten, GlobalAvgPool
 from jaxgp.models.activations import ActivationFn, activation_fn
 from jaxgp.models.base import Layer, Stack, Variance, check_sizes, dense_layers, initialisers
@@ -16,15 +17,7 @@ class MaxPool(nn.Module):
     """The maximum over windows of two positions along each axis; an odd last one is dropped."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # The gradient of a windowed maximum is slow on a CPU. That of `max` looks for the elements
-        # equal to the result, and is NaN when XLA computes them again with other rounding.
-        halves = [size // 2 for size in x.shape[1:-1]]
-        x = x[:, *(slice(2 * half) for half in halves)]
-        x = x.reshape(len(x), *(size for half in halves for size in (half, 2)), x.shape[-1])
-        for axis in range(2, 2 + len(halves)):
-            first, second = jax.numpy.unstack(x, axis=axis)
-            x = jax.numpy.where(first >= second, first, second)
-        return x
+        return tiled_maximum(x, (1, *[2] * (x.ndim - 2), 1))
 
 
 _POOLING = {"none": (), "avg": (AvgPool,), "max": (MaxPool,)}

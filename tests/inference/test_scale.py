@@ -1,5 +1,7 @@
 """The methods for large problems, on problems small enough to solve exactly."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxgp
-from jaxgp.linalg import blocked
+from jaxgp.linalg import blocked, iterative
 from jaxgp.linalg.factor import Cholesky
 from tests.inference.oracle import Dense, observed, variances
 from tests.inference.test_dnn2gp import fitted
@@ -310,3 +312,21 @@ def test_a_copied_inducing_posterior_keeps_its_one_noise():
 def test_inducing_refuses_a_noise_that_rounding_swamps():
     with pytest.raises(jaxgp.NumericalError, match="raise noise_variance"):
         jaxgp.condition(SMALL_TILES, X, Y, jaxgp.Gaussian(1e-30), method="inducing", inducing=X[:8])
+
+
+def test_a_large_factor_gives_its_matrix_back():
+    lower = np.tril(np.random.default_rng(0).normal(size=(1031, 1031)))
+    assert_allclose(jax.jit(Cholesky.matrix)(Cholesky(lower, 0.0)), lower @ lower.T, atol=1e-11)
+
+
+def test_a_solve_begins_no_step_that_would_pass_its_deadline(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(iterative, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def slow_product(vectors):
+        clock.now += 10
+        return vectors * np.arange(1.0, 41)[None]
+
+    limits = {"tolerance": 1e-12, "max_iterations": 40, "deadline": 55}
+    solve = iterative.conjugate_gradients(slow_product, np.ones((1, 40)), **limits)
+    assert (int(solve.convergence.iterations), clock.now) == (4, 50)

@@ -10,7 +10,7 @@ import jaxgp
 from jaxgp.jacobians.blocks import Layer
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.structured import jacobian
-from tests.networks import NAMES, Normalised, linearised, network, normal, shaken
+from tests.networks import NAMES, Normalised, linearise, linearised, network, normal, shaken
 
 
 def expected_blocks(name, variances):
@@ -182,3 +182,34 @@ def test_last_layer_never_falls_back_on_a_hidden_one():
 def test_training_mode_is_seen_behind_a_large_offset():
     with pytest.raises(jaxgp.InputError, match="rest of the batch"):
         jaxgp.jacobian_kernel(lambda w, x: 1000 + w * (x - x.mean()), np.ones(()))(np.arange(4) / 4)
+
+
+def readout_case(after_hidden, after_readout=lambda outputs, hidden: outputs):
+    def apply_fn(p, x):
+        hidden = after_hidden(x @ p["in"] + p["bias"][None])
+        return after_readout(hidden @ p["out"].T, hidden)
+
+    return apply_fn
+
+
+@pytest.mark.parametrize(
+    ("apply_fn", "merges"),
+    [
+        (readout_case(nn.relu), True),
+        (readout_case(nn.gelu, lambda f, _: f + 1), True),
+        (readout_case(nn.softmax), False),
+        (readout_case(lambda h: h * h[:, :1]), False),
+        (readout_case(lambda h: jnp.tanh(h[:, ::-1])), False),
+        (readout_case(jnp.tanh, lambda f, _: jnp.tanh(f)), False),
+        (readout_case(jnp.tanh, lambda f, _: f[:, :2]), False),
+        (readout_case(jnp.tanh, lambda f, hidden: f + hidden), False),
+    ],
+)
+def test_the_mean_over_outputs_takes_its_shortcut_only_where_it_is_exact(apply_fn, merges):
+    x = normal(0, 5, 2)
+    params = {"in": normal(1, 2, 3), "bias": normal(2, 3), "out": normal(3, 3, 3) * [[1, 0, 1]]}
+    layers = jacobian.eval_shape(Network.create(apply_fn, params), x).layers
+    assert (layers[0].merged is not None) == merges
+    j = linearise(apply_fn, params, x)[1]
+    expected = np.einsum("ncp,mcp->nm", j, j) / j.shape[1]
+    assert_allclose(jaxgp.jacobian_kernel(apply_fn, params)(x), expected, rtol=1e-10, atol=1e-12)

@@ -35,6 +35,13 @@ class Curvature:
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
         raise NotImplementedError
 
+    @classmethod
+    def fit_with_loss(
+        cls, model: LinearModel, data: Observations, options: Options
+    ) -> tuple[Self, tuple[Array, Array]]:
+        """`fit` and `model.loss_and_gradient`, which a subclass may find in one pass."""
+        return cls.fit(model, data, options), model.loss_and_gradient(data)
+
     def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
         """A curvature like this one, fitted afresh."""
         return self.fit(model, data, options)

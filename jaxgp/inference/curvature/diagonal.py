@@ -32,10 +32,17 @@ class Diagonal(Curvature):
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
-        return cls(_sum(_diagonal_term, model, data), model.prior().precision)
+        return cls.fit_with_loss(model, data, options)[0]
+
+    @classmethod
+    def fit_with_loss(
+        cls, model: LinearModel, data: Observations, options: Options
+    ) -> tuple[Self, tuple[Array, Array]]:
+        values, loss = _sum(_diagonal_term, model, data)
+        return cls(values, model.prior().precision), loss
 
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
-        return replace(self, values=self.values + _sum(_diagonal_term, model, new))
+        return replace(self, values=self.values + _sum(_diagonal_term, model, new)[0])
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -90,8 +97,9 @@ def _sum(term_fn: Term, model: LinearModel, data: Observations) -> PyTree:
     return data.sum(term_fn, model, limit=model.row_limit(data.example, jacobian=True))
 
 
-def _diagonal_term(batch: Batch, model: LinearModel) -> Array:
-    return model.weighted_jacobian(batch).squared_sum()
+def _diagonal_term(batch: Batch, model: LinearModel) -> PyTree:
+    jacobian, loss = model.jacobian_and_loss(batch)
+    return jacobian.squared_sum(), loss
 
 
 @pytree
@@ -116,7 +124,9 @@ class Kronecker(Diagonal):
     bases: tuple[Basis, ...]
 
     @classmethod
-    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+    def fit_with_loss(
+        cls, model: LinearModel, data: Observations, options: Options
+    ) -> tuple[Self, tuple[Array, Array]]:
         shapes = structured.jacobian.eval_shape(model.network, one_row(data.example))
         variances = jax.eval_shape(type(model.kernel).weight_variances, model.kernel)
         if not all(layer.uniform(variances) for layer in shapes.layers):
@@ -124,15 +134,16 @@ class Kronecker(Diagonal):
                 'method="kronecker" needs one prior_precision for each layer\'s weights and one '
                 'for its biases, but got an array. Use scalars, or method="diagonal".'
             )
-        sums = _sum(_factor_term, model, data)
+        sums, loss = _sum(_factor_term, model, data)
         layouts = tuple(layer.layout for layer in shapes.layers)
         values, bases = _diagonalise(layouts, model, *sums, data.rows)
-        return cls(values, model.prior().precision, bases)
+        return cls(values, model.prior().precision, bases), loss
 
     @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
         """The factors' sums are rebuilt from their eigendecompositions, and added to."""
-        (factors, others), values = _sum(_factor_term, model, new), model.network.split(self.values)
+        factors, others = _sum(_factor_term, model, new)[0]
+        values = model.network.split(self.values)
         for k, basis in enumerate(self.bases):
             a, layout = basis.input_values, basis.layout
             g = layout.to_matrix(values[layout.weight])[-1] / jnp.where(a[-1] > 0, a[-1], 1)
@@ -183,8 +194,9 @@ def _times(array: Array, matrix: Array) -> Array:
     return matmul(array.reshape(-1, len(matrix)), matrix).reshape(array.shape)
 
 
-def _factor_term(batch: Batch, model: LinearModel) -> tuple[list[tuple[Array, Array]], Leafwise]:
-    jacobian = model.weighted_jacobian(batch)
+def _factor_term(batch: Batch, model: LinearModel) -> PyTree:
+    """Each layer's two factors and the other weights' diagonal; and the loss and its gradient."""
+    jacobian, loss = model.jacobian_and_loss(batch)
 
     def square(array: Array) -> Array:
         return outer_square(array.reshape(-1, array.shape[-1]).T)
@@ -194,7 +206,7 @@ def _factor_term(batch: Batch, model: LinearModel) -> tuple[list[tuple[Array, Ar
         for layer in jacobian.layers
     ]
     others = (block.squared_sum() for block in jacobian.blocks if isinstance(block, Explicit))
-    return factors, {leaf: values for part in others for leaf, values in part.items()}
+    return (factors, {leaf: values for part in others for leaf, values in part.items()}), loss
 
 
 @jax.jit(static_argnames="layouts")

@@ -39,7 +39,7 @@ class Full(Curvature):
             columns = (_weighted_rows(new, model) * self.scale[None]).T
             return replace(self, factor=self.factor.plus_outer(columns))
         added = self.scale[:, None] * _gauss_newton(model, new) * self.scale[None, :]
-        return replace(self, factor=Cholesky.of(outer_square(self.factor.lower) + added))
+        return replace(self, factor=Cholesky.of(self.factor.matrix() + added))
 
     @classmethod
     def of(cls, model: LinearModel, matrix: Array) -> Self:
@@ -60,7 +60,7 @@ class Full(Curvature):
     @compiled
     def rescaled(self, model: LinearModel, factor: Array) -> Self:
         inverse = jnp.where(self.scale > 0, 1 / self.scale, 0)
-        whitened = add_diagonal(outer_square(self.factor.lower), -1)
+        whitened = add_diagonal(self.factor.matrix(), -1)
         return self.of(model, factor * inverse[:, None] * whitened * inverse[None, :])
 
     @compiled

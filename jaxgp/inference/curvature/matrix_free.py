@@ -34,6 +34,7 @@ class MatrixFree(Curvature):
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        solver = options.solver(model.network.dtype)
         prior_key, data_key = jax.random.split(options.key)
         product_fn = functools.partial(model.whitened_products, data)
         scale, start = model.prior().scale[None], white_noise(model, prior_key, options.draws)
@@ -42,9 +43,7 @@ class MatrixFree(Curvature):
             _noise_term, model, jax.random.split(data_key, options.draws), limit=limit
         )
         norms, b = jnp.linalg.norm(b, axis=1), b - product_fn(start)
-        step, convergence, lanczos = conjugate_gradients(
-            product_fn, b, norms=norms, **options.solver(b.dtype)
-        )
+        step, convergence, lanczos = conjugate_gradients(product_fn, b, norms=norms, **solver)
         draws, log_dets = start + step, lanczos.quadrature(_log_weight, convergence.iterations)
         if is_traced(draws):  # d log det B = E[zᵀ dB z]
             fixed = lax.stop_gradient(draws)

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxgp.kernels.infinite.moments import (
     NO_POSITIONS,
@@ -23,8 +23,9 @@ from jaxgp.kernels.infinite.positions import Pairs
 class Rectifier(Moments):
     """`left`·x below zero and `right`·x above: ReLU, leaky ReLU, abs and the identity.
 
-    With cos θ the correlation, ReLU has E[φ'φ'] = (π − θ)/2π and
-    E[φφ] = √(q1 q2) sin θ / 2π + k E[φ'φ']. The others add a linear function to a multiple of it.
+    With ρ the correlation and α = arccos |ρ|, ReLU has 2π E[φ'φ'] = π − α or α, by the sign of ρ,
+    and 2π E[φφ] = π max(k, 0) + √(q1 q2)(sin α − α cos α). The others add a linear function to a
+    multiple of it.
     """
 
     left: float = 0.0
@@ -33,16 +34,22 @@ class Rectifier(Moments):
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
     ) -> tuple[Array, Array]:
-        bend = (self.right - self.left) ** 2 / (2 * math.pi)
+        bend, straight = (self.right - self.left) ** 2 / (2 * math.pi), self.left * self.right
         s1, s2 = safe_sqrt(q1), safe_sqrt(q2)
-        rho = k * pairs.spread(safe_reciprocal(s1), 0) * pairs.spread(safe_reciprocal(s2), 1)
-        positive = rho > 0
-        gap = 1 - jnp.where(positive, rho, -rho)
-        # θ has a square-root cusp at gap = 0, which would blow rounding error up to its root.
-        sine = safe_sqrt(gap * (2 - gap), 2 * rounding(k))
-        acute = sine * polynomial([bend * c for c in _angle_over_sine(rho.dtype.itemsize)], gap)
-        slopes = jnp.where(positive, bend * math.pi - acute, acute) + self.left * self.right
-        return pairs.spread(bend * s1, 0) * pairs.spread(s2, 1) * sine + k * slopes, slopes
+        rho = k * (pairs.spread(safe_reciprocal(s1), 0) * pairs.spread(safe_reciprocal(s2), 1))
+        # α has a square-root cusp at gap = 0, which would blow rounding error up to its root. The
+        # stand-in for zero is too small to show, and keeps the root's derivatives finite.
+        gap = 1 - jnp.abs(rho)
+        gap = jnp.where(gap > rounding(k), gap, (rounding(k) / 32) ** 2)
+        root = jnp.sqrt(gap)
+        angle, area = (
+            polynomial([bend * c for c in coefficients], gap)
+            for coefficients in _arc_polynomials(rho.dtype.itemsize)
+        )
+        values = (pairs.spread(s1, 0) * pairs.spread(s2, 1) * gap * root) * area
+        values += bend * math.pi / 2 * (k + jnp.abs(k))
+        slopes = jnp.where(rho >= 0, bend * math.pi - root * angle, root * angle)
+        return (values + straight * k, slopes + straight) if straight else (values, slopes)
 
     def diagonal(self, q: Array) -> tuple[Array, Array]:
         gain = (self.left**2 + self.right**2) / 2
@@ -53,18 +60,19 @@ class Rectifier(Moments):
 
 
 @functools.cache
-def _angle_over_sine(itemsize: int) -> list[float]:
-    """θ / sin θ as a polynomial in 1 − cos θ on [0, 1], to rounding error.
+def _arc_polynomials(itemsize: int) -> list[list[float]]:
+    """α / √t and (sin α − α cos α) / t√t as polynomials in t = 1 − cos α, to rounding error.
 
     A CPU evaluates `arccos` one number at a time, whereas a polynomial is vectorised and fuses
     with the rest of the layer. The nearest singularity, at 2, makes each degree gain 3 + √8.
     """
-
-    def ratio(gap: np.ndarray) -> np.ndarray:
-        return 2 * np.arcsin(np.sqrt(gap / 2)) / np.sqrt(gap * (2 - gap))
-
-    fit = np.polynomial.Chebyshev.interpolate(ratio, 18 if itemsize == 8 else 8, domain=[0, 1])
-    return np.real(fit.convert(kind=np.polynomial.Polynomial).coef).tolist()
+    angle = [math.sqrt(2) * math.comb(2 * j, j) / 8**j / (2 * j + 1) for j in range(60)]
+    area = [c / (j + 1.5) for j, c in enumerate(angle)]  # its derivative in t is α
+    fits = (
+        Polynomial(series).convert(kind=Chebyshev, domain=[0, 1]).cutdeg(degree)
+        for series, degree in zip((angle, area), (18, 17) if itemsize == 8 else (7, 6), strict=True)
+    )
+    return [fit.convert(kind=Polynomial).coef.tolist() for fit in fits]
 
 
 @dataclass(frozen=True)

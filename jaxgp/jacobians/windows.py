@@ -1,0 +1,135 @@
+"""Convolutions and poolings in equal forms that XLA's CPU backend runs faster.
+
+Its convolution is up to thirty times slower than a matrix product when the image is smaller than
+the filter, as in the last stages of a ResNet on small images, and several times slower when there
+are few channels. The derivative of its windowed maximum visits one element at a time.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgp.linalg.tiling import isolated
+
+_FEW_POSITIONS = 16
+_FEW_CHANNELS = 8
+_NARROW = 2**15  # elements of the matrix that maps a whole row of an image to a row of outputs
+
+
+def faster_form(
+    name: str, shapes: list[tuple[int, ...]], params: dict[str, Any]
+) -> Callable[..., Array] | None:
+    """A function to run in the place of this primitive, if there is a better one here."""
+    if jax.default_backend() != "cpu":
+        return None
+    if name == "conv_general_dilated" and (axes := _folded_axes(shapes[0], shapes[1], params)):
+        return functools.partial(_folded_convolution, axes=axes, params=params)
+    if name == "reduce_window_max" and _is_tiling(params):
+        return functools.partial(tiled_maximum, window=params["window_dimensions"])
+    return None
+
+
+def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict[str, Any]) -> int:
+    """How many of a convolution's last position axes are better taken as channels."""
+    source, weight, _ = params["dimension_numbers"]
+    if params["feature_group_count"] * params["batch_group_count"] > 1 or len(images) == 2:
+        return 0
+    sizes, window = [images[a] for a in source[2:]], [filters[a] for a in weight[2:]]
+    if math.prod(sizes) <= _FEW_POSITIONS and any(np.less(sizes, window)):
+        return len(sizes)
+    row = sizes[-1] ** 2 * params["lhs_dilation"][-1] * filters[weight[0]] * filters[weight[1]]
+    return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)
+
+
+def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[str, Any]) -> Array:
+    """The convolution with its last `axes` position axes as channels, and banded filters."""
+    source, weight, result = params["dimension_numbers"]
+    images = images.transpose(source[0], *source[2:], source[1])
+    filters = filters.transpose(*weight[2:], weight[1], weight[0])
+    kept, made = images.ndim - 2 - axes, []
+    for axis in reversed(range(kept, kept + axes)):
+        taps = _taps(images.shape[axis + 1], filters.shape[axis], axis, params)
+        filters = jnp.einsum(
+            "...tio,txy->...xiyo", filters, taps.astype(filters.dtype), precision="highest"
+        )
+        filters = filters.reshape(*filters.shape[:axis], math.prod(filters.shape[-4:-2]), -1)
+        made.insert(0, taps.shape[2])
+    images = images.reshape(*images.shape[: kept + 1], filters.shape[-2])
+    arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
+    if kept:
+        geometry = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+        last, first = (0, kept + 1, *range(1, kept + 1)), (kept + 1, kept, *range(kept))
+        outputs = lax.conv_general_dilated(
+            *(images, filters, *(params[name][:kept] for name in geometry)),
+            dimension_numbers=lax.ConvDimensionNumbers(last, first, last),
+            **arithmetic,
+        )
+    else:
+        outputs = lax.dot(images, filters, **arithmetic)
+    outputs = outputs.reshape(*outputs.shape[:-1], *made, outputs.shape[-1] // math.prod(made))
+    return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+
+def _taps(size: int, window: int, axis: int, params: dict[str, Any]) -> np.ndarray:
+    """(tap, input position, output position): whether that tap joins those positions."""
+    low, high = params["padding"][axis]
+    places = low + params["lhs_dilation"][axis] * np.arange(size)
+    offsets = params["rhs_dilation"][axis] * np.arange(window)
+    starts = np.arange(0, places[-1] + 1 + high - offsets[-1], params["window_strides"][axis])
+    return offsets[:, None, None] + starts[None, None, :] == places[None, :, None]
+
+
+def _is_tiling(params: dict[str, Any]) -> bool:
+    """Whether a pooling's windows are small and lie side by side, without padding."""
+    window = params["window_dimensions"]
+    return (
+        max(window, default=0) <= 4
+        and window == params["window_strides"]
+        and not np.any(params["padding"])
+        and max(params["base_dilation"] + params["window_dilation"], default=1) == 1
+    )
+
+
+def tiled_maximum(x: Array, window: tuple[int, ...]) -> Array:
+    """The maximum of each window. As in XLA's, the first of equal elements takes the derivative."""
+    counts = [size // side for size, side in zip(x.shape, window, strict=True)]
+    x = x[*(slice(count * side) for count, side in zip(counts, window, strict=True))]
+    return _maximum(x.reshape([size for pair in zip(counts, window, strict=True) for size in pair]))
+
+
+def _taps_of(windows: Array) -> list[Array]:
+    """The elements of windows that lie along the odd axes, in order."""
+    places = np.ndindex(windows.shape[1::2])
+    return [windows[*(i for k in place for i in (slice(None), k))] for place in places]
+
+
+@jax.custom_jvp
+def _maximum(windows: Array) -> Array:
+    return functools.reduce(jnp.maximum, _taps_of(windows))
+
+
+@_maximum.defjvp
+def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The rule of `max` looks for the elements equal to the result, and is NaN when XLA computes
+    # them again with other rounding. Comparisons always name one.
+    windows, axes = primals[0], tuple(range(1, primals[0].ndim, 2))
+    winners = _winners(lax.stop_gradient(windows))
+    # Fused with a reshape, this product's transpose would divide to find each element's window.
+    return _maximum(windows), isolated(lambda a, b: (a * b).sum(axes), winners, tangents[0])
+
+
+def _winners(windows: Array) -> Array:
+    """One at the first maximum of each window, and zero elsewhere."""
+    best, *later = _taps_of(windows)
+    winner = jnp.zeros(best.shape, jnp.int32)
+    for index, other in enumerate(later, 1):
+        winner, best = jnp.where(other > best, index, winner), jnp.maximum(best, other)
+    order = np.arange(len(later) + 1, dtype=np.int32).reshape(windows.shape[1::2])
+    even, odd = (tuple(range(start, windows.ndim, 2)) for start in (0, 1))
+    return (jnp.expand_dims(winner, odd) == np.expand_dims(order, even)).astype(windows.dtype)

@@ -1,0 +1,71 @@
+"""The faster forms of convolution and pooling, against the XLA operations that they replace."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgp.jacobians.program import Program, run_quickly
+from tests.networks import normal
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are for the CPU")
+
+
+def replaced(fn, *arguments):
+    return any(operation.faster_form() for operation in Program(fn, *arguments).operations)
+
+
+def both_ways(fn, *arguments):
+    """The value and its gradients, from the faster form and from XLA's own."""
+
+    def results(fn):
+        value, pull_fn = jax.vjp(fn, *arguments)
+        return value, *pull_fn(normal(9, *value.shape))
+
+    return zip(
+        *jax.jit(lambda: (results(lambda *a: run_quickly(fn, *a)), results(fn)))(), strict=True
+    )
+
+
+small, step = st.integers(1, 4), st.integers(1, 2)
+axis = st.tuples(small, small, step, step, step, st.tuples(st.integers(-1, 2), st.integers(0, 3)))
+
+
+@settings(max_examples=12)
+@given(st.lists(axis, min_size=1, max_size=3), st.booleans())
+def test_folded_convolutions(axes, channels_first):
+    sizes, window, strides, spacing, dilation, padding = zip(*axes, strict=True)
+    assume(all((n - 1) * s + 1 + sum(p) > (w - 1) * d for n, w, _, s, d, p in axes))
+    names = "XYZ"[: len(axes)]
+    layout = "NC" + names if channels_first else "N" + names + "C"
+    x = normal(0, 2, 3, *sizes) if channels_first else normal(0, 2, *sizes, 3)
+
+    def convolve(x, w):
+        numbers = layout, "O" + names + "I", layout
+        return lax.conv_general_dilated(x, w, strides, padding, spacing, dilation, numbers)
+
+    arguments = x, normal(1, 2, *window, 3)
+    assume(replaced(convolve, *arguments))
+    for faster, plain in both_ways(convolve, *arguments):
+        assert_allclose(faster, plain, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("window", [(2, 2), (3, 1)])
+def test_pooling_gives_ties_to_the_first_element(window):
+    x = np.round(normal(0, 3, 7, 5, 2))
+    pool = lambda x: nn.max_pool(x, window, window)
+    assert replaced(pool, x)
+    for faster, plain in both_ways(pool, x):
+        assert_array_equal(faster, plain)
+
+
+def test_overlapping_windows_and_grouped_filters_are_left_alone():
+    x, numbers = normal(0, 1, 4, 4, 2), ("NHWC", "HWIO", "NHWC")
+    assert not replaced(lambda x: nn.max_pool(x, (3, 3), (2, 2)), x)
+    assert not replaced(lambda x: nn.max_pool(x, (3, 3), (3, 3), "SAME"), x)
+    grouped = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 2)
+    assert not replaced(grouped, x, normal(1, 3, 3, 1, 2))
