@@ -11,4 +11,5 @@ SIZE = 2048
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", sys.argv[1] == "float64")
     a = jax.random.normal(jax.random.key(0), (SIZE, SIZE), sys.argv[1])
-    print(2 * SIZE**3 / warm_seconds(lambda: jnp.matmul(a, a, precision="highest")))
+    product = lambda: jnp.matmul(a, a, precision="highest").block_until_ready()
+    print(2 * SIZE**3 / warm_seconds(product))

@@ -1,61 +1,74 @@
-"""Time one call in this process, and print the figures as JSON. Used by both sides."""
+"""Time one row in this process, and print the figures as JSON. Every side uses it."""
 
 import json
 import resource
 import sys
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from rows import ROWS, Row
 
-WARM_SECONDS = 1.5
-LONG_SECONDS = 4.0  #: a call this long, of code already compiled, is not made twice
+WARM_SECONDS = 2.0
+LONG_SECONDS = 4.0  #: a call this long, with nothing left to compile, is not made twice
 
 
-def seconds(fn: Callable[[], jax.Array]) -> float:
+class Work(NamedTuple):
+    run: Callable[[], Any]  #: what is timed; it returns when its result is ready
+    values: Callable[[Any], dict[str, Any]]  #: from that result, the arrays that are compared
+    compiling: float | None = None  #: the seconds spent on that beforehand; None if `run` compiles
+
+
+class Device(NamedTuple):
+    kind: str  #: "cpu", "gpu" or "tpu"
+    peak: int | None  #: bytes, on an accelerator
+
+
+def timed(fn: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
-    jax.block_until_ready(fn())
-    return time.perf_counter() - start
+    result = fn()
+    return time.perf_counter() - start, result
 
 
-def warm_seconds(fn: Callable[[], jax.Array]) -> float:
+def warm_seconds(fn: Callable[[], Any]) -> float:
     """The best of as many calls as begin within `WARM_SECONDS`."""
-    times = [seconds(fn)]
+    times = [timed(fn)[0]]
     while sum(times) < WARM_SECONDS:
-        times.append(seconds(fn))
+        times.append(timed(fn)[0])
     return min(times)
 
 
-def peak_bytes() -> int:
-    """An accelerator's peak, or on a CPU the whole process's, imports included."""
-    if stats := jax.devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"]
+def jax_device() -> Device:
+    import jax  # which the environment of laplace-torch lacks
+
+    stats = jax.devices()[0].memory_stats()
+    return Device(jax.default_backend(), stats["peak_bytes_in_use"] if stats else None)
+
+
+def process_peak() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def main(
-    build: Callable[..., Callable[[jax.Array], jax.Array]],
-    point_axes: tuple[int, int],
-    compiled: bool,
-) -> None:
-    """Measure `build(row, *setting)(x)`.
-
-    `point_axes` are where blocks have their two points, and `compiled` says that `build` compiles.
-    """
-    row: Row = next(row for row in ROWS if row.name == sys.argv[1])
-    jax.config.update("jax_enable_x64", row.dtype == "float64")
-    x = jax.block_until_ready(jax.device_put(row.inputs()))
-    start = time.perf_counter()
-    kernel_fn = build(row, *map(int, sys.argv[2:]))
-    built = time.perf_counter()
-    result = jax.block_until_ready(kernel_fn(x))
-    first, call = time.perf_counter() - start, time.perf_counter() - built
+def kernel_values(row: Row, result: Any, point_axes: tuple[int, int]) -> dict[str, Any]:
+    """The covariances of the compared points. `point_axes` are where blocks have their points."""
     values = np.moveaxis(np.asarray(result), point_axes if result.ndim == 4 else (0, 1), (0, 1))
-    values = values[np.ix_(row.compared(), row.compared())].tolist()
+    return {"kernel": values[np.ix_(row.compared(), row.compared())]}
+
+
+def main(prepare: Callable[..., Work], device_fn: Callable[[], Device] = jax_device) -> None:
+    """Measure `prepare(row, **setting)`, for the row's name and the JSON on the command line."""
+    row = next(row for row in ROWS if row.name == sys.argv[1])
+    work = prepare(row, **json.loads(sys.argv[2] if sys.argv[2:] else "{}"))
+    call, result = timed(work.run)
+    values = {name: np.asarray(value).tolist() for name, value in work.values(result).items()}
     del result
-    warm = call if compiled and call > LONG_SECONDS else warm_seconds(lambda: kernel_fn(x))
-    figures = {"first": first, "warm": warm, "peak": peak_bytes(), "values": values}
-    print(json.dumps(figures | {"backend": jax.default_backend()}))
+    settled = work.compiling is not None and call > LONG_SECONDS
+    times = {
+        "first": call + (work.compiling or 0),
+        "warm": call if settled else warm_seconds(work.run),
+    }
+    device = device_fn()
+    memory = {"device": device.kind, "peak": device.peak or process_peak()}
+    print(json.dumps(times | memory | {"values": values}))

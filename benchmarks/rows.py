@@ -1,4 +1,4 @@
-"""What is measured. Both sides import this module, so it uses NumPy alone."""
+"""What is measured. Every side imports this module, so it uses NumPy alone."""
 
 import itertools
 import math
@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 WEIGHT_VARIANCE, BIAS_VARIANCE = 1.7, 0.1
-MLP_SIZES = (784, 256, 256, 10)
+PRIOR_PRECISION = 10.0
+SIZES = {"mlp": (784, 256, 256, 10), "regressor": (8, 50, 50, 1)}
+LENET = ((5, 5, 1, 6), (5, 5, 6, 16), (256, 120), (120, 84), (84, 10))
+LENET_POSITIONS = (24 * 24, 8 * 8, 1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -16,106 +19,129 @@ class Row:
 
     Attributes:
         network: "relu" or "tanh" (fully connected), "flatten" or "global_avg" (convolutional), or
-            the finite "mlp" or "lenet".
-        kernel: "nngp" or "ntk" for a limit; "blocks" or "mean" for a finite network.
+            the finite "mlp", "lenet" or "regressor".
+        work: A kernel: "nngp" or "ntk" for a limit, "blocks" or "mean" for a finite network. Or a
+            method of `dnn2gp`.
+        timed: For a posterior, which of "fit", "tune" and "predict" are inside the clock.
+        n, m: The training points, and the new ones.
         target: The ratio to the peer that is aimed for.
-        settings: The peer's settings that are tried; its fastest counts. Each is a batch size for
-            `nt.batch` (0 for none) and, for a finite network, an `implementation`.
+        settings: The peers and their settings that are tried; the fastest counts.
     """
 
     name: str
     network: str
-    kernel: str
+    work: str
     n: int
     dtype: str = "float32"
     depth: int = 0
     equal_norms: bool = False
+    timed: tuple[str, ...] = ()
+    m: int = 0
     target: float | None = None
-    settings: tuple[tuple[int, int], ...] = ((0, 0),)
+    settings: tuple[dict, ...] = ()
 
     def inputs(self) -> np.ndarray:
-        shape = (784,) if self.network in ("relu", "tanh", "mlp") else (28, 28, 1)
-        x = np.random.default_rng(0).standard_normal((self.n, *shape))
+        """The n training points, and then the m new ones."""
+        flat = {"relu": 784, "tanh": 784} | {name: sizes[0] for name, sizes in SIZES.items()}
+        shape = (flat[self.network],) if self.network in flat else (28, 28, 1)
+        x = np.random.default_rng(0).standard_normal((self.n + self.m, *shape))
         if self.equal_norms:
             x *= 28 / np.linalg.norm(x, axis=1, keepdims=True)
         return x.astype(self.dtype)
 
+    def targets(self) -> np.ndarray:
+        """Labels; for the regressor, its own outputs with noise of variance 1."""
+        rng = np.random.default_rng(2)
+        if self.network != "regressor":
+            return rng.integers(10, size=self.n)
+        *hidden, (kernel, bias) = self.weights()
+        x = self.inputs()[: self.n]
+        for weights, biases in hidden:
+            x = np.maximum(x @ weights + biases, 0)
+        return x @ kernel + bias + rng.standard_normal((self.n, 1), self.dtype)
+
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of each layer's weights in a finite network."""
+        return LENET if self.network == "lenet" else tuple(itertools.pairwise(SIZES[self.network]))
+
     def weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The kernel and bias of each layer of a finite network."""
-        lenet = [(5, 5, 1, 6), (5, 5, 6, 16), (256, 120), (120, 84), (84, 10)]
         rng = np.random.default_rng(1)
         return [
             (
                 rng.normal(0, math.sqrt(2 / math.prod(shape[:-1])), shape).astype(self.dtype),
                 rng.normal(0, 0.1, shape[-1]).astype(self.dtype),
             )
-            for shape in (lenet if self.network == "lenet" else itertools.pairwise(MLP_SIZES))
+            for shape in self.shapes()
         ]
 
-    def product_flops(self) -> float | None:
-        """Operations in the matrix products over pairs, on one triangle; None if there are none."""
-        if self.network in ("relu", "tanh"):
-            return self.n**2 * 784
-        if self.network in ("flatten", "global_avg"):
-            return None
-        shapes = [kernel.shape for kernel, _ in self.weights()]
-        dense = [shape for shape in shapes if len(shape) == 2]
-        # The last layer's output factor is the identity, and needs no product.
-        by_output = sum(units for _, units in dense[:-1]) + sum(
-            math.prod(shape) + shape[-1] for shape in shapes if len(shape) > 2
-        )
-        outputs = 100 if self.kernel == "blocks" else 10
-        return self.n**2 * (sum(fan_in for fan_in, _ in dense) + outputs * by_output)
-
     def compared(self) -> np.ndarray:
-        """The points whose covariances are compared: a dozen, from the first to the last."""
-        return np.linspace(0, self.n - 1, 12).astype(int)
+        """The points whose results are compared: a dozen, from the first to the last."""
+        return np.linspace(0, (self.m or self.n) - 1, 12).astype(int)
 
 
-def _batches(*sizes: int) -> tuple[tuple[int, int], ...]:
-    return tuple((size, 0) for size in sizes)
+def _tangents(*batch_sizes: int, **others: int) -> tuple[dict, ...]:
+    """neural-tangents with each size for `nt.batch`, where 0 is no batching."""
+    return tuple({"peer": "neural-tangents", "batch": size, **others} for size in batch_sizes)
 
 
+def _torch(backend: str, *batch_sizes: int, **others: object) -> tuple[dict, ...]:
+    return tuple(
+        {"peer": "laplace-torch", "backend": backend, "batch": size, **others}
+        for size in batch_sizes
+    )
+
+
+def _laplax(*batch_sizes: int, **others: object) -> tuple[dict, ...]:
+    return tuple({"peer": "laplax", "batch": size, **others} for size in batch_sizes)
+
+
+def _phases(network: str, method: str, n: int, fit: tuple, predict: tuple) -> list[Row]:
+    """A row for the fit and one for 1,000 predictions, each from its target and settings."""
+    phases = {"fit": (0, *fit), "predict": (1000, *predict)}
+    return [
+        Row(f"{network}-{method}-{phase}", network, method, n, timed=(phase,), m=m, target=target,
+            settings=settings)
+        for phase, (m, target, settings) in phases.items()
+    ]  # fmt: skip
+
+
+_EVERYTHING = ("fit", "tune", "predict")
+
+# fmt: off
 ROWS = [
     *(
-        Row(
-            f"relu-{kernel}-{dtype}",
-            "relu",
-            kernel,
-            4000,
-            dtype,
-            10,
-            False,
-            target,
-            _batches(0, 1000),
-        )
+        Row(f"relu-{kernel}-{dtype}", "relu", kernel, 4000, dtype, 10, target=target,
+            settings=_tangents(0, 1000))
         for dtype, target in (("float32", 15), ("float64", 8))
         for kernel in ("nngp", "ntk")
     ),
-    Row("relu-equal-norms", "relu", "ntk", 4000, "float64", 100, True, 25),
+    Row("relu-equal-norms", "relu", "ntk", 4000, "float64", 100, True, target=25,
+        settings=_tangents(0)),
     *(
-        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, False, 100, _batches(0, 50))
+        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, target=100, settings=_tangents(0, 50))
         for dtype in ("float32", "float64")
     ),
-    Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_batches(0, 20)),
-    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_batches(0, 4)),
-    Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=((0, 3), (100, 3))),
-    Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=((0, 3), (500, 3))),
-    Row("lenet-blocks", "lenet", "blocks", 200, target=2, settings=((0, 1), (0, 3))),
-    Row("mlp-mean-10000", "mlp", "mean", 10_000, settings=()),
+    Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
+    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
+    Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
+    Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=_tangents(0, 500, implementation=3)),
+    Row("mlp-mean-10000", "mlp", "mean", 10_000),
+    Row("lenet-blocks", "lenet", "blocks", 200, target=2,
+        settings=_tangents(0, implementation=3) + _tangents(0, implementation=1)),
+    Row("mlp-function", "mlp", "function", 250, timed=("fit", "predict"), m=200, target=100,
+        settings=_torch("BackPackGGN", 125)),
+    *_phases("mlp", "kronecker", 10_000,
+             fit=(1.5, _torch("BackPackGGN", 1000)), predict=(100, _torch("BackPackGGN", 10))),
+    *_phases("mlp", "diagonal", 10_000,
+             fit=(1.5, _torch("BackPackGGN", 1000)), predict=(100, _torch("BackPackGGN", 10))),
+    *_phases("lenet", "kronecker", 2000,
+             fit=(1, _torch("BackPackGGN", 100)), predict=(5, _torch("BackPackGGN", 10))),
+    *_phases("lenet", "diagonal", 2000,
+             fit=(1, _torch("BackPackGGN", 100)), predict=(5, _torch("BackPackGGN", 10))),
+    Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
+        settings=_laplax(16, tuner="own") + _torch("BackPackGGN", 2500, tuner="own")),
+    Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,
+        settings=_torch("BackPackGGN", 2500, tuner="brent") + _laplax(16, tuner="brent")),
 ]
-
-
-def tanh_reference(x: np.ndarray, depth: int) -> np.ndarray:
-    """The tanh NNGP of a few points by a fine 2-D trapezoid rule, good to rounding error."""
-    z = np.linspace(-9, 9, 241)
-    weights = np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
-    x = x.astype(float)
-    k = WEIGHT_VARIANCE * x @ x.T / x.shape[1] + BIAS_VARIANCE
-    for _ in range(depth):
-        s = np.sqrt(np.diag(k))
-        rho = np.clip(k / np.outer(s, s), -1, 1)[..., None, None]
-        v = s[:, None, None] * (rho * z[:, None] + np.sqrt(1 - rho**2) * z)
-        mean = np.einsum("ia,ijab,b->ij", weights * np.tanh(s[:, None] * z), np.tanh(v), weights)
-        k = WEIGHT_VARIANCE * mean + BIAS_VARIANCE
-    return k
+# fmt: on

@@ -1,4 +1,4 @@
-"""Run each row in jaxgp and in neural-tangents, and print a Markdown table.
+"""Run each row in jaxgp and in its peer, and print a Markdown table.
 
     python benchmarks/run.py                 # every row
     python benchmarks/run.py relu conv       # the rows whose names contain a word
@@ -17,11 +17,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import peers
-from rows import ROWS, Row, tanh_reference
+from agreement import agreement
+from operations import product_operations
+from rows import ROWS, Row
 
 HERE = Path(__file__).resolve().parent
+COMPILING_SECONDS = 5.0  #: how much longer than a warm call the first is allowed to take
 COLUMNS = (
     "Row", "jaxgp", "Peer", "Ratio", "Target", "First call, jaxgp / peer",
     "Peak GB, jaxgp / peer", "Product rate", "Difference", "Peer's setting",
@@ -42,55 +44,31 @@ def matmul_rate(dtype: str) -> float:
     return worker(sys.executable, "matmul_rate.py", dtype)
 
 
-def fastest_peer(row: Row) -> dict:
-    python = peers.install("neural-tangents")
-    runs = [
-        worker(python, "with_neural_tangents.py", row.name, *setting) | {"setting": setting}
-        for setting in row.settings
-    ]
-    return min(runs, key=lambda run: run["warm"])
-
-
-def difference(a, b) -> float:
-    """The largest difference between distinct points, relative to the largest such covariance.
-
-    The diagonal is left out: the peer's has the square root of rounding error.
-    """
-    distinct = ~np.eye(len(a), dtype=bool)
-    a, b = np.array(a)[distinct], np.array(b)[distinct]
-    return float(np.abs(a - b).max() / np.abs(b).max())
-
-
-def agreement(row: Row, ours: dict, peer: dict) -> tuple[str, bool]:
-    """How the results differ, and whether that is acceptable."""
-    if row.network == "tanh":  # the peer's quadrature is not exact, so both face a finer one
-        exact = tanh_reference(row.inputs()[row.compared()], row.depth)
-        errors = [difference(side["values"], exact) for side in (ours, peer)]
-        return "error {:.0e} / {:.0e}".format(*errors), errors[0] <= errors[1]
-    apart = difference(ours["values"], peer["values"])
-    return f"{apart:.0e}", apart <= (1e-9 if row.dtype == "float64" else 1e-4)
-
-
-def describe(setting: tuple[int, int]) -> str:
-    batch = f"batches of {setting[0]}" if setting[0] else "one batch"
-    return f"{batch}, implementation {setting[1]}" if setting[1] else batch
+def run_peer(row: Row, setting: dict) -> dict:
+    options = {name: value for name, value in setting.items() if name != "peer"}
+    script = f"with_{setting['peer'].replace('-', '_')}.py"
+    run = worker(peers.install(setting["peer"]), script, row.name, json.dumps(options))
+    described = [f"{name} {value}" for name, value in options.items() if value]
+    print(f"{row.name}: {run['warm']:.3g} s for", setting["peer"], *described, file=sys.stderr)
+    return run | {"setting": ", ".join([setting["peer"], *described])}
 
 
 def measure(row: Row) -> tuple[list[str], bool]:
     """The row's cells, and whether its results agree."""
-    ours, flops = worker(sys.executable, "with_jaxgp.py", row.name), row.product_flops()
-    share = f"{flops / ours['warm'] / matmul_rate(row.dtype):.0%}" if flops else "–"
+    ours, operations = worker(sys.executable, "with_jaxgp.py", row.name), product_operations(row)
+    share = f"{operations / ours['warm'] / matmul_rate(row.dtype):.0%}" if operations else "–"
     sides, versus, notes, equal = [ours], ["–"] * 3, ["–"] * 2, True
     if row.settings:
-        peer = fastest_peer(row)
+        peer = min((run_peer(row, setting) for setting in row.settings), key=lambda r: r["warm"])
         sides.append(peer)
         ratio = peer["warm"] / ours["warm"]
-        target = f"{row.target}×" + ("" if ratio >= row.target else ", missed")
+        target = f"{row.target}×" + ", missed" * (ratio < row.target) if row.target else "–"
         versus = [f"{peer['warm']:.3g} s", f"{ratio:.1f}×", target]
-        apart, equal = agreement(row, ours, peer)
-        elsewhere = "" if peer["backend"] == ours["backend"] else f", on the {peer['backend']}"
-        notes = [apart + ("" if equal else ", NOT EQUAL"), describe(peer["setting"]) + elsewhere]
+        apart, equal = agreement(row, ours["values"], peer["values"])
+        elsewhere = "" if peer["device"] == ours["device"] else f", on the {peer['device']}"
+        notes = [apart + ("" if equal else ", NOT EQUAL"), peer["setting"] + elsewhere]
     first = " / ".join(f"{side['first']:.1f}" for side in sides) + " s"
+    first += ", missed" * (ours["first"] > ours["warm"] + COMPILING_SECONDS)
     peak = " / ".join(f"{side['peak'] / 1e9:.1f}" for side in sides)
     return [row.name, f"{ours['warm']:.3g} s", *versus, first, peak, share, *notes], equal
 

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 import optax
 import resnet as residual
-from measure import peak_bytes, seconds
+from measure import jax_device, process_peak, timed
 
 import jaxgp
 from jaxgp import metrics
@@ -41,7 +41,7 @@ def alone(fn, *arguments):
 
 
 def peak():
-    return f"{peak_bytes() / 1e9:.1f} GB"
+    return f"{(jax_device().peak or process_peak()) / 1e9:.1f} GB"
 
 
 MNIST_MODEL, MNIST_PRECISION = jaxgp.MLP((256, 256), outputs=10), 100.0
@@ -177,7 +177,8 @@ def growth_row(entry, method, options, n, power):
         )
 
     figures = [
-        (min(seconds(lambda r=rows: fit(r)) for _ in range(2)), peak()) for rows in (n, 10 * n)
+        (min(timed(lambda r=rows: jax.block_until_ready(fit(r)))[0] for _ in range(2)), peak())
+        for rows in (n, 10 * n)
     ]
     (small, small_peak), (large, large_peak) = figures
     times = f"{small:.2g} → {large:.2g} s", f"{large / small:.0f}×", f"{10**power}×"

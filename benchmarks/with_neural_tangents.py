@@ -1,5 +1,7 @@
 """One row in neural-tangents, jitted, at one of its settings. Runs in the peer's environment."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import measure
@@ -8,9 +10,11 @@ from neural_tangents import stax
 from rows import BIAS_VARIANCE, WEIGHT_VARIANCE, Row
 
 
-def build(row: Row, batch_size: int, implementation: int):
-    if row.kernel in ("blocks", "mean"):
-        trace_axes = () if row.kernel == "blocks" else (-1,)
+def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
+    jax.config.update("jax_enable_x64", row.dtype == "float64")
+    jax.config.update("jax_default_matmul_precision", "highest")  # as jaxgp has it on a GPU
+    if row.work in ("blocks", "mean"):
+        trace_axes = () if row.work == "blocks" else (-1,)
         kernel_fn = nt.empirical_ntk_fn(
             network, trace_axes=trace_axes, vmap_axes=0, implementation=implementation
         )
@@ -19,12 +23,14 @@ def build(row: Row, batch_size: int, implementation: int):
         analytic_fn, arguments = limit(row), ()
 
         def kernel_fn(x1, x2):
-            return analytic_fn(x1, x2, row.kernel)
+            return analytic_fn(x1, x2, row.work)
 
-    if batch_size:
-        kernel_fn = nt.batch(kernel_fn, batch_size, device_count=0)
-    compiled = jax.jit(kernel_fn).lower(row.inputs(), None, *arguments).compile()
-    return lambda x: compiled(x, None, *arguments)
+    if batch:
+        kernel_fn = nt.batch(kernel_fn, batch, device_count=0)
+    arguments = jax.block_until_ready((jax.device_put(row.inputs()), None, *arguments))
+    seconds, compiled = measure.timed(lambda: jax.jit(kernel_fn).lower(*arguments).compile())
+    values = functools.partial(measure.kernel_values, row, point_axes=(0, 1))
+    return measure.Work(lambda: compiled(*arguments).block_until_ready(), values, seconds)
 
 
 def limit(row: Row):
@@ -53,4 +59,4 @@ def network(weights, x):
 
 
 if __name__ == "__main__":
-    measure.main(build, point_axes=(0, 1), compiled=True)
+    measure.main(prepare)

@@ -67,7 +67,8 @@ def dnn2gp(
         inducing: For "inducing": the inputs, or how many training inputs to pick (100).
         draws: How many "matrix_free" makes. A variance has a relative error of √(2 / draws).
         tolerance: The relative residual at which it stops: 1e-6 in float64, 1e-3 in float32.
-        max_iterations, time_limit: Where it stops sooner, with a warning; the latter in seconds.
+        max_iterations, time_limit: Where it stops sooner, with a warning. The latter is in
+            seconds, for the whole solve; three passes over the data are made however short it is.
         key: For the methods that draw at random.
         mesh: Devices that each take a share of the rows. Only "function" gathers them.
         memory_budget: Bytes for the matrices and tiles together; by default, the device's memory.

@@ -242,9 +242,8 @@ def _spectrum(posterior: NetworkPosterior, y: Any, refit: bool) -> _Spectrum:
         # Only the true Hessian may have negative ones.
         values = values if posterior.options.hessian else jnp.maximum(values, 0)
         projections = jnp.zeros_like(values)
-    return _Spectrum(
-        values, projections, posterior.loss, *_loss_parts(posterior), _penalty(posterior)
-    )
+    squares, half = _loss_parts(posterior)
+    return _Spectrum(values, projections, posterior.loss, squares, half, _penalty(posterior))
 
 
 @jax.jit

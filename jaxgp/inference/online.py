@@ -45,7 +45,7 @@ def train_and_tune(
     over: str | Sequence[str] | None = None,
     per_layer: bool | None = None,
     method: str = "auto",
-    rounds: int = 10,
+    rounds: int = 15,
     steps: int = 500,
     optimizer: Any = None,
     batch_size: int | None = None,

@@ -173,11 +173,11 @@ class Network:
     def trace(self, x: PyTree) -> tuple[Program, list[Site], set[int]]:
         """The program of (leaves, one example), its active layers, and what depends on x."""
         leaves, structure = jax.tree.flatten(self.params)
-        program = Program(
-            lambda leaves, x: _outputs(replace(self, params=structure.unflatten(leaves)), x)[0],
-            leaves,
-            one_row(x),
-        )
+
+        def one_fn(leaves: list[Array], x: PyTree) -> Array:
+            return _outputs(replace(self, params=jax.tree.unflatten(structure, leaves)), x)[0]
+
+        program = Program(one_fn, leaves, one_row(x))
         data = program.downstream(range(len(leaves), len(leaves) + len(jax.tree.leaves(x))))
         active = range(len(leaves)) if self.active is None else self.active
         return program, find_layers(program, active, data), data

@@ -63,12 +63,12 @@ def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[s
     images = images.reshape(*images.shape[: kept + 1], filters.shape[-2])
     arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
     if kept:
-        geometry = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+        names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+        geometry = {name: params[name][:kept] for name in names}
         last, first = (0, kept + 1, *range(1, kept + 1)), (kept + 1, kept, *range(kept))
+        numbers = lax.ConvDimensionNumbers(last, first, last)
         outputs = lax.conv_general_dilated(
-            *(images, filters, *(params[name][:kept] for name in geometry)),
-            dimension_numbers=lax.ConvDimensionNumbers(last, first, last),
-            **arithmetic,
+            images, filters, dimension_numbers=numbers, **geometry, **arithmetic
         )
     else:
         outputs = lax.dot(images, filters, **arithmetic)
@@ -98,38 +98,47 @@ def _is_tiling(params: dict[str, Any]) -> bool:
 
 def tiled_maximum(x: Array, window: tuple[int, ...]) -> Array:
     """The maximum of each window. As in XLA's, the first of equal elements takes the derivative."""
-    counts = [size // side for size, side in zip(x.shape, window, strict=True)]
-    x = x[*(slice(count * side) for count, side in zip(counts, window, strict=True))]
-    return _maximum(x.reshape([size for pair in zip(counts, window, strict=True) for size in pair]))
+    x = x[*(slice(size - size % side) for size, side in zip(x.shape, window, strict=True))]
+    axes: list[int] = []
+    for axis, side in enumerate(window):
+        if side > 1:  # one axis at a time, which is all that a sharded array allows
+            at = axis + len(axes)
+            x = x.reshape(*x.shape[:at], x.shape[at] // side, side, *x.shape[at + 1 :])
+            axes.append(at + 1)
+    return _maximum(x, tuple(axes))
 
 
-def _taps_of(windows: Array) -> list[Array]:
-    """The elements of windows that lie along the odd axes, in order."""
-    places = np.ndindex(windows.shape[1::2])
-    return [windows[*(i for k in place for i in (slice(None), k))] for place in places]
+def _elements(windows: Array, axes: tuple[int, ...]) -> list[Array]:
+    """The elements of the windows that lie along `axes`, in order."""
+    parts = [windows]
+    for removed, axis in enumerate(axes):
+        parts = [piece for part in parts for piece in jnp.unstack(part, axis=axis - removed)]
+    return parts
 
 
-@jax.custom_jvp
-def _maximum(windows: Array) -> Array:
-    return functools.reduce(jnp.maximum, _taps_of(windows))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _maximum(windows: Array, axes: tuple[int, ...]) -> Array:
+    return functools.reduce(jnp.maximum, _elements(windows, axes))
 
 
 @_maximum.defjvp
-def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The rule of `max` looks for the elements equal to the result, and is NaN when XLA computes
-    # them again with other rounding. Comparisons always name one.
-    windows, axes = primals[0], tuple(range(1, primals[0].ndim, 2))
-    winners = _winners(lax.stop_gradient(windows))
+def _maximum_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    winners = _winners(lax.stop_gradient(primals[0]), axes)
     # Fused with a reshape, this product's transpose would divide to find each element's window.
-    return _maximum(windows), isolated(lambda a, b: (a * b).sum(axes), winners, tangents[0])
+    slope = isolated(lambda a, b: (a * b).sum(axes), winners, tangents[0])
+    return _maximum(primals[0], axes), slope
 
 
-def _winners(windows: Array) -> Array:
-    """One at the first maximum of each window, and zero elsewhere."""
-    best, *later = _taps_of(windows)
-    winner = jnp.zeros(best.shape, jnp.int32)
+def _winners(windows: Array, axes: tuple[int, ...]) -> Array:
+    """One at the first maximum of each window, and zero elsewhere.
+
+    The derivative of `max` looks for the elements equal to the result, and is NaN when XLA computes
+    them again with other rounding. Comparisons always name one.
+    """
+    best, *later = _elements(windows, axes)
+    winner = jnp.zeros_like(best, jnp.int32)
     for index, other in enumerate(later, 1):
         winner, best = jnp.where(other > best, index, winner), jnp.maximum(best, other)
-    order = np.arange(len(later) + 1, dtype=np.int32).reshape(windows.shape[1::2])
-    even, odd = (tuple(range(start, windows.ndim, 2)) for start in (0, 1))
-    return (jnp.expand_dims(winner, odd) == np.expand_dims(order, even)).astype(windows.dtype)
+    sides = [size if axis in axes else 1 for axis, size in enumerate(windows.shape)]
+    order = np.arange(len(later) + 1, dtype=np.int32).reshape(sides)
+    return (jnp.expand_dims(winner, axes) == order).astype(windows.dtype)

@@ -422,3 +422,23 @@ def test_a_variational_posterior_refits_with_the_exact_curvature():
     state = jaxgp.training.variational_state(objective, 5 * jnp.eye(len(dense.weights)))
     posterior = jaxgp.variational_posterior(jaxgp.training.VariationalFit(objective, state))
     assert_allclose(posterior.stationarity_gap(), dense.gap, rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["diagonal", "kronecker"])
+def test_a_fit_in_one_pass_has_the_loss_gradient_of_autodiff(method):
+    model = jaxgp.ConvNet((2,), outputs=3, pooling="max", hidden=(4,), activation="tanh")
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(7, 4, 4, 1)), rng.integers(3, size=7)
+    params = jax.tree.map(np.float64, model.init(jax.random.key(0), x))
+    subset = jax.tree.map(lambda w: w.shape != (4, 3) or w > 0, params)  # part of the read-out
+
+    def loss_fn(params):
+        return -jax.nn.log_softmax(model.apply(params, x))[np.arange(7), y].sum()
+
+    loss, gradient = jax.jit(jax.value_and_grad(loss_fn))(params)
+    leaves = zip(jax.tree.leaves(gradient), jax.tree.leaves(subset), strict=True)
+    expected = np.concatenate([g[np.broadcast_to(mask, g.shape)] for g, mask in leaves])
+    problem = model.apply, params, x, y, jaxgp.Categorical()
+    posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, method=method, subset=subset)
+    assert_allclose(posterior.loss, loss, rtol=1e-12)
+    assert_allclose(posterior.loss_gradient, expected, rtol=1e-10, atol=1e-13)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpy.polynomial import Chebyshev, Polynomial
 
@@ -72,7 +73,7 @@ def _arc_polynomials(itemsize: int) -> list[list[float]]:
         Polynomial(series).convert(kind=Chebyshev, domain=[0, 1]).cutdeg(degree)
         for series, degree in zip((angle, area), (18, 17) if itemsize == 8 else (7, 6), strict=True)
     )
-    return [fit.convert(kind=Polynomial).coef.tolist() for fit in fits]
+    return [np.real(fit.convert(kind=Polynomial).coef).tolist() for fit in fits]
 
 
 @dataclass(frozen=True)

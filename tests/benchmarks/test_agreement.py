@@ -1,0 +1,25 @@
+"""The benchmark's check that both sides computed the same thing can fail."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+OURS = {"evidence": -100.0, "mean": [[1.0], [2.0]], "variance": [[0.5], [0.25]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "peer", "equal"),
+    [
+        ("mlp-diagonal-fit", {"evidence": -100.001}, True),
+        ("mlp-diagonal-fit", {"evidence": -100.1}, False),
+        ("mlp-diagonal-fit", {"evidence": float("nan")}, False),
+        ("mlp-diagonal-predict", {"mean": [1.0, 2.0], "variance": [0.5, 0.26]}, False),
+        ("full", {"mean": [1.0, 2.0], "variance": [0.5, 0.26]}, True),
+        ("full", {"mean": [1.0, 2.01], "variance": [0.5, 0.25]}, False),
+    ],
+)
+def test_agreement(monkeypatch, name, peer, equal):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    (row,) = (row for row in importlib.import_module("rows").ROWS if row.name == name)
+    assert importlib.import_module("agreement").agreement(row, OURS, peer)[1] == equal
