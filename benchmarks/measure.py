@@ -11,7 +11,7 @@ import numpy as np
 from rows import ROWS, Row
 
 WARM_SECONDS = 2.0
-LONG_SECONDS = 4.0  #: a call this long, with nothing left to compile, is not made twice
+LONG_SECONDS = 15.0  #: a call this long, with nothing left to compile, is not made twice
 
 
 class Work(NamedTuple):

@@ -11,6 +11,7 @@ PRIOR_PRECISION = 10.0
 SIZES = {"mlp": (784, 256, 256, 10), "regressor": (8, 50, 50, 1)}
 LENET = ((5, 5, 1, 6), (5, 5, 6, 16), (256, 120), (120, 84), (84, 10))
 LENET_POSITIONS = (24 * 24, 8 * 8, 1, 1, 1)
+TORCH_BACKENDS = ("BackPackGGN", "CurvlinopsGGN", "AsdlGGN")
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,19 @@ class Row:
     def compared(self) -> np.ndarray:
         """The points whose results are compared: a dozen, from the first to the last."""
         return np.linspace(0, (self.m or self.n) - 1, 12).astype(int)
+
+
+def neighbours(settings: tuple[dict, ...]) -> tuple[dict, ...]:
+    """These settings, and the Laplace libraries' with other backends, batch sizes and threads."""
+    found = list(settings)
+    for setting in (s for s in settings if s["peer"] != "neural-tangents"):
+        variants = [setting]
+        if "backend" in setting:
+            found.append(setting | {"threads": 1})
+            variants = [setting | {"backend": name} for name in TORCH_BACKENDS]
+        sizes = [max(1, int(setting["batch"] * factor)) for factor in (0.25, 1, 4, 16)]
+        found += [variant | {"batch": size} for variant in variants for size in sizes]
+    return tuple(setting for k, setting in enumerate(found) if setting not in found[:k])
 
 
 def _tangents(*batch_sizes: int, **others: int) -> tuple[dict, ...]:

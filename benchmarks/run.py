@@ -3,6 +3,7 @@
     python benchmarks/run.py                 # every row
     python benchmarks/run.py relu conv       # the rows whose names contain a word
     python benchmarks/run.py --quick         # only the peer's first setting
+    python benchmarks/run.py --search lenet  # many more of them, as a new machine needs
     python benchmarks/run.py --no-peer tanh  # jaxgp alone
 
 Every measurement has a process of its own, one at a time. The exit status is 1 if results differ.
@@ -20,7 +21,7 @@ from pathlib import Path
 import peers
 from agreement import agreement
 from operations import product_operations
-from rows import ROWS, Row
+from rows import ROWS, Row, neighbours
 
 HERE = Path(__file__).resolve().parent
 COMPILING_SECONDS = 5.0  #: how much longer than a warm call the first is allowed to take
@@ -35,7 +36,9 @@ def worker(python: str | Path, script: str, *arguments: object):
     quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
     done = subprocess.run(command, capture_output=True, text=True, env=quiet)
     if done.returncode:
-        sys.exit(f"{' '.join(command)} failed with status {done.returncode}:\n{done.stderr}")
+        raise ChildProcessError(
+            f"{' '.join(command)} gave status {done.returncode}:\n{done.stderr}"
+        )
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -53,13 +56,26 @@ def run_peer(row: Row, setting: dict) -> dict:
     return run | {"setting": ", ".join([setting["peer"], *described])}
 
 
+def fastest_peer(row: Row) -> dict:
+    """A setting may fail, as a large batch does for lack of memory, so long as another runs."""
+    runs = []
+    for setting in row.settings:
+        try:
+            runs.append(run_peer(row, setting))
+        except ChildProcessError as error:
+            print(error, file=sys.stderr)
+    if not runs:
+        sys.exit(f"The peer failed at every setting of {row.name}.")
+    return min(runs, key=lambda run: run["warm"])
+
+
 def measure(row: Row) -> tuple[list[str], bool]:
     """The row's cells, and whether its results agree."""
     ours, operations = worker(sys.executable, "with_jaxgp.py", row.name), product_operations(row)
     share = f"{operations / ours['warm'] / matmul_rate(row.dtype):.0%}" if operations else "–"
     sides, versus, notes, equal = [ours], ["–"] * 3, ["–"] * 2, True
     if row.settings:
-        peer = min((run_peer(row, setting) for setting in row.settings), key=lambda r: r["warm"])
+        peer = fastest_peer(row)
         sides.append(peer)
         ratio = peer["warm"] / ours["warm"]
         target = f"{row.target}×" + ", missed" * (ratio < row.target) if row.target else "–"
@@ -80,6 +96,7 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help="run only the rows whose names contain one")
     parser.add_argument("--no-peer", action="store_true", help="measure jaxgp alone")
     parser.add_argument("--quick", action="store_true", help="try one setting of the peer")
+    parser.add_argument("--search", action="store_true", help="try the settings around them too")
     arguments = parser.parse_args()
     for word in arguments.words:
         if not any(word in row.name for row in ROWS):
@@ -91,7 +108,8 @@ def main() -> int:
     print("\n| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
     all_equal, tried = True, 0 if arguments.no_peer else 1 if arguments.quick else None
     for row in rows:
-        cells, equal = measure(dataclasses.replace(row, settings=row.settings[:tried]))
+        settings = neighbours(row.settings[:tried]) if arguments.search else row.settings[:tried]
+        cells, equal = measure(dataclasses.replace(row, settings=settings))
         all_equal &= equal
         print("| " + " | ".join(cells) + " |", flush=True)
     return 0 if all_equal else 1

@@ -25,7 +25,8 @@ class Batches(list):
 
 
 def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = ""):
-    torch.set_num_threads(threads or os.cpu_count())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    torch.set_num_threads(threads or cores)
     torch.backends.cudnn.allow_tf32 = False  # jaxgp computes in full precision too
     inputs = torch.tensor(row.inputs(), device=DEVICE).movedim(-1, 1).contiguous()
     x, new, y = inputs[: row.n], inputs[row.n :], torch.tensor(row.targets(), device=DEVICE)
@@ -67,13 +68,26 @@ def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = "
                 torch.cat(part)[row.compared()] for part in zip(*parts, strict=True)
             )
             found = {"mean": mean, "variance": covariance.diagonal(dim1=1, dim2=2)}
-        if row.work == "function":  # it keeps only the diagonal of the softmax's curvature
-            del found["variance"]
+        if row.work == "function":
+            found["variance"] = exact_variance(posterior, new[row.compared()])
         elif "fit" in row.timed:
             found["evidence"] = posterior.log_marginal_likelihood()
         return {name: value.detach().cpu() for name, value in found.items()}
 
     return measure.Work(run, values, compiling=0)
+
+
+def exact_variance(posterior, x):
+    """From the peer's own kernel. Its prediction keeps only the diagonal of the softmax's Λ."""
+    jacobians, inputs = posterior._jacobians(x)[0], [x for x, _ in posterior.train_loader]
+    cross = torch.cat([posterior._kernel_batch_star(jacobians, batch) for batch in inputs], 1)
+    cross = cross.permute(0, 2, 1, 3).flatten(2).flatten(0, 1).double() / PRIOR_PRECISION
+    gram = posterior.K_MM.double() / PRIOR_PRECISION
+    probabilities = posterior.model(torch.cat(inputs)).double().softmax(1)
+    curvature = torch.block_diag(*(p.diag() - p.outer(p) for p in probabilities))
+    system = torch.eye(len(gram), device=DEVICE) + curvature @ gram
+    explained = (cross.T * torch.linalg.solve(system, curvature @ cross.T)).sum(0)
+    return (jacobians.double() ** 2).sum(-1) / PRIOR_PRECISION - explained.reshape(len(x), -1)
 
 
 def tune(posterior, tuner: str) -> None:

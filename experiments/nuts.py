@@ -114,7 +114,8 @@ def chain(key, model, x, y, new, *, width, warmup, draws):
     """One chain's part of `Chains`, started from a draw of the prior."""
     start_key, warmup_key, key = jax.random.split(key, 3)
     log_density = functools.partial(model.log_density, x=x, y=y)
-    adaptation = blackjax.window_adaptation(blackjax.nuts, log_density, target_acceptance_rate=0.9)
+    rate = 0.9 if width > 8 else 0.97  # few units make sharp bends, where longer steps diverge
+    adaptation = blackjax.window_adaptation(blackjax.nuts, log_density, target_acceptance_rate=rate)
     start = jax.random.normal(start_key, (x.shape[1] + 1, width))
     (state, settings), _ = adaptation.run(warmup_key, start, warmup)
     sampler = blackjax.nuts(log_density, **settings)

@@ -2,8 +2,8 @@
 
     python experiments/regression_benchmark.py [--out DIR] [--sets NAME ...] [--splits 5] [--jobs 2]
 
-Each split's scores are kept in DIR as soon as they are known, so the same command resumes. Nothing
-but the scoring sees the test rows.
+Each split's scores are kept in DIR as soon as they are known, so the same command resumes; after a
+change to the code, give a new DIR. Nothing but the scoring sees the test rows.
 """
 
 import argparse
@@ -55,7 +55,11 @@ def kernel_gps(key, x, y, new):
         "NTK": jaxgp.ntk_kernel(MODEL, **each_layer),
         "RBF": jaxgp.RBF(np.full(x.shape[1], math.sqrt(x.shape[1])), 1.0),
     }
-    rows = np.asarray(jax.random.permutation(key, len(x))[:TUNING_ROWS])
+    # A row that is repeated, target and all, would let the evidence rise without bound as the
+    # noise falls. Such rows are tuned on once.
+    order = np.asarray(jax.random.permutation(key, len(x)))
+    distinct = np.sort(np.unique(np.hstack([x, y])[order], axis=0, return_index=True)[1])
+    rows = order[distinct[:TUNING_ROWS]]
     predictions = {}
     for name, kernel in kernels.items():
         tuned = jaxgp.tune(jaxgp.condition(kernel, x[rows], y[rows], NOISE))

@@ -3,7 +3,8 @@
     python experiments/true_posterior.py [--out DIR] [--widths 8 32 ...] [--warmup N] [--draws N]
 
 It needs BlackJAX: pip install ".[nuts]". The approximations are of the network of the first width.
-Each width's chains are kept in DIR, so the same command resumes.
+Each width's chains are kept in DIR, so the same command resumes. After a change to the code or
+the prior, give a new DIR.
 """
 
 import argparse
@@ -147,7 +148,9 @@ def draw_widths(problem, by_width, limit):
         values = [problem.divergences(by_width[w].moments(), limit)[name] for w in widths]
         right.loglog(widths, values, marker=marker, label=name)
     right.set(xlabel="width", ylabel="KL(NUTS ‖ NNGP), nats a point")
-    left.legend()
+    right.set_xticks(widths, widths)
+    right.set_xticks([], minor=True)
+    left.legend(ncols=2, loc="upper center")
     right.legend()
     return figure
 
@@ -187,11 +190,10 @@ def main():
     }
     table("KL to the NNGP at width", rows)
     for width, found in checks.items():
-        if (
-            not (found["R-hat"] < HIGHEST_R_HAT and found["ESS"] > LEAST_ESS)
-            or found["divergences"]
-        ):
-            print(f"The chains of width {width} have not converged. Raise --warmup and --draws.")
+        if not (found["R-hat"] < HIGHEST_R_HAT and found["ESS"] > LEAST_ESS):
+            print(f"The chains of width {width} have not mixed. Raise --warmup and --draws.")
+        if found["divergences"]:
+            print(f"The chains of width {width} had divergent steps, and may be biased.")
     with plots.style():
         draw_methods(problem, truth, methods, small).savefig(arguments.out / "true-posterior.png")
         by_widths = draw_widths(problem, by_width, methods["NNGP"])

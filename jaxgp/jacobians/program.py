@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
 from jaxgp.jacobians.windows import faster_form
 
 # Calls that mean nothing to differentiation. Those with a rule of their own stay whole.
-_TRANSPARENT = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+_CALLS = frozenset({"jit", "pjit", "closed_call", "core_call"})
+_TRANSPARENT = _CALLS | {"checkpoint", "remat", "remat2"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "integer_pow", "square"),
     *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "sqrt"),
-    *("eq", "ne", "ge", "gt", "le", "lt", "select_n", "convert_element_type"),
+    *("eq", "ne", "ge", "gt", "le", "lt", "select_n", "convert_element_type", "add_any"),
     *("custom_jvp_call", *_TRANSPARENT),  # if what they call is
 }
 
@@ -50,11 +52,18 @@ class Operation(NamedTuple):
 
     def faster_form(self) -> Callable[..., Array] | None:
         shapes = [getattr(var.aval, "shape", ()) for var in self.equation.invars]
-        return faster_form(self.name, shapes, self.params)
+        faster_fn = faster_form(self.name, shapes, self.params)
+        return faster_fn if faster_fn and self.size() else None
 
     def is_elementwise(self) -> bool:
-        """Whether it is known never to mix the elements of its operands."""
-        return _is_elementwise(self.equation)
+        """Whether it is known never to mix the elements of its operands, nor of their tangents."""
+        if self.name != "custom_jvp_call":
+            return _is_elementwise(self.equation)
+        avals = [var.aval for var in self.equation.invars]
+        if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals):
+            return False
+        derivative = jax.make_jaxpr(lambda *operands: jax.jvp(self, operands, operands))(*avals)
+        return all(map(_is_elementwise, _open(derivative).eqns))
 
     def size(self) -> int:
         """The array elements that it makes, those of any loop or call inside included."""
@@ -67,8 +76,11 @@ class Program:
     Values are numbered; the first numbers belong to the leaves of the arguments, in order.
     """
 
-    def __init__(self, fn: Callable[..., Array], *arguments: Any) -> None:
+    def __init__(
+        self, fn: Callable[..., Array], *arguments: Any, inlined: frozenset[str] = _TRANSPARENT
+    ) -> None:
         traced = jax.make_jaxpr(fn)(*arguments)
+        self._inlined = inlined
         self.avals: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
@@ -122,7 +134,7 @@ class Program:
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
             body = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
-            if equation.primitive.name in _TRANSPARENT and body is not None:
+            if equation.primitive.name in self._inlined and body is not None:
                 outputs = self._inline(body, inputs)
             else:
                 outputs = [self._number(var.aval) for var in equation.outvars]
@@ -141,7 +153,7 @@ class Program:
 
 def run_quickly(fn: Callable[..., Array], *arguments: Any) -> Array:
     """`fn(*arguments)` with its slow operations replaced. A jitted `fn` is traced only once."""
-    program = Program(fn, *arguments)
+    program = Program(fn, *arguments, inlined=_CALLS)  # a checkpoint must keep saving memory
     if not any(operation.faster_form() for operation in program.operations):
         return fn(*arguments)
     return program.run(jax.tree.leaves(arguments), {})[program.result]

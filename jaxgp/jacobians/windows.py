@@ -52,7 +52,8 @@ def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[s
     source, weight, result = params["dimension_numbers"]
     images = images.transpose(source[0], *source[2:], source[1])
     filters = filters.transpose(*weight[2:], weight[1], weight[0])
-    kept, made = images.ndim - 2 - axes, []
+    kept = images.ndim - 2 - axes
+    made: list[int] = []
     for axis in reversed(range(kept, kept + axes)):
         taps = _taps(images.shape[axis + 1], filters.shape[axis], axis, params)
         filters = jnp.einsum(
@@ -124,13 +125,13 @@ def _maximum(windows: Array, axes: tuple[int, ...]) -> Array:
 @_maximum.defjvp
 def _maximum_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
     winners = _winners(lax.stop_gradient(primals[0]), axes)
-    # Fused with a reshape, this product's transpose would divide to find each element's window.
-    slope = isolated(lambda a, b: (a * b).sum(axes), winners, tangents[0])
+    # Fused with a reshape, this selection's transpose would divide to find each element's window.
+    slope = isolated(lambda a, b: jnp.where(a > 0, b, 0).sum(axes), winners, tangents[0])
     return _maximum(primals[0], axes), slope
 
 
 def _winners(windows: Array, axes: tuple[int, ...]) -> Array:
-    """One at the first maximum of each window, and zero elsewhere.
+    """One at the first maximum of each window, and zero elsewhere: a CPU reads booleans slowly.
 
     The derivative of `max` looks for the elements equal to the result, and is NaN when XLA computes
     them again with other rounding. Comparisons always name one.

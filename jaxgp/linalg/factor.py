@@ -1,6 +1,7 @@
 """Factorisations of symmetric matrices that say how far they can be trusted."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -121,8 +122,9 @@ class Cholesky:
 
 def _solve_lower(lower: Array, b: Array, *, transpose: bool) -> Array:
     """L⁻¹ b or L⁻ᵀ b, solved transposed: LAPACK reads by columns, so that copies nothing."""
-    rows = b.reshape(len(b), -1).T
-    return lax.linalg.triangular_solve(lower.T, rows, transpose_a=transpose).T.reshape(b.shape)
+    dtype = jnp.result_type(lower, b)
+    upper, rows = lower.T.astype(dtype), b.reshape(len(b), math.prod(b.shape[1:])).T.astype(dtype)
+    return lax.linalg.triangular_solve(upper, rows, transpose_a=transpose).T.reshape(b.shape)
 
 
 def _with_error(lower: Array, diagonal: Array) -> Cholesky:

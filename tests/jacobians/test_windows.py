@@ -69,3 +69,20 @@ def test_overlapping_windows_and_grouped_filters_are_left_alone():
     assert not replaced(lambda x: nn.max_pool(x, (3, 3), (3, 3), "SAME"), x)
     grouped = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 2)
     assert not replaced(grouped, x, normal(1, 3, 3, 1, 2))
+
+
+def test_a_losers_tangent_is_ignored_even_if_it_is_not_finite():
+    x = np.array([1.0, 0.0, 2.0, 4.0]).reshape(1, 2, 2, 1)
+    pool = lambda x: run_quickly(lambda x: nn.max_pool(x, (2, 2), (2, 2)), x**0.5)
+    assert jax.jvp(pool, (x,), (np.ones_like(x),))[1].item() == 0.25
+
+
+def test_checkpoints_and_empty_results_survive():
+    convolve = lambda x, w: lax.conv(x, w, (1, 1), "VALID")
+    x, w = normal(0, 1, 1, 6, 6), normal(1, 1, 1, 3, 3)
+    twice = lambda x, w: jax.checkpoint(convolve)(convolve(x, w), w)
+    names = [
+        op.name for op in Program(lambda *a: run_quickly(twice, *a), x, w, inlined=()).operations
+    ]
+    assert {"checkpoint", "remat", "remat2"}.intersection(names)
+    assert run_quickly(convolve, x[..., :2, :2], w).shape == (1, 1, 0, 0)

@@ -184,6 +184,14 @@ def test_training_mode_is_seen_behind_a_large_offset():
         jaxgp.jacobian_kernel(lambda w, x: 1000 + w * (x - x.mean()), np.ones(()))(np.arange(4) / 4)
 
 
+@jax.custom_jvp
+def surrogate(h):
+    return jnp.tanh(h)
+
+
+surrogate.defjvp(lambda h, dh: (surrogate(*h), jax.jvp(nn.softmax, h, dh)[1]))
+
+
 def readout_case(after_hidden, after_readout=lambda outputs, hidden: outputs):
     def apply_fn(p, x):
         hidden = after_hidden(x @ p["in"] + p["bias"][None])
@@ -198,6 +206,7 @@ def readout_case(after_hidden, after_readout=lambda outputs, hidden: outputs):
         (readout_case(nn.relu), True),
         (readout_case(nn.gelu, lambda f, _: f + 1), True),
         (readout_case(nn.softmax), False),
+        (readout_case(surrogate), False),
         (readout_case(lambda h: h * h[:, :1]), False),
         (readout_case(lambda h: jnp.tanh(h[:, ::-1])), False),
         (readout_case(jnp.tanh, lambda f, _: jnp.tanh(f)), False),
