@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import scipy.optimize
 
-RANGE = (0.1, 1000.0)
+RANGE = (1.0, 100.0)
 
 
 def brent(loss_fn: Callable[[float], float]) -> float:

@@ -15,7 +15,7 @@ from loguru import logger
 from rows import Row
 from searches import RANGE, brent
 
-GRID = 41  #: ten a decade; the search stops soon after the peak
+GRID = 41  #: twenty a decade; the search stops soon after the peak
 
 
 def network(input, params):  # laplax passes these by name

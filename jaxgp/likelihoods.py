@@ -56,6 +56,10 @@ class Likelihood:
         """L, (n, c, c). Λ itself is never inverted: it may be singular."""
         raise NotImplementedError
 
+    def thin_root(self, f: Array, y: Array) -> Array:
+        """A root of Λ with as few columns as are known to do, each a backward pass: (n, c, k)."""
+        return self.root(f, y)
+
     def moments(self, f: Array) -> tuple[Array, Array]:
         """The mean and variance of y given f, each (n, c)."""
         raise InputError(
@@ -199,6 +203,16 @@ class Categorical(Likelihood):
     def root(self, f: Array, y: Array) -> Array:
         roots = jnp.exp(0.5 * jax.nn.log_softmax(f))
         return jax.vmap(lambda s: jnp.diag(s) - jnp.outer(s * s, s))(roots)
+
+    def thin_root(self, f: Array, y: Array) -> Array:
+        """Λ = S (I − s sᵀ) S with s = √π. A reflection gives the c − 1 directions across s."""
+        identity = jnp.eye(f.shape[-1], dtype=f.dtype)
+
+        def across(s: Array) -> Array:
+            return identity[:, :-1] - jnp.outer(s + identity[-1], s[:-1]) / (1 + s[-1])
+
+        roots = jnp.exp(0.5 * jax.nn.log_softmax(f))
+        return roots[..., None] * jax.vmap(across)(roots)
 
     def moments(self, f: Array) -> tuple[Array, Array]:
         probabilities = jax.nn.softmax(f)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.inference import newton
@@ -14,7 +15,7 @@ from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.prior import Prior
 from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.linalg.factor import einsum
-from jaxgp.pytrees import PyTree, compiled, pytree
+from jaxgp.pytrees import PyTree, compiled, pytree, take_rows
 
 # Beyond this a tile's memory is mapped afresh in every call, which outweighs its larger products.
 _CPU_TILE_BYTES = 2**26
@@ -46,12 +47,13 @@ class LinearModel:
 
     def weighted_jacobian(self, batch: Batch) -> Jacobian:
         """Lᵀ J, whose Gram matrix is the batch's share of H."""
-        return structured.jacobian(self.network, batch.x, batch.root(self(batch.x)))
+        return structured.jacobian(self.network, batch.x, batch.thin_root(self(batch.x)))
 
     def jacobian_and_loss(self, batch: Batch) -> tuple[Jacobian, tuple[Array, Array]]:
         """Lᵀ J, and with one more backward pass the batch's share of `loss_and_gradient`."""
-        f = self(batch.x)
-        left = jnp.concatenate([batch.root(f), batch.residual(f)[..., None]], -1)
+        # Example by example, as the Jacobian runs it, so that XLA shares the forward pass.
+        f = jax.vmap(self)(take_rows(batch.x, np.s_[:, None]))[:, 0]
+        left = jnp.concatenate([batch.thin_root(f), batch.residual(f)[..., None]], -1)
         both = structured.jacobian(self.network, batch.x, left)
         gradient = both.of_outputs(slice(-1, None)).sum()
         return both.of_outputs(slice(-1)), (batch.loss(f), gradient)

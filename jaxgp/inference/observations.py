@@ -66,6 +66,9 @@ class Batch:
     def root(self, f: Array) -> Array:
         return self.weighted(self.likelihood.root(f, self.y))
 
+    def thin_root(self, f: Array) -> Array:
+        return self.weighted(self.likelihood.thin_root(f, self.y))
+
     def joined(self, other: "Batch") -> "Batch":
         x, y = join_rows((self.x, self.y), (other.x, other.y))
         return Batch(x, y, joined_likelihood(self.likelihood, self.rows, other))

@@ -36,6 +36,16 @@ def outer_square(rows: Array) -> Array:
     return pairwise(lambda a, b: matmul(a, b.T), rows, None, limit)
 
 
+def inner_square(columns: Array) -> Array:
+    """Aᵀ A. On a CPU a middling one skips the quarter that symmetry gives."""
+    size = columns.shape[1]
+    if jax.default_backend() != "cpu" or not 256 <= size <= 1024:
+        return outer_square(columns.T)
+    left, right = columns[:, : size // 2], columns[:, size // 2 :]
+    corner = matmul(left.T, right)
+    return jnp.block([[matmul(left.T, left), corner], [corner.T, matmul(right.T, right)]])
+
+
 def add_diagonal(matrix: Array, values: Any) -> Array:
     index = jnp.arange(matrix.shape[-1])
     return matrix.at[..., index, index].add(values, unique_indices=True, indices_are_sorted=True)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy import linalg, stats
+from scipy.special import softmax
 
 import jaxgp
 from tests.inference.oracle import KINDS, Dense, observed, variances
@@ -442,3 +443,12 @@ def test_a_fit_in_one_pass_has_the_loss_gradient_of_autodiff(method):
     posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, method=method, subset=subset)
     assert_allclose(posterior.loss, loss, rtol=1e-12)
     assert_allclose(posterior.loss_gradient, expected, rtol=1e-10, atol=1e-13)
+
+
+@given(st.lists(st.floats(-800, 800), min_size=2, max_size=5))
+def test_the_thin_softmax_root_has_one_column_fewer_and_the_same_square(logits):
+    f = np.array(logits)
+    root = np.asarray(jaxgp.Categorical().thin_root(f[None], np.zeros(1, int))[0])
+    p = softmax(f)
+    assert root.shape == (len(f), len(f) - 1)
+    assert_allclose(root @ root.T, np.diag(p) - np.outer(p, p), atol=1e-14)

@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxgp
 from jaxgp.linalg import blocked, iterative
-from jaxgp.linalg.factor import Cholesky
+from jaxgp.linalg.factor import Cholesky, inner_square
 from tests.inference.oracle import Dense, observed, variances
 from tests.inference.test_dnn2gp import fitted
 from tests.inference.test_tuning import teacher_targets
@@ -317,6 +317,11 @@ def test_inducing_refuses_a_noise_that_rounding_swamps():
 def test_a_large_factor_gives_its_matrix_back():
     lower = np.tril(np.random.default_rng(0).normal(size=(1031, 1031)))
     assert_allclose(jax.jit(Cholesky.matrix)(Cholesky(lower, 0.0)), lower @ lower.T, atol=1e-11)
+
+
+def test_a_middling_gram_matrix_is_whole():
+    columns = np.random.default_rng(0).normal(size=(5, 257))
+    assert_allclose(jax.jit(inner_square)(columns), columns.T @ columns, atol=1e-13)
 
 
 def test_a_solve_begins_no_step_that_would_pass_its_deadline(monkeypatch):

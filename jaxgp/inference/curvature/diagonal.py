@@ -17,7 +17,7 @@ from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
 from jaxgp.jacobians.discovery import Layout
 from jaxgp.jacobians.network import Leafwise
-from jaxgp.linalg.factor import matmul, outer_square
+from jaxgp.linalg.factor import inner_square, matmul, outer_square
 from jaxgp.linalg.spectral import eigh_psd
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.pytrees import PyTree, compiled, one_row, pytree, static
@@ -199,7 +199,7 @@ def _factor_term(batch: Batch, model: LinearModel) -> PyTree:
     jacobian, loss = model.jacobian_and_loss(batch)
 
     def square(array: Array) -> Array:
-        return outer_square(array.reshape(-1, array.shape[-1]).T)
+        return inner_square(array.reshape(-1, array.shape[-1]))
 
     factors = [
         (square(batch.weighted(layer.inputs)) / layer.positions, square(layer.gradients))

@@ -12,7 +12,7 @@ from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Batch, Observations
 from jaxgp.inference.options import Options
 from jaxgp.inference.systems import Projected
-from jaxgp.linalg.factor import outer_square
+from jaxgp.linalg.factor import matmul, outer_square
 from jaxgp.pytrees import PyTree, pytree, row_count
 
 
@@ -60,5 +60,4 @@ def _sum(model: LinearModel, data: Observations, anchors: PyTree, system: Projec
 def _term(batch: Batch, model: LinearModel, anchors: PyTree, system: Projected) -> Array:
     weighted = model.weighted_jacobian(batch).compact()
     cross = model.kernel.cross_blocks(model.kernel.features(anchors), weighted)
-    features = system.features(cross)
-    return outer_square(features.reshape(len(features), -1))
+    return outer_square(matmul(system.whitener, cross.reshape(len(system.whitener), -1)))
