@@ -12,7 +12,7 @@ from searches import brent
 from torch import nn
 
 STRUCTURES = {"function": "gp", "kronecker": "kron", "diagonal": "diag", "full": "full"}
-ADAM = {"n_steps": 30, "lr": 0.1}
+ADAM = {"n_steps": 35, "lr": 0.05}  # enough to settle within 5% of the peak; its default is 100
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
