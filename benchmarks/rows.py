@@ -81,14 +81,16 @@ class Row:
         return np.linspace(0, (self.m or self.n) - 1, 12).astype(int)
 
 
-def neighbours(settings: tuple[dict, ...]) -> tuple[dict, ...]:
+def neighbours(row: Row, settings: tuple[dict, ...]) -> tuple[dict, ...]:
     """These settings, and the Laplace libraries' with other backends, batch sizes and threads."""
     found = list(settings)
+    # BackPACK's Kronecker factors for a convolution are another approximation.
+    backends = TORCH_BACKENDS[1:] if row.name == "lenet-kronecker-fit" else TORCH_BACKENDS
     for setting in (s for s in settings if s["peer"] != "neural-tangents"):
         variants = [setting]
         if "backend" in setting:
             found.append(setting | {"threads": 1})
-            variants = [setting | {"backend": name} for name in TORCH_BACKENDS]
+            variants = [setting | {"backend": name} for name in backends]
         sizes = [max(1, int(setting["batch"] * factor)) for factor in (0.25, 1, 4, 16)]
         found += [variant | {"batch": size} for variant in variants for size in sizes]
     return tuple(setting for k, setting in enumerate(found) if setting not in found[:k])
@@ -151,7 +153,7 @@ ROWS = [
              fit=(1.5, _torch("BackPackGGN", 1000, 500)),
              predict=(100, _torch("CurvlinopsGGN", 2))),
     *_phases("lenet", "kronecker", 2000,
-             fit=(1, _torch("BackPackGGN", 250) + _torch("AsdlGGN", 250)),
+             fit=(1, _torch("AsdlGGN", 250, 500)),
              predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 15))),
     *_phases("lenet", "diagonal", 2000,
              fit=(1, _torch("BackPackGGN", 100, 250)),

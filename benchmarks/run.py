@@ -108,7 +108,8 @@ def main() -> int:
     print("\n| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
     all_equal, tried = True, 0 if arguments.no_peer else 1 if arguments.quick else None
     for row in rows:
-        settings = neighbours(row.settings[:tried]) if arguments.search else row.settings[:tried]
+        settings = row.settings[:tried]
+        settings = neighbours(row, settings) if arguments.search else settings
         cells, equal = measure(dataclasses.replace(row, settings=settings))
         all_equal &= equal
         print("| " + " | ".join(cells) + " |", flush=True)

@@ -32,8 +32,8 @@ def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = "
     x, new, y = inputs[: row.n], inputs[row.n :], torch.tensor(row.targets(), device=DEVICE)
     model, chosen = network(row), getattr(laplace.curvature, backend)
     task = "regression" if row.network == "regressor" else "classification"
-    # An untimed fit takes the quickest backend, and hands over to the chosen one for predicting.
-    options = {"backend": chosen if "fit" in row.timed else laplace.curvature.BackPackGGN}
+    # An untimed fit takes a quick backend, and hands over to the chosen one for predicting.
+    options = {"backend": chosen if "fit" in row.timed else laplace.curvature.AsdlGGN}
     loader = Batches(x, y, batch if "fit" in row.timed else 250)
     if row.work == "function":  # which draws its own batches from the data set
         loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch)

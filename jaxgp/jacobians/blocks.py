@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,9 +17,18 @@ from jaxgp.jacobians.network import Leafwise
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.pytrees import pytree, static
 
+_FEW_OUTPUTS = 16
+
 
 def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
+
+
+def over_outputs(values: Array) -> Array:
+    """The sum over axis 1. A CPU fuses a few additions with what they read, but no reduction."""
+    if jax.default_backend() != "cpu" or values.shape[1] > _FEW_OUTPUTS:
+        return values.sum(1)
+    return _total(jnp.unstack(values, axis=1))
 
 
 def _scaled(values: Array, variance: Array) -> Array:
@@ -142,10 +152,12 @@ class Layer:
     def squared_sum(self) -> Leafwise:
         if self.positions > 1:
             weights = (self.products() ** 2).sum((0, 1))
+            sums = {block.leaf: (block.values**2).sum((0, 1)) for block in self.bias()}
         else:
-            weights = matmul(self.inputs[:, 0].T ** 2, (self.gradients**2).sum((1, 2)))
-        sums = {self.layout.weight: self.layout.to_flat(weights)}
-        return functools.reduce(operator.or_, (block.squared_sum() for block in self.bias()), sums)
+            units = over_outputs(self.gradients[:, :, 0] ** 2)
+            weights = matmul(self.inputs[:, 0].T ** 2, units)
+            sums = {block.leaf: units.sum(0) for block in self.bias()}
+        return sums | {self.layout.weight: self.layout.to_flat(weights)}
 
     def sum(self) -> Leafwise:
         weights = einsum("nti,nto->io", self.inputs, self.gradients.sum(1))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
+from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer, over_outputs
 from jaxgp.jacobians.discovery import feeds_readout
 from jaxgp.jacobians.network import Network
 from jaxgp.linalg.factor import einsum
@@ -60,9 +60,8 @@ def _merged(layer: Any, readout: Array) -> Layer:
     """For b = W[o, c] s[o], the one row s ‖W[o]‖ has the same products summed over outputs."""
     squares = (readout**2).sum(1, keepdims=True)
     directions = readout * jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
-    return replace(
-        layer, merged=(layer.gradients * directions.T[None, :, None]).sum(1, keepdims=True)
-    )
+    merged = over_outputs(layer.gradients * directions.T[None, :, None])
+    return replace(layer, merged=merged[:, None])
 
 
 def _masked(block: Explicit | Layer, indices: dict[int, Array]) -> list[Any]:
