@@ -15,6 +15,7 @@ from jax import Array
 from jaxgp.jacobians.discovery import Layout
 from jaxgp.jacobians.network import Leafwise
 from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.linalg.tiling import isolated
 from jaxgp.pytrees import pytree, static
 
 _FEW_OUTPUTS = 16
@@ -233,4 +234,8 @@ class Jacobian:
 
 def _in_leaf_order(parts: Iterable[Leafwise]) -> Array:
     merged: Leafwise = functools.reduce(operator.or_, parts)
-    return jnp.concatenate([merged[leaf] for leaf in sorted(merged)], axis=-1)
+    arrays = [merged[leaf] for leaf in sorted(merged)]
+    if arrays[0].ndim > 1:
+        return jnp.concatenate(arrays, axis=-1)
+    # With their last sums fused into it, joining vectors can take longer than making them.
+    return isolated(jnp.concatenate, arrays)
