@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxgp.linalg.tiling import isolated
 
-_FEW_POSITIONS = 16
+_GROWTH = 4  # how many times larger than its filters the matrix for a whole image may be
 _FEW_CHANNELS = 8
 _NARROW = 2**15  # elements of the matrix that maps a whole row of an image to a row of outputs
 
@@ -41,9 +41,11 @@ def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict
     if params["feature_group_count"] * params["batch_group_count"] > 1 or len(images) == 2:
         return 0
     sizes, window = [images[a] for a in source[2:]], [filters[a] for a in weight[2:]]
-    if math.prod(sizes) <= _FEW_POSITIONS and any(np.less(sizes, window)):
+    channels = filters[weight[0]] * filters[weight[1]]
+    whole = math.prod(sizes) ** 2 * math.prod(params["lhs_dilation"]) * channels
+    if whole <= max(_NARROW, _GROWTH * math.prod(filters)) and any(np.less(sizes, window)):
         return len(sizes)
-    row = sizes[-1] ** 2 * params["lhs_dilation"][-1] * filters[weight[0]] * filters[weight[1]]
+    row = sizes[-1] ** 2 * params["lhs_dilation"][-1] * channels
     return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)
 
 
