@@ -62,7 +62,7 @@ class Operation(NamedTuple):
         avals = [var.aval for var in self.equation.invars]
         if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals):
             return False
-        derivative = jax.make_jaxpr(lambda *operands: jax.jvp(self, operands, operands))(*avals)
+        derivative = jax.make_jaxpr(lambda *values: jax.jvp(self.__call__, values, values))(*avals)
         return all(map(_is_elementwise, _open(derivative).eqns))
 
     def size(self) -> int:
