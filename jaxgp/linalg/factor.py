@@ -1,6 +1,5 @@
 """Factorisations of symmetric matrices that say how far they can be trusted."""
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -70,16 +69,8 @@ class Cholesky:
         return _with_error(lower, jnp.diagonal(matrix))
 
     def matrix(self) -> Array:
-        """A, again. On a CPU a large one is made by panels, which skip most of L's zeros."""
-        n = len(self.lower)
-        if jax.default_backend() != "cpu" or n <= 1024:
-            return outer_square(self.lower)
-        panels = []
-        for start, stop in itertools.pairwise(np.linspace(0, n, 7).astype(int).tolist()):
-            panel = matmul(self.lower[start:stop, :stop], self.lower[start:, :stop].T)
-            panels.append(jnp.pad(panel, ((0, 0), (start, 0))))
-        upper = jnp.concatenate(panels)
-        return jnp.where(jnp.tri(n, dtype=bool), upper.T, upper)
+        """A, again."""
+        return outer_square(self.lower)
 
     def extended(self, beside: Array, corner: Array) -> "Cholesky":
         """The factor of [[A, beside], [besideᵀ, corner]], for k new rows at cost n²k."""
