@@ -31,10 +31,10 @@ HIGHEST_R_HAT, LEAST_ESS = 1.05, 100
 
 
 class Problem:
-    """The data without the points in the gap, with x standardised."""
+    """Snelson's data without the points in the gap, with x standardised."""
 
-    def __init__(self, name):
-        self.name, data = name, jaxgp.data.load_dataset(name)
+    def __init__(self):
+        data = jaxgp.data.load_dataset("snelson")
         self.data = data.take((data.x[:, 0] < GAP[0]) | (data.x[:, 0] > GAP[1]))
         scaler = jaxgp.data.Standardizer.fit(self.data.x)
         self.x, self.y = scaler.apply(self.data.x), self.data.y
@@ -57,9 +57,7 @@ def moments(prediction):
 
 def sampled(problem, key, folder, **sizes):
     """The chains for one width, from `folder` if they are there."""
-    path = folder / "{}-{width}-wide-{warmup}-warmup-{draws}-draws.npz".format(
-        problem.name, **sizes
-    )
+    path = folder / "snelson-{width}-wide-{warmup}-warmup-{draws}-draws.npz".format(**sizes)
     if not path.exists():
         arguments = PRIOR, problem.x, problem.y, problem.new
         with ThreadPoolExecutor(CHAINS) as pool:
@@ -160,14 +158,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path("runs/true_posterior"))
-    parser.add_argument("--data", choices=["snelson", "waves"], default="snelson")
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 8, 32, 64, 128])
     parser.add_argument("--warmup", type=int, default=200)
     parser.add_argument("--draws", type=int, default=300, help=f"in each of {CHAINS} chains")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     jax.config.update("jax_enable_x64", True)
-    problem, key, small = Problem(arguments.data), jax.random.key(0), arguments.widths[0]
+    problem, key, small = Problem(), jax.random.key(0), arguments.widths[0]
 
     lengths = {"warmup": arguments.warmup, "draws": arguments.draws}
     by_width = {
