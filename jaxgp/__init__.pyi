@@ -8,6 +8,7 @@ from .analysis.widths import compare_widths as compare_widths
 from .errors import BudgetError as BudgetError
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InputError as InputError
+from .errors import InputWarning as InputWarning
 from .errors import JaxgpError as JaxgpError
 from .errors import NumericalError as NumericalError
 from .errors import PrecisionWarning as PrecisionWarning

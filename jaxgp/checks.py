@@ -13,25 +13,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgp import frames
 from jaxgp.errors import InputError, PrecisionWarning
-from jaxgp.pytrees import PyTree, is_traced
+from jaxgp.pytrees import PyTree, is_staging, is_traced
 
 
 def known_false(flag: Any) -> bool:
     """Whether `flag` is concrete and false, which is when an entry point raises."""
-    return not is_traced(flag) and not bool(np.all(flag))
+    return not is_traced(flag) and not np.asarray(flag).all()
 
 
 def as_array(name: str, value: Any) -> Any:
     """`value` as a real NumPy or JAX array, in the type it came with."""
+    if frames.is_frame(value):
+        value = frames.as_array(name, value)
+    _require_unmasked(name, value)
     try:
         if not isinstance(value, jax.Array):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} is not a rectangular array: {error}") from error
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise InputError(f"{name} must hold real numbers, but its type is {value.dtype}.")
+        raise InputError(
+            f"{name} must hold real numbers, but its type is {value.dtype}. Convert it with "
+            "astype(float), or number its labels with numpy.unique(..., return_inverse=True)."
+        )
     return value
+
+
+def _require_unmasked(name: str, value: Any) -> None:
+    """NumPy drops a mask when it converts, which would bring the hidden values back."""
+    listed = isinstance(value, list | tuple)
+    for row, part in enumerate(value if listed else [value]):
+        if isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part):
+            index = (*[row] * listed, *np.argwhere(np.ma.getmaskarray(part))[0].tolist())
+            raise InputError(
+                f"{name} is a masked array with hidden values, the first at index {index}. Leave "
+                f"out the rows that have any, or fill them in with {name}.filled(value)."
+            )
 
 
 def as_inputs(name: str, x: PyTree) -> PyTree:
@@ -39,7 +58,7 @@ def as_inputs(name: str, x: PyTree) -> PyTree:
 
     A nested list of numbers counts as one array.
     """
-    if isinstance(x, list | tuple) and all(isinstance(v, numbers.Real) for v in jax.tree.leaves(x)):
+    if isinstance(x, list | tuple) and all(map(_is_number, jax.tree.leaves(x))):
         x = as_array(name, x)
     x = jax.tree.map(lambda leaf: as_array(name, leaf), x)
     shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
@@ -53,12 +72,17 @@ def as_inputs(name: str, x: PyTree) -> PyTree:
     return x
 
 
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, numbers.Real) or getattr(leaf, "shape", None) == ()
+
+
 def require_finite(name: str, tree: PyTree) -> None:
     """Refuse NaN and infinity, naming where the first one is."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_traced(leaf) or not is_floating(leaf):
             continue
-        if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1 and jnp.isfinite(leaf).all():
+        spread = isinstance(leaf, jax.Array) and len(leaf.devices()) > 1
+        if spread and (is_staging() or jnp.isfinite(leaf).all()):
             continue  # without gathering it
         values = np.asarray(leaf)
         finite = np.isfinite(values)
@@ -143,9 +167,22 @@ def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
             return _whole(leaf) if isinstance(leaf, np.ndarray) else leaf
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
-        return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype), dtype)
+        return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else _copied(leaf, dtype)
 
     return jax.tree.map(convert, tree)
+
+
+def _copied(values: Any, dtype: DTypeLike) -> jax.Array:
+    """Host values as a JAX array that shares no memory with them.
+
+    JAX reads NumPy's memory in place, or copies it only after it has returned. A copy that is
+    aligned to 64 bytes is one that it can take over, so that no second one is made.
+    """
+    values, size = np.asarray(values), np.size(values) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(values.shape)
+    copy[...] = values
+    return jax.device_put(copy)
 
 
 def _whole(values: np.ndarray) -> Any:
@@ -155,7 +192,7 @@ def _whole(values: np.ndarray) -> Any:
             f"Integers as large as {np.abs(values).max()} do not fit in {kind}. Pass them as "
             'floats, or call jax.config.update("jax_enable_x64", True).'
         )
-    return jnp.asarray(values)
+    return _copied(values, kind)
 
 
 def as_reals(tree: PyTree, dtype: DTypeLike) -> PyTree:

@@ -21,5 +21,9 @@ class PrecisionWarning(UserWarning):
     """The floating type is too narrow for the result to be trusted."""
 
 
+class InputWarning(UserWarning):
+    """An argument is valid, but is probably not what was meant."""
+
+
 class ConvergenceWarning(UserWarning):
     """A search or an iterative solver stopped short of its goal."""

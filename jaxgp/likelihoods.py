@@ -6,7 +6,7 @@ After `prepare`, the latent outputs f are (n, c) whatever shape the network give
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,49 @@ from jax import Array
 from jax.scipy.special import gammaln
 from jax.typing import DTypeLike
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import is_traced, pytree, static
+from jaxgp.pytrees import Owner, is_traced, pytree, static
+from jaxgp.tracing.snapshot import Snapshot
 
 
 @pytree
-class Likelihood:
-    """The contract. A subclass gives `nll`; the derivatives have automatic defaults."""
+class Likelihood(Owner):
+    """The contract. A subclass gives `nll`; the derivatives have automatic defaults.
+
+    Attributes:
+        columns: If the training targets were a data frame, the names by which later ones are read.
+        link: The function that it applies to the outputs, if any.
+    """
+
+    columns: frames.Columns = static(default=None, kw_only=True, repr=False)
+    link: ClassVar[str | None] = None
 
     def prepare(
         self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike
     ) -> tuple[Self, Array]:
         """The likelihood and targets, checked against outputs of `output_shape`, (n, ...)."""
-        return self.fitted_to(output_shape, dtype), self.targets(y, output_shape, dtype)
+        likelihood = replace(self.fitted_to(output_shape, dtype), columns=frames.columns_of(y))
+        return likelihood, likelihood.targets(y, output_shape, dtype)
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         return checks.cast(self, dtype)
 
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        y = _as_targets(y, output_shape[0])
+        y = self._read(y, output_shape[0])
         if _without_ones(y.shape[1:]) != _without_ones(output_shape[1:]):
             raise InputError(f"y has shape {y.shape}, but the outputs have shape {output_shape}.")
         return checks.as_reals(y, dtype).reshape(len(y), -1)
+
+    def _read(self, y: Any, rows: int) -> Any:
+        """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""
+        y = checks.as_inputs("y", inputs.with_rows("y", frames.aligned("y", y, self.columns), rows))
+        if not jax.tree_util.all_leaves([y]):
+            y = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(y)], 1)
+        if len(y) != rows:
+            raise InputError(f"y has {len(y)} rows, but x has {rows}.")
+        return y
 
     def take(self, rows: Any) -> Self:
         """The likelihood of some of the training rows."""
@@ -135,6 +154,8 @@ class Gaussian(Elementwise):
 class Bernoulli(Elementwise):
     """Labels 0 and 1, with P(y = 1) = sigmoid(f): one logit a label."""
 
+    link: ClassVar[str] = "sigmoid"
+
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return _whole_numbers(super().targets(y, output_shape, dtype), 2, "the labels 0 and 1")
 
@@ -152,6 +173,8 @@ class Bernoulli(Elementwise):
 @pytree
 class Poisson(Elementwise):
     """Counts, with rate exp(f)."""
+
+    link: ClassVar[str] = "exp"
 
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return _whole_numbers(super().targets(y, output_shape, dtype), np.inf, "counts 0, 1, 2, …")
@@ -175,6 +198,7 @@ class Categorical(Likelihood):
     """
 
     classes: int | None = static(default=None)
+    link: ClassVar[str] = "softmax"
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         outputs = _without_ones(output_shape[1:])
@@ -186,7 +210,7 @@ class Categorical(Likelihood):
         return replace(self, classes=outputs[0])
 
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        y, c = _as_targets(y, output_shape[0]), math.prod(output_shape[1:])
+        y, c = self._read(y, output_shape[0]), math.prod(output_shape[1:])
         if _without_ones(y.shape[1:]):
             raise InputError(
                 f"y must hold one integer label an example, but has shape {y.shape}. For one-hot "
@@ -229,10 +253,23 @@ class ConvexLikelihood(Likelihood):
 
     nll_fn: Callable[[Array, Array], Array] = static()
 
-    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        y = checks.cast(_as_targets(y, output_shape[0]), dtype)
+    def prepare(
+        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike
+    ) -> tuple[Self, Array]:
+        likelihood, y = super().prepare(y, output_shape, dtype)
+        return replace(likelihood, nll_fn=likelihood._pinned(y, output_shape, dtype)), y
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        return replace(self, nll_fn=Snapshot.of(self.nll_fn))
+
+    def _pinned(self, y: Array, output_shape: tuple[int, ...], dtype: DTypeLike) -> Snapshot:
         f = jax.ShapeDtypeStruct((math.prod(output_shape[1:]),), dtype)
-        loss = jax.eval_shape(self.nll_fn, f, y[0])
+        return Snapshot.of(self.nll_fn).pinned(f, jax.ShapeDtypeStruct(y.shape[1:], y.dtype))
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y = checks.cast(self._read(y, output_shape[0]), dtype)
+        program = self._pinned(y, output_shape, dtype).program
+        loss = program.avals[program.result]
         if loss.size != 1:
             raise InputError(f"nll_fn must return one number an example, not shape {loss.shape}.")
         return y
@@ -267,16 +304,6 @@ def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def _as_targets(y: Any, rows: int) -> Any:
-    """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""
-    y = checks.as_inputs("y", y)
-    if not jax.tree_util.all_leaves([y]):
-        y = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(y)], axis=1)
-    if len(y) != rows:
-        raise InputError(f"y has {len(y)} rows, but x has {rows}.")
-    return y
-
-
 def _whole_numbers(y: Any, stop: float, wanted: str) -> Any:
     """y, if it lies in 0 … stop − 1. Under a trace, other values become NaN."""
     values = y if is_traced(y) else np.asarray(y)
@@ -285,5 +312,8 @@ def _whole_numbers(y: Any, stop: float, wanted: str) -> Any:
         return jnp.where(valid, y, jnp.nan)
     if not valid.all():
         row = np.argwhere(~valid)[0, 0]
-        raise InputError(f"y must hold {wanted}, but row {row} holds {values[~valid][0]:g}.")
+        advice = " Labels count from 0: subtract 1." * bool(values.min() == 1 and stop < np.inf)
+        raise InputError(
+            f"y must hold {wanted}, but row {row} holds {values[~valid][0]:g}.{advice}"
+        )
     return y

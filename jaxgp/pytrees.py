@@ -1,19 +1,21 @@
 """Frozen dataclasses that JAX can trace: numbers are leaves, structure is static."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
+import numpy as np
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def static(**options: Any) -> Any:
-    """A field that is part of the structure: a new value recompiles."""
-    return dataclasses.field(metadata={"static": True}, **options)
+def static(*, saved: bool = True, **options: Any) -> Any:
+    """A field that is part of the structure: a new value recompiles. Files hold it if `saved`."""
+    return dataclasses.field(metadata={"static": True, "saved": saved}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -39,7 +41,9 @@ def pytree(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), structure
 
     def unflatten(structure: Any, children: Any) -> T:
-        return cls(**dict(zip(traced + fixed, (*children, *structure[1:]), strict=True)))
+        node = object.__new__(cls)  # `__post_init__` is for users' arguments, not JAX's
+        vars(node).update(zip(traced + fixed, (*children, *structure[1:]), strict=True))
+        return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
@@ -53,6 +57,52 @@ def compiled(fn: F) -> F:
 def is_traced(*trees: PyTree) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_staging() -> bool:
+    """Whether this runs inside `jit` or `scan`, where even concrete operands give tracers."""
+    return is_traced(jax.lax.stop_gradient(np.float32(0)))
+
+
+def under_trace(*trees: PyTree) -> bool:
+    """Whether what is computed from `trees` will be traced, be they passed in or closed over."""
+    return is_traced(*trees) or is_staging()
+
+
+def owned(tree: PyTree) -> PyTree:
+    """`tree` in new containers, with a read-only copy of each array that could be changed."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | np.generic) or not hasattr(leaf, "__array__"):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.flags.owndata and not leaf.flags.writeable:
+            return leaf
+        copied = np.asanyarray(leaf).copy()
+        copied.flags.writeable = False
+        return copied
+
+    return jax.tree.map(copy, tree)
+
+
+class Owner:
+    """A base for the frozen dataclasses that users make: it copies the arrays that they pass."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if field.init and not field.metadata.get("static"):
+                object.__setattr__(self, field.name, owned(getattr(self, field.name)))
+
+
+def array_digest(array: Any) -> str:
+    """A hash of an array's type, shape and contents. A tracer equals only itself."""
+    if isinstance(array, jax.core.Tracer):
+        return f"tracer {id(array)}"
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
+    values = np.asarray(array)
+    content = hashlib.sha256(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return f"{values.dtype}{values.shape}{content.hexdigest()}"
 
 
 def row_count(tree: PyTree) -> int:

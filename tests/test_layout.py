@@ -7,8 +7,9 @@ import jaxgp
 
 PACKAGE = Path(jaxgp.__file__).parent
 LAYERS = [
-    {"checks", "errors", "files", "pytrees", "version"},
+    {"checks", "errors", "files", "frames", "inputs", "pytrees", "version"},
     {"linalg"},
+    {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},
     {"kernels"},
     {"training"},
@@ -47,7 +48,9 @@ def test_one_module_touches_jax_internals():
         for path, name in imports()
         if name.startswith(("jax.extend", "jax._src"))
     }
-    assert users == {("jacobians/program.py", "jax.extend.core")}
+    assert users == {
+        ("tracing/program.py", f"jax.extend.{name}") for name in ("core", "source_info_util")
+    }
 
 
 def test_the_api_page_names_every_export():

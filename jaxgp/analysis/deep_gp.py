@@ -65,7 +65,7 @@ def sample_deep_gp(
         bias_variance: σb², likewise.
         memory_budget: Bytes of working memory.
     """
-    count, x = checks.require_count("count", count), checks.as_inputs("x", x)
+    count, x = checks.require_count("count", count), checks.as_inputs("x", checks.as_array("x", x))
     checks.require_positive("memory_budget", memory_budget)
     if isinstance(model, Stack):
         layers, x = model.stack(), x.reshape(len(x), *model.example_shape(x.shape[1:]))

@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
-from jaxgp.kernels.base import Kernel, require_alike
-from jaxgp.kernels.finite import jacobian_kernel
+from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.finite import JacobianKernel, jacobian_kernel
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.kernels.monte_carlo import MonteCarloKernel
 from jaxgp.likelihoods import Gaussian
@@ -109,9 +109,8 @@ def _learnt_in_steps(z: Array, steps: Array) -> Array:
     return jnp.where(small, gentle, 1 - (1 - jnp.where(small, 0.5, z)) ** steps)
 
 
-def _checked_inputs(x: PyTree, like: PyTree, kernel: Kernel) -> PyTree:
-    x = checks.as_inputs("x", x)
-    require_alike({"the training inputs": like, "x": x})
+def _checked_inputs(x: PyTree, like: PyTree, columns: frames.Columns, kernel: Kernel) -> PyTree:
+    x = inputs.new_inputs("x", x, like, columns)
     return kernel.cast_inputs(x, checks.common_dtype(kernel, like))
 
 
@@ -130,6 +129,7 @@ class InfiniteEnsemble:
     _targets: Array  # (n, c), in the eigenbasis
     _prior: Array  # K(X, X), in the eigenbasis
     _output_shape: tuple[int, ...] = static()
+    _columns: frames.Columns = static()
 
     @property
     def max_learning_rate(self) -> Array:
@@ -141,7 +141,7 @@ class InfiniteEnsemble:
     ) -> Array:
         """A y, with A = Θ(x, X) g(Θ): (m, ...), shaped like the targets."""
         gains = self._modes.gains(time, steps, learning_rate)
-        mean = _ensemble_mean(self, _checked_inputs(x, self._x, self._ntk), gains)
+        mean = _ensemble_mean(self, self._inputs(x), gains)
         return mean.reshape(*mean.shape[:-1], *self._output_shape)
 
     def covariance(
@@ -149,14 +149,17 @@ class InfiniteEnsemble:
     ) -> Array:
         """K(x, x) + A K Aᵀ − A K(X, x) − K(x, X) Aᵀ: (m, m), the same for every output."""
         gains = self._modes.gains(time, steps, learning_rate)
-        return _ensemble_spread(self, _checked_inputs(x, self._x, self._ntk), gains, joint=True)
+        return _ensemble_spread(self, self._inputs(x), gains, joint=True)
 
     def variance(
         self, x: PyTree, *, time: Any = None, steps: Any = None, learning_rate: Any = None
     ) -> Array:
         """The (m,) diagonal of `covariance`, without the matrix."""
         gains = self._modes.gains(time, steps, learning_rate)
-        return _ensemble_spread(self, _checked_inputs(x, self._x, self._ntk), gains, joint=False)
+        return _ensemble_spread(self, self._inputs(x), gains, joint=False)
+
+    def _inputs(self, x: PyTree) -> PyTree:
+        return _checked_inputs(x, self._x, self._columns, self._ntk)
 
     def _projected(self, kernel: Kernel, x: PyTree) -> Array:
         return matmul(kernel.matrix(x, self._x), self._modes.vectors)
@@ -213,11 +216,12 @@ def infinite_ensemble(
         raise InputError("nngp is an NTK and ntk is an NNGP: pass the NNGP first.")
     _require_number("ridge", ridge, zero=True)
     y = checks.as_array("y", y)
-    ntk, x = ntk.prepare(nngp, y, x=x)
+    columns = frames.columns_of(x)
+    ntk, x = ntk.prepare(nngp, y, x=inputs.training_inputs(x, y))
     nngp, x = nngp.prepare(ntk, x=x)
     targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
     modes, rotated, prior = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
-    return InfiniteEnsemble(nngp, ntk, x, modes, rotated, prior, y.shape[1:])
+    return InfiniteEnsemble(nngp, ntk, x, modes, rotated, prior, y.shape[1:], columns)
 
 
 def _kind(kernel: Kernel) -> str | None:
@@ -240,12 +244,11 @@ def _diagonalise_ensemble(
 class LinearisedNetwork:
     """One finite network, linear about its initial weights; made by `linearised_network`."""
 
-    _apply_fn: jax.tree_util.Partial
-    _params: PyTree
-    _kernel: Kernel
+    _kernel: JacobianKernel
     _x: PyTree
     _modes: _Modes
     _residuals: Array  # y − f₀(X), (nc,), in the eigenbasis
+    _columns: frames.Columns = static()
 
     @property
     def max_learning_rate(self) -> Array:
@@ -260,12 +263,14 @@ class LinearisedNetwork:
         They are shaped like the network's. An array of times or steps adds its axes in front.
         """
         gains = self._modes.gains(time, steps, learning_rate)
-        return _linearised_outputs(self, _checked_inputs(x, self._x, self._kernel), gains)
+        return _linearised_outputs(
+            self, _checked_inputs(x, self._x, self._columns, self._kernel), gains
+        )
 
 
 @jax.jit
 def _linearised_outputs(network: LinearisedNetwork, x: PyTree, gains: Array) -> Array:
-    initial = network._apply_fn(network._params, x)
+    initial = network._kernel.network(x).reshape(-1, *network._kernel.output_shape(x))
     cross = network._kernel.block_matrix(x, network._x).reshape(initial.size, -1)
     change = einsum("an,nk,k,...k->...a", cross, network._modes.vectors, network._residuals, gains)
     times = gains.shape[:-1]
@@ -289,19 +294,17 @@ def linearised_network(
     """
     _require_number("ridge", ridge, zero=True)
     y = checks.as_array("y", y)
-    kernel, x = jacobian_kernel(apply_fn, params, prior_precision=prior_precision).prepare(y, x=x)
-    dtype = checks.common_dtype(kernel, x)
-    if not isinstance(apply_fn, jax.tree_util.Partial):
-        apply_fn = jax.tree_util.Partial(apply_fn)
-    apply_fn, params = checks.cast((apply_fn, params), dtype)
-    y = Gaussian().targets(y, jax.eval_shape(apply_fn, params, x).shape, dtype)
-    parts = _diagonalise_network(apply_fn, params, x, y, kernel.blocks(x), ridge)
-    return LinearisedNetwork(apply_fn, params, kernel, x, *parts)
+    kernel = jacobian_kernel(apply_fn, params, prior_precision=prior_precision)
+    columns = frames.columns_of(x)
+    kernel, x = kernel.prepare(y, x=inputs.training_inputs(x, y))
+    y = Gaussian().targets(y, (row_count(x), *kernel.output_shape(x)), kernel.network.dtype)
+    modes, residuals = _diagonalise_network(kernel, x, y, kernel.blocks(x), ridge)
+    return LinearisedNetwork(kernel, x, modes, residuals, columns)
 
 
 @jax.jit
 def _diagonalise_network(
-    apply_fn: Callable[..., Array], params: PyTree, x: PyTree, y: Array, blocks: Array, ridge: Any
+    kernel: JacobianKernel, x: PyTree, y: Array, blocks: Array, ridge: Any
 ) -> tuple[_Modes, Array]:
     modes = _Modes.of(blocks.reshape(y.size, y.size), jnp.asarray(ridge, blocks.dtype))
-    return modes, matmul(modes.vectors.T, y.ravel() - apply_fn(params, x).ravel())
+    return modes, matmul(modes.vectors.T, y.ravel() - kernel.network(x).ravel())

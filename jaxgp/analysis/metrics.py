@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgp import checks
+from jaxgp import checks, frames
 from jaxgp.errors import InputError
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
@@ -29,13 +29,13 @@ def nll(prediction: Any, y: ArrayLike) -> Array:
 def rmse(prediction: Any, y: ArrayLike) -> Array:
     """Root mean squared error of the predictive mean, over all examples and outputs."""
     mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
-    return jnp.sqrt(jnp.mean((mean - _shaped_like(mean, y)) ** 2))
+    return jnp.sqrt(jnp.mean((mean - _shaped_like(mean, _aligned(prediction, y))) ** 2))
 
 
 def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
     """Share of the targets inside the central predictive interval of probability `level`."""
     lower, upper = prediction.interval(level)
-    y = _shaped_like(lower, y)
+    y = _shaped_like(lower, _aligned(prediction, y))
     return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
 
 
@@ -83,6 +83,12 @@ def _is_prediction(value: Any) -> bool:
     return hasattr(value, "log_prob")
 
 
+def _aligned(prediction: Any, y: Any) -> Any:
+    """Targets in a data frame, in the order of the prediction's own columns."""
+    columns = getattr(getattr(prediction, "likelihood", None), "columns", None)
+    return frames.aligned("y", y, columns or frames.columns_of(prediction))
+
+
 def _finite(name: str, values: Any) -> Array:
     values = checks.as_array(name, values)
     if values.size == 0:
@@ -102,7 +108,7 @@ def _shaped_like(reference: Array, y: ArrayLike) -> Array:
 def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
     """Scores (m, classes) and integer labels (m,)."""
     given = prediction.probabilities if _is_prediction(prediction) else prediction
-    scores, y = _finite("prediction", given), _finite("y", y)
+    scores, y = _finite("prediction", given), _finite("y", _aligned(prediction, y))
     if scores.size == y.size:
         scores = jnp.stack([1 - scores, scores], axis=-1)
     labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]

@@ -73,7 +73,7 @@ def compare_outputs(
     rows = []
     for width in sizes:
         wide, width_key = with_width(model, width), jax.random.fold_in(key, width)
-        kernel, inputs = monte_carlo_kernel(wide, width_key, **variances).prepare(x=x)
+        kernel, inputs = monte_carlo_kernel(wide, width_key, **variances).read(x=x)
         if not kernel.integrates_readout(inputs):
             raise InputError("model must end in a dense layer for its outputs to be compared.")
         means, squares = (np.asarray(a, float) for a in _batch_moments(kernel, inputs, count))

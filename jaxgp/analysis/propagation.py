@@ -18,7 +18,8 @@ from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.kernels.infinite.activations import Series, limit_of
 from jaxgp.kernels.infinite.kernel import SERIES_TOLERANCE
-from jaxgp.kernels.infinite.moments import Moments, safe_reciprocal
+from jaxgp.kernels.infinite.moments import Moments
+from jaxgp.linalg.scalar import bisect
 from jaxgp.models.activations import ActivationFn
 from jaxgp.pytrees import is_traced, pytree
 
@@ -174,17 +175,5 @@ def _first_root(fn: Callable[[Array], Array], start: Array, end: Array) -> tuple
 
 
 def _root(fn: Callable[[Array], Array], positive: Array, negative: Array) -> Array:
-    """Bisection between points where `fn` has those signs, differentiated implicitly."""
-    bracket = lax.stop_gradient((positive, negative))
-
-    def solve(fn: Callable[[Array], Array], _: Array) -> Array:
-        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (ends[0] + ends[1]) / 2
-            onward = fn(middle) > 0
-            return jnp.where(onward, middle, ends[0]), jnp.where(onward, ends[1], middle)
-
-        return lax.fori_loop(0, jnp.finfo(positive.dtype).nmant + 2, halve, bracket)[0]
-
-    return lax.custom_root(
-        fn, bracket[0], solve, lambda line_fn, y: y * safe_reciprocal(line_fn(jnp.ones_like(y)))
-    )
+    """A root between points where `fn` has those signs."""
+    return bisect(lambda x: -fn(x), positive, negative)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.analysis import metrics
 from jaxgp.errors import InputError
 from jaxgp.inference.laplace import dnn2gp
@@ -81,8 +81,8 @@ def sweep(
         progress: Show a progress bar, on a terminal or in a notebook.
     """
     grid = _checked_values(over, values, likelihood)
-    x = checks.as_inputs("x", x)
-    test = test and (checks.as_inputs("test x", test[0]), test[1])
+    columns, x = frames.columns_of(x), inputs.training_inputs(x, y)
+    test = test and (inputs.new_inputs("test x", test[0], x, columns), test[1])
     init_key, train_key, method_key = jax.random.split(key, 3)
     training = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "key": train_key}
     rows: list[tuple[Any, ...]] = []

@@ -117,7 +117,7 @@ def compare_widths(
     models = [with_width(model, width) for width in sizes]
     limits = {"nngp": nngp_kernel(model, **variances), "ntk": ntk_kernel(model, **variances)}
     batches = {"x": x} if x_test is None else {"x": x, "x_test": x_test}
-    _, x, *rest = limits["nngp"].prepare(None if y is None else checks.as_array("y", y), **batches)
+    _, x, *rest = limits["nngp"].read(None if y is None else checks.as_array("y", y), **batches)
     problem = _Problem(x, y, likelihood, rest[0] if rest else x)
     infinite = {name: problem.at_prior(kernel) for name, kernel in limits.items()}
 

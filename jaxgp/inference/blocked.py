@@ -15,11 +15,10 @@ from jaxgp.inference.exact import ExactPosterior
 from jaxgp.inference.observations import Batch
 from jaxgp.inference.systems import NoiseSystem
 from jaxgp.kernels.base import Kernel
-from jaxgp.kernels.disk import kernel_identity
+from jaxgp.kernels.disk import tile_folder
 from jaxgp.linalg.blocked import BlockedCholesky
-from jaxgp.linalg.disk import TileFolder
 from jaxgp.linalg.tiling import tiles
-from jaxgp.pytrees import is_traced, pytree, take_rows
+from jaxgp.pytrees import pytree, take_rows, under_trace
 
 _TILE = 2048
 _TILES_IN_FLIGHT = 8
@@ -72,9 +71,7 @@ class BlockedPosterior(ExactPosterior):
         points = tile_points(data.rows, g, kernel.memory_budget / data.y.dtype.itemsize)
         folder = None
         if cache is not None:
-            folder = TileFolder.create(
-                cache, (kernel_identity(kernel, data.x), data.likelihood, jitter, points)
-            )
+            folder = tile_folder(cache, kernel, data.x, (data.likelihood, jitter, points))
         system = _factorise(kernel, data, jitter, points, folder=folder, progress=progress)
         return cls.solved(kernel, data, jitter, shape, system)
 
@@ -88,7 +85,7 @@ class BlockedPosterior(ExactPosterior):
 
 
 def _factorise(kernel: Kernel, data: Batch, jitter: Array, points: int, **options: Any) -> Blocked:
-    if is_traced(kernel, data):
+    if under_trace(kernel, data):
         raise InputError('method="blocked" runs on the host, so it cannot be traced. Use "dense".')
     noise = systems.noise_rows(kernel, data.likelihood, data.y.shape) + jitter
     tile_fn = functools.partial(_tile, kernel, data.x, noise, points)

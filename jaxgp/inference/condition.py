@@ -2,6 +2,8 @@
 
 import math
 import os
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,18 +12,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
-from jaxgp.errors import InputError
+from jaxgp import checks, frames, inputs
+from jaxgp.errors import InputError, InputWarning
 from jaxgp.inference import blocked, systems
 from jaxgp.inference.exact import KernelPosterior, fit_exact
 from jaxgp.inference.iterative import IterativePosterior
 from jaxgp.inference.observations import Batch, Observations, Shards, probe
-from jaxgp.inference.options import Options, inducing_count, inducing_inputs
+from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
 from jaxgp.inference.sparse import SparsePosterior, coupled_outputs
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Gaussian, Likelihood, require_likelihood
 from jaxgp.linalg import memory, sharding
-from jaxgp.pytrees import PyTree, is_traced, row_count
+from jaxgp.pytrees import PyTree, is_traced, row_count, under_trace
 
 _METHODS = ("auto", "dense", "blocked", "iterative", "inducing")
 
@@ -88,9 +90,11 @@ def condition(
     options = Options.create(key, method, rank=rank, draws=draws, **limits)
     mesh = None if mesh is None else sharding.flat_mesh(mesh)
 
+    columns = frames.columns_of(x)
     kernel, data, shape, dtype = _prepare(
         kernel, x, y, likelihood, mesh if method == "inducing" else None
     )
+    inducing = read_inducing(inducing, data.example, columns)
     needs = {
         name: dtype.itemsize * size
         for name, size in _elements(kernel, data, shape, inducing, options).items()
@@ -98,7 +102,7 @@ def condition(
     if method == "auto":
         roomy = needs["dense"] <= memory.available(memory_budget) / 2
         method = (
-            "dense" if roomy or "blocked" not in needs or is_traced(kernel, data) else "blocked"
+            "dense" if roomy or "blocked" not in needs or under_trace(kernel, data) else "blocked"
         )
     if method not in needs:
         raise InputError(
@@ -113,7 +117,8 @@ def condition(
     posterior: KernelPosterior
     if method == "inducing":
         anchors = inducing_inputs(inducing, kernel, data, options, dtype)
-        return SparsePosterior.fit(kernel, anchors, data, shape).reported()
+        posterior = SparsePosterior.fit(kernel, anchors, data, shape)
+        return replace(posterior, columns=columns).reported()
     arguments = kernel, data.whole(), jnp.asarray(jitter, dtype), shape
     if method == "blocked":
         posterior = blocked.BlockedPosterior.fit(*arguments, cache, progress)
@@ -121,21 +126,24 @@ def condition(
         posterior = IterativePosterior.fit(*arguments, options, mesh)
     else:
         posterior = fit_exact(*arguments)
-    return posterior.reported()
+    return replace(posterior, columns=columns).reported()
 
 
 def _prepare(
     kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood, mesh: Mesh | None
 ) -> tuple[Kernel, Observations, tuple[int, ...], np.dtype]:
-    x = checks.as_inputs("x", x)
-    kernel, inputs = kernel.prepare(x=x if mesh is None else probe(x))
-    dtype = kernel.dtype(inputs)
-    shape = _latent_shape(kernel, inputs, y, likelihood)
+    y = checks.as_array("y", y) if inputs.is_array_list(y) else y
+    x = inputs.training_inputs(x, y)
+    kernel, prepared = kernel.prepare(x=x if mesh is None else probe(x))
+    dtype = kernel.dtype(prepared)
+    shape = _latent_shape(kernel, prepared, y, likelihood)
     likelihood, y = likelihood.prepare(y, (row_count(x), *shape), dtype)
     if mesh is None:
-        return kernel, Batch(inputs, y, likelihood), shape, dtype
+        return kernel, Batch(prepared, y, likelihood), shape, dtype
     x = jax.tree.map(
-        lambda leaf, like: leaf if checks.is_floating(leaf) else leaf.astype(like.dtype), x, inputs
+        lambda leaf, like: leaf if checks.is_floating(leaf) else leaf.astype(like.dtype),
+        x,
+        prepared,
     )
     return kernel, Shards.create(x, y, likelihood, mesh, dtype), shape, dtype
 
@@ -165,4 +173,15 @@ def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> 
         return (checks.require_count("classes", likelihood.classes, 2),)
     if is_traced(y):
         raise InputError("Traced labels cannot be counted: pass Categorical(classes=...).")
-    return (max(2, int(np.max(y)) + 1),)
+    labels = np.unique(np.asarray(y))
+    classes = max(2, int(labels[-1]) + 1)
+    if 1 < len(labels) < classes and labels[0] >= 0 and not (labels % 1).any():
+        absent = next(k for k, label in enumerate(labels) if k != label)
+        warnings.warn(
+            f"y has {len(labels)} different labels, but they imply the {classes} classes 0 to "
+            f"{classes - 1}, and class {absent} has no example. Number the labels from 0 without "
+            f"gaps, or pass Categorical(classes={classes}) if that is meant.",
+            InputWarning,
+            stacklevel=4,
+        )
+    return (classes,)

@@ -1,23 +1,53 @@
 """The exact GP posterior for Gaussian noise, and Laplace's approximation for other likelihoods."""
 
 import math
-from typing import Any, Self
+import warnings
+from dataclasses import field
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.errors import InputError, NumericalError
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.inference import newton, systems
 from jaxgp.inference.observations import Batch
-from jaxgp.inference.posterior import Posterior
+from jaxgp.inference.posterior import BLURRED_MEANS, Posterior, cancellation
 from jaxgp.inference.systems import System
 from jaxgp.kernels.base import Kernel, times_identity
 from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.factor import add_diagonal, report_factorisation
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
+
+
+@pytree
+class Rounding:
+    """What float32 costs a kernel posterior, beyond the error of its factorisation.
+
+    Attributes:
+        kernel: The relative error of one of the kernel's values.
+        mean: That of the sum Σᵢ k(x*, xᵢ) αᵢ, (1, c). Its terms cancel if y is far from zero.
+    """
+
+    kernel: Array
+    mean: Array
+
+    @staticmethod
+    @jax.jit
+    def of(kernel: Kernel, anchors: PyTree, coefficients: Array) -> "Rounding | None":
+        """None in float64, where it never counts."""
+        if coefficients.dtype == jnp.float64:
+            return None
+        kernel, anchors, coefficients = lax.stop_gradient((kernel, anchors, coefficients))
+        variances = kernel.variances(anchors)[:, None]
+        terms = jnp.sqrt(variances.mean()) * jnp.sqrt(variances) * coefficients
+        relative = jnp.finfo(terms.dtype).eps * jnp.asarray(
+            kernel.sensitivity(anchors), terms.dtype
+        )
+        return Rounding(relative, relative * jnp.linalg.norm(terms, axis=0, keepdims=True))
 
 
 @pytree
@@ -33,6 +63,8 @@ class KernelPosterior(Posterior):
     coefficients: Array
     system: System
     evidence: Array
+    rounding: Rounding | None = field(default=None, kw_only=True)
+    remedy: ClassVar[str] = "raise noise_variance, remove duplicate inputs, pass jitter="
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x). `refit` changes nothing here, as the posterior already sits at its mode."""
@@ -41,10 +73,12 @@ class KernelPosterior(Posterior):
     def mean(self, x: PyTree) -> Array:
         return self.kernel.apply(x, self.anchors, self.coefficients[..., None])[..., 0]
 
+    def mean_rounding(self) -> Array | float:
+        return 0.0 if self.rounding is None else self.rounding.mean
+
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
-        return conditional_marginals(
-            self.kernel, self.anchors, self.system, x, self.coefficients.shape[1]
-        )
+        c, relative = self.coefficients.shape[1], self.rounding and self.rounding.kernel
+        return conditional_marginals(self.kernel, self.anchors, self.system, x, c, relative)
 
     def joint(self, x: PyTree) -> Array:
         joint = conditional_joint(self.kernel, self.anchors, self.system, x)
@@ -73,29 +107,38 @@ class KernelPosterior(Posterior):
         n, c = self.coefficients.shape
         size = n * (1 if self.kernel.scalar else c)
         report_factorisation(
-            self.system.error,
+            self.system.doubt,
             f"The kernel matrix ({size} × {size})",
-            "raise noise_variance, remove duplicate inputs, pass jitter=",
+            self.remedy,
         )
         if checks.known_false(self.ok):
             raise NumericalError(
                 f"No finite mode or evidence was found at {self.dtype} precision. Lower the "
                 "kernel's variance, scale y down, or use float64."
             )
+        if self.rounding is not None and checks.known_false(_resolves(self)):
+            warnings.warn(BLURRED_MEANS, PrecisionWarning, stacklevel=3)
         return self
 
 
+@jax.jit
+def _resolves(posterior: KernelPosterior) -> Array:
+    return jnp.logical_not(posterior.blurs(jnp.zeros_like(posterior.coefficients[:1])))
+
+
 def conditional_marginals(
-    kernel: Kernel, anchors: PyTree, system: System, x: PyTree, c: int
+    kernel: Kernel, anchors: PyTree, system: System, x: PyTree, c: int, relative: Any = None
 ) -> tuple[Array, Array]:
-    """Each point's posterior covariance, and its prior variances (m, c)."""
-    reduction = system.reduction(systems.gram_matrix(kernel, anchors, x), joint=False)
-    if not kernel.scalar:
+    """Each point's posterior covariance, and the rounding error of its variances (m, c)."""
+    cross = systems.gram_matrix(kernel, anchors, x)
+    reduction = system.reduction(cross, joint=False)
+    if kernel.scalar:
+        variances = jnp.broadcast_to(kernel.variances(x)[:, None], (row_count(x), c))
+        prior = variances if reduction.ndim == 2 else jax.vmap(jnp.diag)(variances)
+    else:
         prior = kernel.block_variances(x)
-        return prior - reduction.reshape(prior.shape), jnp.einsum("mcc->mc", prior)
-    variances = jnp.broadcast_to(kernel.variances(x)[:, None], (row_count(x), c))
-    prior = variances if reduction.ndim == 2 else jax.vmap(jnp.diag)(variances)
-    return prior - reduction, variances
+        variances, reduction = jnp.einsum("mcc->mc", prior), reduction.reshape(prior.shape)
+    return prior - reduction, cancellation(variances, relative) + system.reduction_error(cross)
 
 
 def conditional_joint(kernel: Kernel, anchors: PyTree, system: System, x: PyTree) -> Array:
@@ -147,6 +190,7 @@ class ExactPosterior(KernelPosterior):
         ok = (system.error < 1) & converged & jnp.isfinite(evidence)
         coefficients, evidence = checks.nan_unless(ok, (coefficients, evidence))
         head = kernel, data.likelihood, ok, take_rows(data.x, slice(1)), shape
+        fields["rounding"] = Rounding.of(kernel, data.x, coefficients)
         return cls(*head, data.x, coefficients, system, evidence, data.y, jitter, **fields)
 
     def with_hyperparameters(self, kernel: Kernel, likelihood: Likelihood) -> KernelPosterior:
@@ -193,17 +237,18 @@ def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array,
     """The α for which f = K α minimises Σ ℓ + ½ fᵀK⁻¹f, with its implicit derivative."""
     fixed_gram, fixed, fixed_y = lax.stop_gradient((gram, likelihood, y))
 
-    def direction(
-        alpha: Array, gram: Array, likelihood: Likelihood, y: Array
-    ) -> tuple[Array, Array]:
-        f = systems.times(gram, alpha)
-        system = systems.laplace_system(fixed_gram, fixed, lax.stop_gradient(f), fixed_y)
-        descent = -likelihood.residual(f, y) - alpha
-        return descent - system.apply(systems.times(fixed_gram, descent)), descent
+    def system_at(alpha: Array) -> System:
+        f = systems.times(fixed_gram, alpha)
+        return systems.laplace_system(fixed_gram, fixed, f, fixed_y)
+
+    def solve(system: System, v: Array) -> Array:
+        """(I + Λ K)⁻¹ v."""
+        return v - system.apply(systems.times(fixed_gram, v))
 
     def step(state: tuple[newton.Progress, Array]) -> tuple[newton.Progress, Array]:
         progress, alpha = state
-        move, descent = direction(alpha, fixed_gram, fixed, fixed_y)
+        descent = -fixed.residual(systems.times(fixed_gram, alpha), fixed_y) - alpha
+        move = solve(system_at(alpha), descent)
         f, df = systems.times(fixed_gram, alpha), systems.times(fixed_gram, move)
 
         def objective(t: Array) -> Array:
@@ -216,5 +261,11 @@ def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array,
 
     start = newton.Progress.start(gram.dtype), jnp.zeros((len(y), c), gram.dtype)
     progress, alpha = lax.while_loop(lambda state: state[0].going, step, start)
-    # At the mode a further step is zero, and its derivative is that of the mode.
-    return alpha + direction(alpha, gram, likelihood, y)[0], progress.converged
+    system = system_at(alpha)
+    alpha = implicit_root(
+        lambda alpha: alpha + likelihood.residual(systems.times(gram, alpha), y),
+        alpha,
+        lambda v: solve(system, v),
+        lambda v: v - systems.times(fixed_gram, system.apply(v)),
+    )
+    return alpha, progress.converged

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxgp import checks
 from jaxgp.errors import NumericalError
@@ -15,9 +16,11 @@ from jaxgp.inference import systems
 from jaxgp.inference.exact import ExactPosterior
 from jaxgp.inference.observations import Batch
 from jaxgp.inference.options import Options
+from jaxgp.inference.posterior import ESTIMATED_EVIDENCE
 from jaxgp.inference.systems import NoiseSystem, Projected
 from jaxgp.kernels.base import Kernel
 from jaxgp.linalg import sharding
+from jaxgp.linalg.derivatives import first_order_only
 from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
 from jaxgp.linalg.iterative import Convergence, Solve, conjugate_gradients
 from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, take_rows
@@ -99,7 +102,9 @@ class Iterative(NoiseSystem):
         return self.log_dets.mean()
 
     def run(self, rows: Array, mesh: Mesh | None = None) -> Solve:
-        product_fn = functools.partial(_products, self.kernel, self.x, self.noise, mesh=mesh)
+        product_fn = Partial(
+            functools.partial(_products, mesh=mesh), self.kernel, self.x, self.noise
+        )
         settings = self.options.solver(rows.dtype)
         return conjugate_gradients(
             product_fn, rows, precondition_fn=self.preconditioner.solve, **settings
@@ -157,6 +162,9 @@ class IterativePosterior(ExactPosterior):
         return cls.solved(
             kernel, data, jitter, shape, system, coefficients, convergence=convergence
         )
+
+    def log_evidence(self, refit: bool = False) -> Array:
+        return first_order_only(self.evidence, ESTIMATED_EVIDENCE.format("iterative", "dense"))
 
     @property
     def evidence_error(self) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.inference.curvature import METHODS
 from jaxgp.inference.curvature.base import Problem
@@ -16,10 +16,10 @@ from jaxgp.inference.curvature.inducing import Inducing
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.network_posterior import NetworkPosterior
 from jaxgp.inference.observations import Batch, Observations, Shards, Stream, probe, survey
-from jaxgp.inference.options import Options, inducing_count, inducing_inputs
+from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
 from jaxgp.jacobians.prior import check_mean
 from jaxgp.kernels.finite import jacobian_kernel
-from jaxgp.likelihoods import Likelihood, require_likelihood
+from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
 from jaxgp.linalg import memory, sharding
 from jaxgp.pytrees import PyTree, row_count
 
@@ -81,9 +81,10 @@ def dnn2gp(
     if hessian and method not in ("auto", "full"):
         raise InputError(f'hessian=True needs method="full", but method is "{method}".')
     checks.require_used("inducing", inducing, method, ("inducing",))
-    model, data, shape = linearise(
+    model, data, shape, columns = linearise(
         apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset, mesh
     )
+    inducing = read_inducing(inducing, data.example, columns)
     problem = Problem(
         model.network,
         data.example,
@@ -102,7 +103,8 @@ def dnn2gp(
         curvature = Inducing.at(
             inducing_inputs(inducing, kernel, data, options, kernel.network.dtype), model, data
         )
-    return NetworkPosterior.fit(model, data, options, shape, curvature).reported()
+    posterior = NetworkPosterior.fit(model, data, options, shape, curvature)
+    return replace(posterior, columns=columns).reported()
 
 
 def linearise(
@@ -115,24 +117,30 @@ def linearise(
     prior_mean: PyTree = None,
     subset: Any = None,
     mesh: Mesh | None = None,
-) -> tuple[LinearModel, Observations, tuple[int, ...]]:
-    """A user's arguments, checked and cast: the model, its data, and one example's output shape."""
+) -> tuple[LinearModel, Observations, tuple[int, ...], frames.Columns]:
+    """A user's arguments, checked and cast: the model, its data, output shape and columns."""
     require_likelihood(likelihood)
     kernel = jacobian_kernel(apply_fn, params, prior_precision=prior_precision, subset=subset)
     check_mean(prior_mean, params)
     mesh = None if mesh is None else sharding.flat_mesh(mesh)
-    first, rows = survey(x) if y is None else (x := checks.as_inputs("x", x), row_count(x))
-    kernel, first = kernel.prepare(x=first if mesh is None else probe(first))
-    kernel = replace(kernel, network=kernel.network.at(first))
+    first, targets, rows = survey(x) if y is None else (x, y, None)
+    columns, given = frames.columns_of(first), inputs.training_inputs(first, targets)
+    kernel, first = kernel.prepare(x=given if mesh is None else probe(given))
     dtype, shape = kernel.network.dtype, kernel.output_shape(first)
-    likelihood = likelihood.fitted_to((rows, *shape), dtype)
+    kernel.network.warn_of_link(first, likelihood)
+    inputs.warn_of_offsets(given, dtype, columns)
     model = LinearModel(kernel, checks.cast(prior_mean, dtype), None)
-    if y is None:
-        return model, Stream(x, likelihood, first, shape, dtype, rows, mesh), shape
-    y = likelihood.targets(y, (rows, *shape), dtype)
+    if rows is not None:
+        # Noise for each example is shaped by the whole stream, and not by its first batch.
+        stand_in = Gaussian() if isinstance(likelihood, Gaussian) else likelihood
+        fitted = stand_in.prepare(targets, (row_count(given), *shape), dtype)[0]
+        if isinstance(likelihood, Gaussian):
+            fitted = replace(likelihood.fitted_to((rows, *shape), dtype), columns=fitted.columns)
+        return model, Stream(x, fitted, first, shape, dtype, rows, mesh, columns), shape, columns
+    likelihood, y = likelihood.prepare(y, (row_count(given), *shape), dtype)
     if mesh is None:
-        return model, Batch(first, y, likelihood), shape
-    return model, Shards.create(x, y, likelihood, mesh, dtype), shape
+        return model, Batch(first, y, likelihood), shape, columns
+    return model, Shards.create(given, y, likelihood, mesh, dtype), shape, columns
 
 
 def _workspace(problem: Problem, options: Options, memory_budget: int | None) -> int:

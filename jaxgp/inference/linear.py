@@ -1,11 +1,12 @@
 """Bayesian linear regression, in weight space."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp import checks
+from jaxgp import checks, frames
 from jaxgp.errors import InputError
 from jaxgp.inference.laplace import dnn2gp
 from jaxgp.inference.network_posterior import NetworkPosterior
@@ -31,13 +32,13 @@ def bayesian_linear_regression(
     if not isinstance(likelihood, Gaussian):
         raise InputError(f"likelihood must be Gaussian(noise_variance), but is {likelihood!r}.")
     checks.require_positive("prior_variance", prior_variance)
-    x, y = (checks.as_array(name, checks.as_inputs(name, v)) for name, v in [("x", x), ("y", y)])
+    columns, targets = frames.columns_of(x), y if frames.is_frame(y) else None
+    x, y = (checks.as_inputs(name, checks.as_array(name, v)) for name, v in [("x", x), ("y", y)])
     dtype = checks.common_dtype(x)
     params = {
         "intercept": jnp.zeros(y.shape[1:], dtype),
         "weights": jnp.zeros((x.size // len(x), *y.shape[1:]), dtype),
     }
-    posterior = dnn2gp(
-        affine, params, x, y, likelihood, prior_precision=1 / prior_variance, method="full"
-    )
-    return posterior.refit()
+    y, precision = y if targets is None else targets, 1 / prior_variance
+    posterior = dnn2gp(affine, params, x, y, likelihood, prior_precision=precision, method="full")
+    return replace(posterior, columns=columns).refit()

@@ -75,6 +75,11 @@ class LinearModel:
         """Σ ℓ and Σ Jᵀr."""
         return data.sum(_loss_term, self, limit=self.row_limit(data.example, passes=1))
 
+    def gradient(self, loss_gradient: Array) -> Array:
+        """g = Σ Jᵀr + Δw, with zeros for frozen weights."""
+        prior = self.prior()
+        return jnp.where(prior.free, loss_gradient, 0) + prior.gradient(self.weights())
+
     def curvature_products(self, data: Observations, vectors: Array) -> Array:
         """H v for each row v of (k, p), from one forward and one backward pass each."""
         limit = self.row_limit(data.example, passes=len(vectors))

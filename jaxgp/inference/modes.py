@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,20 +13,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.errors import NumericalError
+from jaxgp.errors import NumericalError, PrecisionWarning
 from jaxgp.inference import newton
 from jaxgp.inference.curvature.base import Curvature
 from jaxgp.inference.curvature.full import Full
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Observations
 from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg.derivatives import implicit_root
+from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
 from jaxgp.linalg.iterative import conjugate_gradients, iterate
-from jaxgp.pytrees import is_traced
+from jaxgp.pytrees import is_traced, under_trace
 
 if TYPE_CHECKING:
     from jaxgp.inference.network_posterior import NetworkPosterior
 
 _MAX_ITERATIONS = 2000
+_REFINEMENTS = 2
 
 
 def is_direct(curvature: Curvature) -> bool:
@@ -48,7 +53,7 @@ def solve(
         return curvature.solve(model, vector[None])[0]
     assert data is not None
     scale = model.prior().scale[None]
-    tolerance = rough or (1e-10 if posterior.dtype == jnp.float64 else 1e-4)
+    tolerance = rough or _tolerance(posterior)
     solution, convergence, _ = conjugate_gradients(
         functools.partial(model.whitened_products, data),
         whitened := scale * vector[None],
@@ -66,6 +71,10 @@ def solve(
     return (scale * solution)[0]
 
 
+def _tolerance(posterior: NetworkPosterior) -> float:
+    return 1e-10 if posterior.dtype == jnp.float64 else 1e-4
+
+
 @jax.jit
 def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) -> Array:
     """The curvature's Σ, for weights in units of their prior's standard deviation."""
@@ -77,9 +86,7 @@ def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) ->
 def at_mode(posterior: NetworkPosterior, data: Observations) -> NetworkPosterior:
     """Newton's method from the present weights. The mode is differentiated implicitly."""
     if isinstance(posterior.likelihood, Gaussian):
-        return _moved(
-            posterior, data, -solve(posterior, data, posterior.gradient()), keep_curvature=True
-        )
+        return _gaussian_mode(posterior, data)
     fixed_data = data.constant()
     progress, mode = _search(lax.stop_gradient(posterior), fixed_data)
     if checks.known_false(progress.converged | ~mode.ok):
@@ -87,12 +94,42 @@ def at_mode(posterior: NetworkPosterior, data: Observations) -> NetworkPosterior
             f"Newton's method found no mode of the linearised model in {newton.MAX_STEPS} steps at "
             f"{mode.dtype} precision. Raise prior_precision, or use float64."
         )
-    if is_traced(posterior):  # at the mode a further step is zero, and its derivative is the mode's
-        here = posterior.refitted(replace(posterior.model, shift=mode.shift), data, mode.curvature)
-        mode = _moved(here, data, -solve(mode, fixed_data, here.gradient()), keep_curvature=False)
+    if is_traced(posterior):
+
+        def gradient_fn(shift: Array) -> Array:
+            model = replace(posterior.model, shift=shift)
+            return model.gradient(model.loss_and_gradient(data)[1])
+
+        assert mode.shift is not None
+        shift = implicit_root(gradient_fn, mode.shift, functools.partial(solve, mode, fixed_data))
+        mode = posterior.refitted(replace(posterior.model, shift=shift), data)
     elif not mode.curvature.exact:
         mode = mode.refitted(mode.model, data)
     return replace(mode, ok=mode.ok & progress.converged)
+
+
+def _gaussian_mode(posterior: NetworkPosterior, data: Observations) -> NetworkPosterior:
+    """One step reaches the mode but for rounding. After a long one, further steps repair that."""
+    for attempt in range(1 + _REFINEMENTS):
+        gradient = posterior.gradient()
+        step = -solve(posterior, data, gradient)
+        posterior = _moved(posterior, data, step, keep_curvature=True)
+        if under_trace(step) or not posterior.curvature.doubt < TRUSTED_ERROR:  # which is reported
+            return posterior
+        length = math.sqrt(abs(float(jnp.vdot(gradient, step))))  # in standard deviations
+        error = (
+            1.0 if attempt else max(10 * _tolerance(posterior), float(posterior.curvature.error))
+        )
+        if not length * error > TRUSTED_SHIFT:
+            return posterior
+    if length > 3 * TRUSTED_SHIFT:  # which is shared among all the directions that it moves in
+        warnings.warn(
+            f"Refitting finds the mode only to within {length:.2g} standard deviations at "
+            f"{posterior.dtype} precision. Standardise x and y, or use float64.",
+            PrecisionWarning,
+            stacklevel=4,
+        )
+    return posterior
 
 
 def _search(

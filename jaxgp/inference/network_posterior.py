@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.errors import ConvergenceWarning, InputError, InputWarning, NumericalError
 from jaxgp.inference import modes
 from jaxgp.inference.curvature import METHODS
 from jaxgp.inference.curvature.base import Curvature
@@ -25,15 +25,18 @@ from jaxgp.inference.observations import (
     survey,
 )
 from jaxgp.inference.options import Options
-from jaxgp.inference.posterior import Posterior
+from jaxgp.inference.posterior import ESTIMATED_EVIDENCE, Posterior
 from jaxgp.inference.prediction import SampledPrediction
 from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.linalg import sharding
+from jaxgp.linalg.derivatives import first_order_only
 from jaxgp.linalg.factor import einsum, report_factorisation
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, compiled, pytree, take_rows
+from jaxgp.pytrees import PyTree, compiled, is_traced, owned, pytree, take_rows
+
+_SURPRISING = 5  # times the pull that rows are expected to have
 
 
 class TransformedData(NamedTuple):
@@ -112,7 +115,8 @@ class NetworkPosterior(Posterior):
         """A posterior like this one for another model or data, with `curvature` if it is known."""
         if curvature is None:
             curvature = self.curvature.refitted(model, data, self.options)
-        return self.fit(model, data, self.options, self.output_shape, curvature)
+        posterior = self.fit(model, data, self.options, self.output_shape, curvature)
+        return replace(posterior, columns=self.columns)
 
     def _updated(self, new: Batch) -> Any:
         curvature = None
@@ -124,8 +128,8 @@ class NetworkPosterior(Posterior):
                     f'Updating method="{self.method}" reads the old rows again, and this posterior '
                     "did not keep them. Call dnn2gp with all the batches."
                 )
-            likelihood = joined_likelihood(self.likelihood, int(self.rows), new)
-            return replace(self._plus(new, curvature), likelihood=likelihood)
+            likelihood = joined_likelihood(self.likelihood, self.rows, new)
+            return self._unmoved(replace(self._plus(new, curvature), likelihood=likelihood))
         data = Batch(self.x, self.y, self.likelihood).joined(new)
         if curvature is None:
             posterior = self.refitted(self.model, data)
@@ -133,7 +137,20 @@ class NetworkPosterior(Posterior):
             posterior = replace(
                 self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
             )
-        return posterior if self.shift is None else modes.at_mode(posterior, data)
+        return self._unmoved(posterior) if self.shift is None else modes.at_mode(posterior, data)
+
+    def _unmoved(self, updated: Self) -> Self:
+        """`updated`, which keeps this mean, with a warning if its new rows contradict that."""
+        distance, expected = _surprise(self, updated)
+        if checks.known_false(~(distance > _SURPRISING * expected)):
+            warnings.warn(
+                "update keeps the network's mean, but the new rows would move it by about "
+                f"{float(distance):.0f} standard deviations, so the error bars near them are now "
+                "too narrow. Call refit() on the result, or train the network again.",
+                InputWarning,
+                stacklevel=4,
+            )
+        return updated
 
     def _plus(self, new: Batch, curvature: Curvature) -> Self:
         loss, gradient = self.model.loss_and_gradient(new)
@@ -162,12 +179,12 @@ class NetworkPosterior(Posterior):
     @property
     def prior_precision(self) -> PyTree:
         """Δ, in the form in which it was given."""
-        return self.kernel.prior_precision
+        return owned(self.kernel.prior_precision)
 
     @property
     def params(self) -> PyTree:
         """The weights at which the network is linearised."""
-        return self.kernel.network.params
+        return owned(self.kernel.network.params)
 
     @property
     def weight_mean(self) -> PyTree:
@@ -200,16 +217,15 @@ class NetworkPosterior(Posterior):
     @compiled
     def _evidence(self) -> Array:
         penalty = self.model.prior().penalty(self.model.weights())
-        return checks.nan_unless(self.ok, -self.loss - penalty - 0.5 * self.curvature.log_det())
+        evidence = -self.loss - penalty - 0.5 * self.curvature.log_det()
+        if isinstance(self.curvature, MatrixFree):
+            evidence = first_order_only(evidence, ESTIMATED_EVIDENCE.format(self.method, "full"))
+        return checks.nan_unless(self.ok, evidence)
 
     @compiled
     def gradient(self) -> Array:
         """g = Σ Jᵀr + Δw, (p,), with zeros for frozen weights."""
-        prior = self.model.prior()
-        gradient = jnp.where(prior.free, self.loss_gradient, 0) + prior.gradient(
-            self.model.weights()
-        )
-        return checks.nan_unless(self.ok, gradient)
+        return checks.nan_unless(self.ok, self.model.gradient(self.loss_gradient))
 
     # The linear model.
 
@@ -315,11 +331,11 @@ class NetworkPosterior(Posterior):
                 "This posterior was fitted from batches or on a mesh, so it did not keep its data. "
                 "Pass the batches again as data=, or arrays as data=[(x, y)]."
             )
-        rows = survey(data)[1]
-        if rows != self.rows:
+        rows = survey(data)[2]
+        if not is_traced(self.rows) and rows != int(self.rows):
             raise InputError(f"data has {rows} rows, but the posterior was fitted to {self.rows}.")
         layout = self.example, self.output_shape, self.dtype, rows
-        return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss))
+        return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss), self.columns)
 
     def reported(self) -> Self:
         """This posterior, after raising or warning if its arithmetic went wrong."""
@@ -336,11 +352,11 @@ class NetworkPosterior(Posterior):
         if self.convergence is not None:
             advice = "Variances err towards the prior's. Raise max_iterations or time_limit."
             self.convergence.report("The solve for the draws", advice)
-        remedy = "raise prior_precision or noise_variance"
+        remedy = "standardise x, raise prior_precision or noise_variance"
         if not isinstance(self.likelihood, Gaussian):
             remedy = "raise prior_precision, check that the loss is convex in the outputs"
         report_factorisation(
-            self.curvature.error, f'The curvature of method="{self.method}"', remedy
+            self.curvature.doubt, f'The curvature of method="{self.method}"', remedy
         )
         return self
 
@@ -348,6 +364,18 @@ class NetworkPosterior(Posterior):
 @jax.jit
 def _ok(curvature: Curvature, loss: Array, gradient: Array) -> Array:
     return (curvature.error < 1) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
+
+
+@jax.jit
+def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array, Array]:
+    """How far the new rows pull the mean, and how far rows that the network fits would.
+
+    Both are in posterior standard deviations. The square of the second is the number of weights
+    that the new rows determine, which the rise in the log determinant bounds.
+    """
+    pull = after.loss_gradient - before.loss_gradient
+    learnt = after.curvature.log_det() - before.curvature.log_det()
+    return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
 
 
 @functools.partial(jax.jit, static_argnums=2)

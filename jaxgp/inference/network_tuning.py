@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
-from jaxgp.inference import modes, search
+from jaxgp.inference import modes, search, starts
 from jaxgp.inference.curvature.full import Full
 from jaxgp.inference.curvature.function import Function
 from jaxgp.inference.curvature.matrix_free import MatrixFree
@@ -32,6 +33,9 @@ from jaxgp.likelihoods import Gaussian
 from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal, matmul
 from jaxgp.linalg.spectral import eigenvalues, eigh_psd
 from jaxgp.pytrees import PyTree
+
+_MAX_RESTARTS = 3
+_NOTHING_LEARNT = 0.01  # log det B, below which the data has left the prior as it was
 
 
 class NetworkTuner:
@@ -58,14 +62,56 @@ class NetworkTuner:
             self.posterior = posterior.refit(data=data)
         self.shift = self.posterior.shift  # the last mode, from which the next search starts
 
-    def best(self, start: Factors, grid: dict[str, search.Axis]) -> Factors:
-        if not isinstance(self.posterior.curvature, MatrixFree):
-            return search.maximise(self._objective(start), start, grid, self.posterior.dtype)
-        if grid or jnp.size(start.get("noise_variance", 0)) > 1:
-            raise InputError(
-                'method="matrix_free" is tuned by fixed-point steps, with no grid and one noise.'
-            )
-        return search.fixed_point(self._mackay_step, start)
+    def best(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, tuple[str, ...]]:
+        """The tuned posterior, or None if no evidence could be computed; and any doubts."""
+        if isinstance(self.posterior.curvature, MatrixFree):
+            if grid or jnp.size(start.get("noise_variance", 0)) > 1:
+                raise InputError(
+                    'method="matrix_free" is tuned by fixed-point steps: no grid, and one noise.'
+                )
+            found = search.fixed_point(self._mackay_step, start)
+            return self.result(found.factors), found.doubts
+        has_data = self.posterior.y is not None or self._data is not None
+        tuned, found = self._climb(start, grid)
+        for _ in range(_MAX_RESTARTS if has_data and not grid else 0):
+            if (restart := self._restart(tuned, found, start)) is None:
+                break
+            self.posterior, self.shift = restart, restart.shift
+            other, again = self._climb(start, grid)
+            if other is None or not (again.value > found.value + 0.01 or self._is_stale(found)):
+                break
+            tuned, found = other, again
+        return tuned, found.doubts
+
+    def is_all_noise(self, tuned: NetworkPosterior) -> bool:
+        return bool(tuned.curvature.log_det() < _NOTHING_LEARNT)
+
+    def _climb(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, search.Found]:
+        found = search.maximise(self._objective(start), start, grid, self.posterior.dtype)
+        return self.result(found.factors) if np.isfinite(found.value) else None, found
+
+    def _is_stale(self, found: search.Found) -> bool:
+        """Whether H grew so much beside the prior that what rounding took from it now matters."""
+        growth = sum(-min(map(np.min, jax.tree.leaves(logs))) for logs in found.factors.values())
+        return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(1e-4)
+
+    def _restart(self, tuned: Any, found: search.Found, start: Factors) -> NetworkPosterior | None:
+        """A new fit to search on from, if this search began too far from the data's units."""
+        if tuned is None:
+            return None
+        model = tuned.model
+        if self.refit and self.gaussian and "prior_precision" in start and self.is_all_noise(tuned):
+            # All of the targets' variance went to the noise. Offer as much to the network.
+            power = float(tuned.likelihood.noise_variance.mean())
+            x = starts.sample_of(tuned.example if tuned.x is None else tuned.x)
+            model = replace(model, kernel=starts.in_units(model.kernel, x, power))
+        elif not self._is_stale(found):
+            return None
+        data = self._observations(tuned)
+        restart = tuned.refitted(model, data)
+        if not restart.ok:
+            return None
+        return modes.at_mode(restart, data) if self.refit else restart
 
     def _mackay_step(self, factors: Factors) -> Factors:
         candidate: Any = self.result(factors)
@@ -146,7 +192,8 @@ def _scaled_values(posterior: NetworkPosterior, factors: Factors) -> tuple[PyTre
         logs = jax.tree.broadcast(factors["prior_precision"], precision)
         precision = jax.tree.map(search.scaled, precision, logs)
     if isinstance(likelihood, Gaussian) and "noise_variance" in factors:
-        likelihood = Gaussian(search.scaled(likelihood.noise_variance, factors["noise_variance"]))
+        noise = search.scaled(likelihood.noise_variance, factors["noise_variance"])
+        likelihood = replace(likelihood, noise_variance=noise)
     return precision, likelihood
 
 

@@ -11,14 +11,23 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
+from jaxgp import checks, frames
 from jaxgp.errors import InputError
-from jaxgp.kernels.base import require_alike
+from jaxgp.inputs import require_alike
 from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.linalg import sharding
 from jaxgp.linalg.tiling import slice_rows, sum_rows, tiles
-from jaxgp.pytrees import PyTree, is_traced, join_rows, pytree, row_count, static, take_rows
-from jaxgp.training.batches import read_batches
+from jaxgp.pytrees import (
+    PyTree,
+    is_traced,
+    join_rows,
+    pytree,
+    row_count,
+    static,
+    take_rows,
+    under_trace,
+)
+from jaxgp.training.batches import pairs_of, read_batches
 
 Term = Callable[..., PyTree]
 """`term_fn(batch, *args)`, a batch's share of a sum. It is compiled by identity: define it once."""
@@ -93,23 +102,31 @@ class Batch:
         size, starts = tiles(self.rows, limit)
         if len(starts) == 1:
             return _term(term_fn, self, args)
-        if is_traced(self, args):
+        if under_trace(self, args):
             return _scanned_sum(term_fn, size, self, args)
         places = enumerate(starts.tolist())
         return _total(_tile_term(term_fn, size, self, at, k * size, args) for k, at in places)
 
 
-def joined_likelihood(likelihood: Likelihood, rows: int, new: Batch) -> Likelihood:
+def joined_likelihood(likelihood: Likelihood, rows: Any, new: Batch) -> Likelihood:
     """The likelihood of `rows` old examples and then the new ones."""
     if new.likelihood is likelihood or not isinstance(likelihood, Gaussian):
         return likelihood
     assert isinstance(new.likelihood, Gaussian)
+    if likelihood.per_example:
+        rows = len(likelihood.noise_variance)
+    elif is_traced(rows):
+        raise InputError(
+            "New rows with a noise of their own need the number of old ones, which is traced here. "
+            "Close over the posterior, or leave out likelihood=."
+        )
     noises = [jnp.atleast_2d(part.noise_variance) for part in (likelihood, new.likelihood)]
     c = max(noise.shape[1] for noise in noises)
     parts = [
-        jnp.broadcast_to(noise, (n, c)) for noise, n in zip(noises, (rows, new.rows), strict=True)
+        jnp.broadcast_to(noise, (int(n), c))
+        for noise, n in zip(noises, (rows, new.rows), strict=True)
     ]
-    return Gaussian(jnp.concatenate(parts))
+    return replace(likelihood, noise_variance=jnp.concatenate(parts))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -213,10 +230,11 @@ class Stream:
     dtype: Any
     rows: int
     mesh: Mesh | None = None
+    columns: frames.Columns = None
 
     def _read(self) -> Iterator[tuple[PyTree, Array, Likelihood, int]]:
         seen = 0
-        for x, y in read_batches(self.batches):
+        for x, y in read_batches(self.batches, self.columns):
             require_alike({"the first batch": self.example, "x": x})
             n = row_count(x)
             y = self.likelihood.targets(y, (n, *self.output_shape), self.dtype)
@@ -258,14 +276,13 @@ class Stream:
 Observations = Batch | Shards | Stream
 
 
-def survey(batches: Any) -> tuple[PyTree, int]:
-    """The first batch's inputs and the number of rows in all."""
-    first, rows = None, 0
-    for x, _ in read_batches(batches):
-        first, rows = x if first is None else first, rows + row_count(x)
-    if first is None:
+def survey(batches: Any) -> tuple[PyTree, Any, int]:
+    """The first batch's inputs and targets, as they were given, and the number of rows in all."""
+    rows = sum(row_count(x) for x, _ in read_batches(batches))
+    if not rows:
         raise InputError("x has no rows: the batches are empty.")
-    return first, rows
+    x, y = next(pairs_of(batches))
+    return x, y, rows
 
 
 def probe(x: PyTree) -> PyTree:

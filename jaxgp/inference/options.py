@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.inference.observations import Observations
-from jaxgp.kernels.base import Kernel, require_alike
+from jaxgp.kernels.base import Kernel
 from jaxgp.pytrees import PyTree, pytree, row_count, static
 
 _INDUCING_POINTS = 100
@@ -57,6 +57,13 @@ class Options:
         }
 
 
+def read_inducing(inducing: Any, example: PyTree, columns: frames.Columns) -> Any:
+    """`inducing` as it is if it is a count or None, and otherwise as a batch like `example`."""
+    if inducing is None or isinstance(inducing, numbers.Number):
+        return inducing
+    return inputs.new_inputs("inducing", inducing, example, columns, "x")
+
+
 def inducing_count(inducing: Any, rows: int) -> int:
     """How many inducing inputs a count, an array of them, or None stands for."""
     if inducing is None or isinstance(inducing, numbers.Number):
@@ -64,7 +71,7 @@ def inducing_count(inducing: Any, rows: int) -> int:
             rows,
             checks.require_count("inducing", _INDUCING_POINTS if inducing is None else inducing),
         )
-    return row_count(checks.as_inputs("inducing", inducing))
+    return row_count(inducing)
 
 
 def inducing_inputs(
@@ -76,6 +83,4 @@ def inducing_inputs(
         return kernel.cast_inputs(
             data.inputs_at(jnp.sort(order[: inducing_count(inducing, data.rows)])), dtype
         )
-    inducing = checks.as_inputs("inducing", inducing)
-    require_alike({"x": data.example, "inducing": inducing})
     return kernel.cast_inputs(inducing, dtype)

@@ -2,22 +2,38 @@
 
 import functools
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.inference.observations import Batch
 from jaxgp.inference.prediction import Prediction
-from jaxgp.kernels.base import Kernel, require_alike
+from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
-from jaxgp.linalg.factor import TRUSTED_ERROR
+from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static
+from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static, under_trace
+
+ESTIMATED_EVIDENCE = (
+    'The evidence of method="{}" is estimated from random probes, which give its gradient but no '
+    'second derivative. For those use method="{}".'
+)
+BLURRED_MEANS = (
+    "Some means are lost in rounding at float32 precision, by more than a tenth of a standard "
+    "deviation. Subtract their means from y and x, or use float64: "
+    'jax.config.update("jax_enable_x64", True).'
+)
+_CANCELLED_VARIANCES = (
+    "Some variances are so small a part of the prior's that float32 precision cannot resolve them. "
+    'Standardise x, or use float64: jax.config.update("jax_enable_x64", True).'
+)
 
 
 @pytree
@@ -31,6 +47,7 @@ class Posterior:
         ok: False if fitting failed under a trace, where nothing can raise. Results are then NaN.
         example: One training input, as a batch, against which new inputs are checked.
         output_shape: The shape of one example's latent outputs.
+        columns: If the training inputs were a data frame, the names by which new ones are read.
     """
 
     kernel: Kernel
@@ -38,6 +55,7 @@ class Posterior:
     ok: Array
     example: PyTree
     output_shape: tuple[int, ...] = static()
+    columns: frames.Columns = static(default=None, kw_only=True)
 
     def predict(
         self, x: PyTree, variance: bool = True, *, likelihood: Likelihood | None = None
@@ -47,17 +65,13 @@ class Posterior:
         `likelihood` says how the new points are observed, if not as the training points were.
         """
         x = self.inputs(x)
-        prediction, finite, trusted = _predict(
+        prediction, finite, doubts = _predict(
             self, x, self.observing(x, likelihood), bool(variance)
         )
         self.require_finite(finite)
-        if checks.known_false(trusted):
-            warnings.warn(
-                "Some variances are so small a part of the prior's that float32 precision cannot "
-                'resolve them. Use float64: jax.config.update("jax_enable_x64", True).',
-                PrecisionWarning,
-                stacklevel=2,
-            )
+        for message, doubted in zip((BLURRED_MEANS, _CANCELLED_VARIANCES), doubts, strict=True):
+            if not is_traced(doubted) and doubted:
+                warnings.warn(message, PrecisionWarning, stacklevel=2)
         return prediction
 
     def covariance(self, x: PyTree) -> Array:
@@ -89,12 +103,13 @@ class Posterior:
             raise InputError(
                 "update takes a likelihood only to give Gaussian noise to a regression."
             )
+        likelihood = None if _same_noise(likelihood, self.likelihood) else likelihood
         if (likelihood := self.observing(x, likelihood)) is None:
             raise InputError(
                 "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
             )
         y = likelihood.targets(y, (row_count(x), *self.output_shape), self.dtype)
-        return self._updated(Batch(x, y, likelihood)).reported()
+        return replace(self._updated(Batch(x, y, likelihood)), columns=self.columns).reported()
 
     # What a subclass gives.
 
@@ -109,8 +124,12 @@ class Posterior:
         """(m, c)."""
         raise NotImplementedError
 
+    def mean_rounding(self) -> Array | float:
+        """The rounding error of a mean, beyond that of its own last digit."""
+        return 0.0
+
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
-        """(m, c, c), or (m, c) for independent outputs; and what it was subtracted from, if any."""
+        """(m, c, c), or (m, c) for independent outputs; and the rounding error, if it cancels."""
         raise NotImplementedError
 
     def joint(self, x: PyTree) -> Array:
@@ -138,13 +157,24 @@ class Posterior:
 
     def _check_resolution(self, x: PyTree) -> None:
         """A joint covariance cancels where its diagonal does, of which `predict` warns."""
-        if self.dtype != jnp.float64 and not is_traced(self, x):
+        if self.dtype != jnp.float64 and not under_trace(self, x):
             self.predict(x)
+
+    def blurs(self, mean: Array, variances: Array | None = None) -> Array | bool:
+        """Whether rounding moves any of these (m, c) means by a share of its deviation that counts.
+
+        Where the variance is unknown, or far below the noise, the noise is the measure.
+        """
+        if mean.dtype == jnp.float64:
+            return False
+        noise = jnp.atleast_2d(getattr(self.likelihood, "noise_variance", 1e-3)).mean(0)[None]
+        variances = noise if variances is None else jnp.maximum(variances, 1e-3 * noise)
+        error = self.mean_rounding() + jnp.finfo(mean.dtype).eps * jnp.abs(mean)
+        return ((error > TRUSTED_SHIFT * jnp.sqrt(variances)) & (variances > 0)).any()
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""
-        x = checks.as_inputs("x", x)
-        require_alike({"the training inputs": self.example, "x": x})
+        x = inputs.new_inputs("x", x, self.example, self.columns)
         self.kernel.check(x := self.kernel.cast_inputs(x, self.dtype))
         return x
 
@@ -152,7 +182,8 @@ class Posterior:
         """The likelihood at new points, or None if only the training points' noise is known."""
         if likelihood is not None:
             require_likelihood(likelihood, noiseless=True)
-            return likelihood.fitted_to((row_count(x), *self.output_shape), self.dtype)
+            likelihood = likelihood.fitted_to((row_count(x), *self.output_shape), self.dtype)
+            return replace(likelihood, columns=self.likelihood.columns)
         unknown = isinstance(self.likelihood, Gaussian) and self.likelihood.per_example
         return None if unknown else self.likelihood
 
@@ -180,22 +211,39 @@ class Posterior:
             )
 
 
+def cancellation(variances: Array, relative: Any = None) -> Array:
+    """The error of a difference from prior variances, whose `relative` error is eps by default."""
+    return 4 * (jnp.finfo(variances.dtype).eps if relative is None else relative) * variances
+
+
+def _same_noise(new: Any, old: Any) -> bool:
+    """Whether a Gaussian likelihood is known to repeat the one noise that all old rows share."""
+    if new is None or old.per_example or new is old or is_traced(new, old):
+        return new is old and not old.per_example
+    given, present = checks.as_array("noise_variance", new.noise_variance), old.noise_variance
+    fits = given.size == 1 or (given.size == np.size(present) and given.shape[-1] == given.size)
+    return fits and bool(
+        (np.asarray(given, present.dtype).ravel() == np.ravel(np.asarray(present))).all()
+    )
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def _predict(
     posterior: Posterior, x: PyTree, likelihood: Likelihood | None, variance: bool
 ) -> tuple[Prediction, Array, Any]:
     if not variance:
-        mean = posterior.shaped(posterior.means(x))
-        return Prediction(mean, None, likelihood), jnp.isfinite(mean).all(), True
-    mean, (marginals, prior) = map_rows(
+        mean = posterior.means(x)
+        prediction = Prediction(posterior.shaped(mean), None, likelihood)
+        return prediction, jnp.isfinite(mean).all(), (posterior.blurs(mean), False)
+    mean, (marginals, errors) = map_rows(
         lambda tile: (posterior.mean(tile), posterior.marginals(tile)),
         x,
         posterior.row_limit(x, variance=True),
     )
     variances = marginals if marginals.ndim == 2 else jnp.einsum("mcc->mc", marginals)
-    trusted: Any = True
-    if prior is not None and mean.dtype != jnp.float64:
-        trusted = ~(TRUSTED_ERROR * variances < 4 * jnp.finfo(mean.dtype).eps * prior).any()
+    cancelled: Any = False
+    if errors is not None and mean.dtype != jnp.float64:
+        cancelled = (TRUSTED_ERROR * variances < errors).any()
     correlated = marginals.ndim == 3 and mean.shape[1] > 1
     prediction = Prediction(
         posterior.shaped(mean),
@@ -203,7 +251,8 @@ def _predict(
         likelihood,
         checks.nan_unless(posterior.ok, marginals) if correlated else None,
     )
-    return prediction, jnp.isfinite(mean).all() & jnp.isfinite(variances).all(), trusted
+    finite = jnp.isfinite(mean).all() & jnp.isfinite(variances).all()
+    return prediction, finite, (posterior.blurs(mean, variances), cancelled)
 
 
 @jax.jit

@@ -16,10 +16,10 @@ from jaxgp.likelihoods import Bernoulli, Categorical, Elementwise, Gaussian, Lik
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.scalar import bisect, log_expectation
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import compiled, is_traced, pytree
+from jaxgp.pytrees import Owner, compiled, is_traced, pytree
 
 
-class _Predictive:
+class _Predictive(Owner):
     """What Gaussian and sampled predictions share."""
 
     likelihood: Likelihood | None

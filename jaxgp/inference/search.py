@@ -1,7 +1,6 @@
 """Maximising an objective over positive hyperparameters, on a grid or by quasi-Newton steps."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxgp import checks
-from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree
 
 Factors = dict[str, PyTree]
@@ -24,6 +23,7 @@ Objective = Callable[[Factors], tuple[Any, Factors]]
 
 _MAX_ITERATIONS = 200
 _MAX_ROUNDS = 30
+_MAX_RESTARTS = 4
 _STEEP = 0.5  # nats for each factor of e; a search that ends on such a slope has not converged
 
 
@@ -52,10 +52,18 @@ def scaled(value: Array, log_factor: Array) -> Array:
     return jnp.where(finite, jnp.where(finite, value, 0) * jnp.exp(log_factor), value)
 
 
+class Found(NamedTuple):
+    """How a search ended: its factors, the value there, and what the user should be told."""
+
+    factors: Factors
+    value: float
+    doubts: tuple[str, ...] = ()
+
+
 def maximise(
     objective_fn: Objective, start: Factors, grid: Mapping[str, Axis], dtype: Any
-) -> Factors:
-    """The best factors: over the grid for the names in it, and freely for the rest."""
+) -> Found:
+    """The best factors: over the grid for the names in it, and freely from `start` for the rest."""
     free = {name: factors for name, factors in start.items() if name not in grid}
     results = []
     for point in itertools.product(*(range(len(axis.values)) for axis in grid.values())):
@@ -67,22 +75,17 @@ def maximise(
     value, factors, slope, point = max(
         results, key=lambda result: np.nan_to_num(result[0], nan=-np.inf)
     )
-    if not np.isfinite(value):
-        raise NumericalError(
-            f"The evidence cannot be computed at {np.dtype(dtype)} precision from this start. "
-            "Raise the noise variance or the prior precision, or use float64."
-        )
-    for (name, axis), k in zip(grid.items(), point, strict=True):
-        if len(axis.values) > 1 and k in (0, len(axis.values) - 1):
-            _warn(
-                f"The best {name}, {axis.values[k]:g}, is at the edge of its grid. Extend the grid."
-            )
+    doubts = [
+        f"The best {name}, {axis.values[k]:g}, is at the edge of its grid. Extend the grid."
+        for (name, axis), k in zip(grid.items(), point, strict=True)
+        if len(axis.values) > 1 and k in (0, len(axis.values) - 1)
+    ]
     if slope > _STEEP:
-        _warn(
+        doubts.append(
             f"Tuning stopped while the evidence was still rising, by {slope:.2g} nats for each "
             "factor of e. It may have no maximum (as for noiseless data), or need more precision."
         )
-    return factors
+    return Found(factors, value, tuple(doubts))
 
 
 class _Point(NamedTuple):
@@ -97,8 +100,8 @@ def _climb(
     """The highest value found, its factors, and the slope there if it is short of a peak."""
     leaves, structure = jax.tree.flatten(free)
     stops = np.cumsum([leaf.size for leaf in leaves], dtype=int)
-    origin = np.zeros(sum(leaf.size for leaf in leaves))
-    best = _Point(-np.inf, origin, origin)
+    origin = np.concatenate([np.zeros(0), *map(np.ravel, leaves)])
+    best = _Point(-np.inf, origin, 0 * origin)
 
     def factors_at(place: np.ndarray) -> Factors:
         parts = zip(np.split(place.astype(dtype), stops), leaves, strict=False)
@@ -114,14 +117,22 @@ def _climb(
         point = evaluate(place)
         if not np.isfinite(point.value) or not np.isfinite(point.gradient).all():
             # A finite wall, unlike an infinite one, lets the line search step back.
-            return (abs(best.value) + 100 if np.isfinite(best.value) else 0.0), origin
+            return (abs(best.value) + 100 if np.isfinite(best.value) else 0.0), 0 * origin
         best = point if point.value >= best.value else best
         return -point.value, -point.gradient
 
     if leaves:
         ftol, gtol = (1e-9, 1e-7) if np.dtype(dtype) == np.float64 else (1e-6, 1e-3)
         options = {"maxiter": _MAX_ITERATIONS, "ftol": ftol, "gtol": gtol}
-        scipy.optimize.minimize(negative, origin, jac=True, method="L-BFGS-B", options=options)
+        # From a poor start the values span many orders of magnitude, and L-BFGS's memory of them
+        # makes it stop early. So it starts afresh for as long as that pays.
+        for _ in range(_MAX_RESTARTS):
+            before = best.value
+            scipy.optimize.minimize(
+                negative, best.place, jac=True, method="L-BFGS-B", options=options
+            )
+            if np.abs(best.gradient).max() < _STEEP / 10 or not best.value > before + 0.1:
+                break
     else:
         negative(origin)
     slope = np.abs(best.gradient).max(initial=0)
@@ -131,17 +142,15 @@ def _climb(
     return best.value, factors_at(best.place), slope
 
 
-def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Factors:
+def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Found:
     """Add `change_fn(factors)` until no factor moves by more than 1%."""
     factors = start
     for _ in range(_MAX_ROUNDS):
         changes = change_fn(factors)
         factors = jax.tree.map(jnp.add, factors, changes)
         if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < 0.01:
-            return factors
-    _warn(f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value still moving by {largest:.0%}.")
-    return factors
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ConvergenceWarning, stacklevel=5)
+            return Found(factors, 0.0)
+    doubt = (
+        f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value still moving by {largest:.0%}."
+    )
+    return Found(factors, 0.0, (doubt,))

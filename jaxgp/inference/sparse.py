@@ -1,13 +1,13 @@
 """A GP summarised at M inducing inputs, in time linear in n (Titsias, 2009).
 
 The data meets the GP through the whitened values u at the inducing inputs, so the fit is that of a
-linear model with features φ(x) = k(Z, Z)^(−1/2) k(Z, x). What those leave unexplained stays in the
+linear model with features φ(x) = W k(Z, x), for W k(Z, Z) Wᵀ = I. What those leave unexplained stays in the
 predictive variance, and is charged to the evidence, which for Gaussian noise is a lower bound.
 """
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.inference import newton, systems
-from jaxgp.inference.exact import KernelPosterior
+from jaxgp.inference.exact import KernelPosterior, Rounding
 from jaxgp.inference.observations import Batch, Observations
 from jaxgp.inference.systems import Projected
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.factor import einsum, matmul, outer_square
 from jaxgp.linalg.iterative import iterate
 from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, take_rows
@@ -78,6 +79,10 @@ def _sums_term(batch: Batch, basis: _Basis, u: Array) -> _Sums:
     )
 
 
+def _gradient_term(batch: Batch, basis: _Basis, u: Array) -> Array:
+    return jax.grad(lambda u: batch.loss(_latent(basis.features(batch.x), u)))(u)
+
+
 def _line_term(batch: Batch, basis: _Basis, u: Array, move: Array) -> Array:
     features = basis.features(batch.x)
     f, df = _latent(features, u), _latent(features, move)
@@ -106,10 +111,9 @@ def _mode(basis: _Basis, data: Observations, u: Array) -> tuple[Array, Array]:
         return progress, u + length * move
 
     progress, u = iterate(lambda state: state[0].going, step, (newton.Progress.start(u.dtype), u))
-    if is_traced(
-        basis, data
-    ):  # at the mode a further step is zero, and its derivative is the mode's
-        u += _newton_step(basis.system, basis.sum(_sums_term, data, u), u)[0]
+    if is_traced(basis, data):
+        factor = fixed.system.observing(fixed.sum(_sums_term, fixed_data, u).curvature).factor
+        u = implicit_root(lambda u: basis.sum(_gradient_term, data, u) + u, u, factor.solve)
     return u, progress.converged
 
 
@@ -125,6 +129,7 @@ class SparsePosterior(KernelPosterior):
     system: Projected
     whitened: Array
     data: Any
+    remedy: ClassVar[str] = "raise noise_variance, take fewer inducing inputs or spread them out"
 
     @classmethod
     def fit(
@@ -178,10 +183,9 @@ def _prior_system(kernel: Kernel, anchors: PyTree, outputs: int) -> Projected:
 
 def _absorbed(posterior: Any, sums: _Sums) -> Any:
     """The posterior after further sums, taken at its mode: one Newton step reaches the new one."""
-    return replace(
-        posterior,
-        **_absorb(posterior.system, posterior.whitened, posterior.evidence, posterior.ok, sums),
-    )
+    fields = _absorb(posterior.system, posterior.whitened, posterior.evidence, posterior.ok, sums)
+    rounding = Rounding.of(posterior.kernel, posterior.anchors, fields["coefficients"])
+    return replace(posterior, **fields, rounding=rounding)
 
 
 @jax.jit
@@ -195,6 +199,6 @@ def _absorb(before: Projected, u: Array, evidence: Array, ok: Array, sums: _Sums
     evidence -= sums.loss + sums.unexplained + 0.5 * jnp.vdot(sums.gradient, move)
     evidence -= 0.5 * u.shape[1] * (system.log_det() - before.log_det())
     ok &= (system.error < 1) & jnp.isfinite(evidence)
-    coefficients = matmul(system.whitener, u + move).reshape(len(u) // system.outputs, -1)
+    coefficients = matmul(system.whitener.T, u + move).reshape(len(u) // system.outputs, -1)
     results = {"whitened": u + move, "coefficients": coefficients, "evidence": evidence}
     return checks.nan_unless(ok, results) | {"system": system, "ok": ok}

@@ -67,8 +67,7 @@ class StepGP:
 
     def _jacobian(self, x: PyTree) -> Array:
         x = checks.cast(checks.as_inputs("x", x), self.network.dtype)
-        self.network.output_shape(x)
-        return jacobian(self.network, x).dense()
+        return jacobian(self.network.at(x), x).dense()
 
 
 def step_gp(

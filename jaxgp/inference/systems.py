@@ -18,8 +18,8 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Elementwise, Gaussian, Likelihood
-from jaxgp.linalg.factor import Cholesky, add_diagonal, einsum, matmul
-from jaxgp.linalg.spectral import inverse_sqrt
+from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, einsum, matmul
+from jaxgp.linalg.spectral import whitening
 from jaxgp.pytrees import PyTree, compiled, pytree, static
 
 
@@ -30,6 +30,15 @@ class System:
     def error(self) -> Array:
         """The relative rounding error; NaN or at least 1 if the factorisation failed."""
         raise NotImplementedError
+
+    @property
+    def doubt(self) -> Array:
+        """`error`, with any further rounding that can spoil a result but not make it fail."""
+        return self.error
+
+    def reduction_error(self, cross: Array) -> Array | float:
+        """The rounding error of `reduction`'s variances, if it is more than their last digit."""
+        return 0.0
 
     def log_det(self) -> Array:
         """log det B."""
@@ -167,24 +176,31 @@ class Independent(System):
 
 @pytree
 class Projected(System):
-    """R = W (I − A⁻¹) W on M inducing inputs, with W = k(Z, Z)^(−1/2) and A = I + Σᵢ φᵢ Λᵢ φᵢᵀ.
+    """R = Wᵀ (I − A⁻¹) W on M inducing inputs, with W k(Z, Z) Wᵀ = I and A = I + Σᵢ φᵢ Λᵢ φᵢᵀ.
 
     The features φ = W k(Z, x) have Mg rows, for g outputs that are coupled.
+
+    Attributes:
+        uncertainty: The relative rounding error of each feature's square, which is large where
+            inducing inputs nearly repeat each other. None in a file that did not keep it.
     """
 
     whitener: Array
     factor: Cholesky
     outputs: int = static()
+    uncertainty: Array | None = None
 
     @classmethod
     def prior(cls, gram: Array, outputs: int) -> "Projected":
         """Before any data, from k(Z, Z)."""
         if gram.ndim == 2:
-            whitener = jnp.kron(inverse_sqrt(gram), jnp.eye(outputs, dtype=gram.dtype))
+            whitener, uncertainty = whitening(gram)
+            whitener = jnp.kron(whitener, jnp.eye(outputs, dtype=gram.dtype))
+            uncertainty = jnp.repeat(uncertainty, outputs)
         else:
-            whitener = inverse_sqrt(gram.reshape(len(gram) * outputs, -1))
+            whitener, uncertainty = whitening(gram.reshape(len(gram) * outputs, -1))
         identity = jnp.eye(len(whitener), dtype=gram.dtype)
-        return cls(whitener, Cholesky(identity, jnp.zeros((), gram.dtype)), outputs)
+        return cls(whitener, Cholesky(identity, jnp.zeros((), gram.dtype)), outputs, uncertainty)
 
     @compiled
     def observing(self, curvature: Array) -> "Projected":
@@ -197,6 +213,29 @@ class Projected(System):
 
     def log_det(self) -> Array:
         return self.factor.log_det()
+
+    @property
+    @compiled
+    def doubt(self) -> Array:
+        if self.uncertainty is None:
+            return self.error
+        learnt = self._learnt()
+        share = jnp.vdot(self.uncertainty, learnt) / learnt.sum().clip(1)
+        return jnp.maximum(self.error, share.clip(max=LARGEST_DOUBT))
+
+    def reduction_error(self, cross: Array) -> Array | float:
+        if self.uncertainty is None:
+            return 0.0
+        # An unresolved feature stands for finer ones too, which rounding has hidden altogether.
+        learnt = self._learnt()
+        weights = jnp.where(
+            self.uncertainty < 1, self.uncertainty * learnt, 100 * learnt.clip(max=0.1)
+        )
+        return einsum("r,rmg->mg", weights, self.features(cross) ** 2)
+
+    def _learnt(self) -> Array:
+        """The share of each feature's prior variance that the data takes away. None, no harm."""
+        return 1 - 1 / (self.factor.lower**2).sum(1)
 
     def features(self, cross: Array) -> Array:
         """φ, (Mg, m, g)."""
@@ -218,7 +257,7 @@ class Projected(System):
             if key is None
             else self.factor.colour(jax.random.normal(key, u.shape, u.dtype))
         )
-        return matmul(self.whitener, u - left).reshape(values.shape)
+        return matmul(self.whitener.T, u - left).reshape(values.shape)
 
 
 def _squeezed(reduction: Array) -> Array:

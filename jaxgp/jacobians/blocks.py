@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.jacobians.discovery import Layout
 from jaxgp.jacobians.network import Leafwise
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.tiling import isolated
 from jaxgp.pytrees import pytree, static
+from jaxgp.tracing.discovery import Layout
 
 _FEW_OUTPUTS = 16
 

@@ -1,6 +1,7 @@
 """A user's network as a function of one flat vector of weights."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -11,12 +12,14 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial, keystr
 
-from jaxgp import checks
-from jaxgp.errors import InputError
-from jaxgp.jacobians.discovery import PRODUCTS, Site, find_layers
-from jaxgp.jacobians.program import Program, run_quickly
+from jaxgp import checks, inputs
+from jaxgp.errors import InputError, InputWarning
 from jaxgp.linalg.tiling import map_rows, sum_rows
-from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static, take_rows
+from jaxgp.pytrees import PyTree, is_traced, one_row, owned, pytree, row_count, static, take_rows
+from jaxgp.tracing import inspection
+from jaxgp.tracing.discovery import PRODUCTS, Site, find_layers
+from jaxgp.tracing.program import Program, run_quickly
+from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot
 
 Leafwise: TypeAlias = dict[int, Array]
 """A flat vector or a scalar for each active leaf of `params`, by the leaf's position."""
@@ -29,6 +32,7 @@ class Network:
     """`apply_fn(params, x)`, and which p of its weights are active.
 
     Attributes:
+        apply_fn: A `Snapshot` of the user's function, with any state that they bound to it.
         indices: For each partly active leaf, the flat positions of its active weights.
         active: The positions of the active leaves. None stands for "the last layer" until `at`
             has seen an input to find it with.
@@ -38,6 +42,10 @@ class Network:
     params: PyTree
     indices: dict[int, Array]
     active: tuple[int, ...] | None = static()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.apply_fn.func, Snapshot):
+            object.__setattr__(self, "apply_fn", self._calling(Snapshot(self.apply_fn.func)))
 
     @classmethod
     def create(cls, apply_fn: Callable[..., Any], params: PyTree, subset: Any = None) -> "Network":
@@ -49,13 +57,32 @@ class Network:
             )
         _check_params(params)
         apply_fn = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
-        return cls(apply_fn, params, *_select(params, subset))
+        return cls(owned(apply_fn), owned(params), *_select(params, subset))
 
     def at(self, x: PyTree) -> "Network":
-        """This network with `subset="last_layer"` resolved."""
+        """This network for inputs like x: its function pinned, and "last_layer" resolved."""
+        network = replace(self, apply_fn=self._calling(self._pinned(x)))
         if self.active is not None:
-            return self
-        return replace(self, active=jax.eval_shape(_last_layer, self, one_row(x)).active)
+            return network
+        return replace(network, active=jax.eval_shape(_last_layer, network, one_row(x)).active)
+
+    def _calling(self, fn: Snapshot) -> Partial:
+        return Partial(fn, *self.apply_fn.args, **self.apply_fn.keywords)
+
+    def _pinned(self, x: PyTree) -> Snapshot:
+        rows, fn = inspection.BATCH, self.apply_fn
+        batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
+        try:
+            return Snapshot.of(fn.func).pinned(*fn.args, self.params, batch, **fn.keywords)
+        except ChangedFunctionError:
+            raise
+        except Exception as error:
+            listed = f" {inputs.LIST_REMEDY}" * inputs.is_array_list(x)
+            raise InputError(
+                f"apply_fn(params, x) failed for x of shape {jax.tree.map(jnp.shape, x)}. It must "
+                f"take a batch of any size, and be in evaluation mode.{listed} "
+                f"{type(error).__name__}: {error}"
+            ) from error
 
     # The weights.
 
@@ -141,32 +168,37 @@ class Network:
 
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         """The shape of one example's outputs."""
-        batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((3, *a.shape[1:]), a.dtype), x)
-        try:
-            outputs = _apply.eval_shape(self, batch)
-        except Exception as error:
-            shapes = jax.tree.map(jnp.shape, x)
+        program, rows = self._pinned(x).program, inspection.BATCH
+        shapes = [program.shape(result) for result in program.results]
+        if not shapes or any(shape[:1] != (rows,) for shape in shapes):
             raise InputError(
-                f"apply_fn(params, x) failed for x of shape {shapes}. It must take a batch of any "
-                f"size, and be in evaluation mode. {type(error).__name__}: {error}"
-            ) from error
-        shapes = [leaf.shape for leaf in jax.tree.leaves(outputs)]
-        if not shapes or any(shape[:1] != (3,) for shape in shapes):
-            raise InputError(
-                f"apply_fn must return one row an example, but for a batch of 3 it gave {shapes}."
+                f"apply_fn must return one row an example, but for {rows} it gave {shapes}."
             )
         return shapes[0][1:] if len(shapes) == 1 else (sum(math.prod(s[1:]) for s in shapes),)
 
     def check(self, x: PyTree) -> Array:
         """Raise unless each example's outputs depend on that example alone; traced, a flag."""
         self.output_shape(x)
-        independent = _independent(self, x)
+        suspect = inspection.mixing_operation(self._pinned(x).program)
+        independent = _independent(self, x, provoke=suspect is not None)
         if checks.known_false(independent):
+            where = "" if suspect is None else f" (see {suspect})"
             raise InputError(
-                "The network's output for one example depends on the rest of the batch, as with "
-                "batch normalisation or dropout in training mode. Pass apply_fn in evaluation mode."
+                f"The network's output for one example depends on the rest of the batch{where}, as "
+                "with batch normalisation or dropout in training mode. Pass apply_fn in evaluation "
+                "mode, and scale inputs by fixed numbers."
             )
         return independent
+
+    def warn_of_link(self, x: PyTree, likelihood: Any) -> None:
+        """Warn if the network ends in a link function, which `likelihood` would apply again."""
+        if likelihood.link and (link := inspection.final_link(self._pinned(x).program)):
+            warnings.warn(
+                f"The network already ends in {link}, and {type(likelihood).__name__} applies "
+                f"{likelihood.link} to its outputs again. Pass the network without that last step.",
+                InputWarning,
+                stacklevel=4,
+            )
 
     # The structure.
 
@@ -180,7 +212,8 @@ class Network:
         program = Program(one_fn, leaves, one_row(x))
         data = program.downstream(range(len(leaves), len(leaves) + len(jax.tree.leaves(x))))
         active = range(len(leaves)) if self.active is None else self.active
-        return program, find_layers(program, active, data), data
+        layers = find_layers(program, (i for i in active if leaves[i].size), data)
+        return program, layers, data
 
 
 @jax.jit
@@ -191,20 +224,30 @@ def _outputs(network: Network, x: PyTree) -> Array:
     return jnp.concatenate(flat, axis=1).astype(network.dtype)
 
 
-@jax.jit
-def _apply(network: Network, x: PyTree) -> PyTree:
-    return network.apply_fn(network.params, x)
+@jax.jit(static_argnames="provoke")
+def _independent(network: Network, x: PyTree, *, provoke: bool) -> Array:
+    """Whether a few rows give the same outputs together as alone.
 
-
-@jax.jit
-def _independent(network: Network, x: PyTree) -> Array:
-    rows = np.linspace(0, row_count(x) - 1, min(_PROBE_ROWS, row_count(x))).astype(int)
-    network, x = jax.lax.stop_gradient((network, take_rows(x, rows)))
+    Zero weights, or rows that are alike, can hide a dependence. `provoke` takes both away.
+    """
+    network, x = jax.lax.stop_gradient((network, inputs.spread_rows(x, _PROBE_ROWS)))
+    if provoke:
+        network = replace(network, params=jax.tree.map(_awakened, network.params))
+        x = inputs.varied_rows(x)
     together = _outputs(network, x)
     alone = jax.vmap(_outputs, (None, 0))(network, take_rows(x, np.s_[:, None]))[:, 0]
-    spread = (together.max(0) - together.min(0)).max()
-    tolerance = 0.01 * spread + 3e-5 * jnp.abs(together).max()  # far above float32's rounding
-    return ~(jnp.abs(together - alone) > tolerance).any() | (len(rows) == 1)
+    spread = jnp.nanmax(jnp.nanmax(together, 0) - jnp.nanmin(together, 0))
+    # Far above float32's rounding. Equal rows have no spread, and go by their size alone.
+    tolerance = 0.01 * spread + jnp.where(spread > 0, 3e-5, 0.01) * jnp.nanmax(jnp.abs(together))
+    return ~(jnp.abs(together - alone) > tolerance).any()
+
+
+def _awakened(weights: Array) -> Array:
+    """An array that is nearly all zeros, such as a new read-out, at the size of other weights."""
+    size = math.prod(weights.shape[:-1]) ** -0.5 if weights.size else 0
+    pattern = jnp.cos(jnp.arange(weights.size, dtype=weights.dtype)).reshape(weights.shape)
+    asleep = jnp.abs(weights).max(initial=0) < 0.1 * size
+    return jnp.where(asleep, size * pattern, weights)
 
 
 def _last_layer(network: Network, x: PyTree) -> Network:
@@ -274,7 +317,10 @@ def _select(params: PyTree, subset: Any) -> tuple[dict[int, Array], tuple[int, .
     masks = [np.asarray(mask) for mask in jax.tree.leaves(tree)]
     if any(mask.dtype != bool for mask in masks):
         raise InputError("subset must hold booleans: True for the weights to use.")
-    active = tuple(i for i, mask in enumerate(masks) if mask.any())
+    sizes = map(np.size, jax.tree.leaves(params))
+    active = tuple(
+        i for i, (mask, n) in enumerate(zip(masks, sizes, strict=True)) if n and mask.any()
+    )
     if not active:
         raise InputError("subset picks no weights.")
     return {i: jnp.asarray(np.flatnonzero(masks[i])) for i in active if not masks[i].all()}, active

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer, over_outputs
-from jaxgp.jacobians.discovery import feeds_readout
 from jaxgp.jacobians.network import Network
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static, take_rows
+from jaxgp.tracing.discovery import feeds_readout
 
 
 @jax.jit

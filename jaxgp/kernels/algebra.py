@@ -77,9 +77,19 @@ class _Combination(Kernel):
         self.left.check(x)
         self.right.check(x)
 
+    def listed(self, name: str, x: list[Any]) -> PyTree:
+        x = self.left.listed(name, x)
+        return self.right.listed(name, x) if isinstance(x, list) else x
+
+    def pinned(self, x: PyTree) -> Self:
+        return replace(self, left=self.left.pinned(x), right=self.right.pinned(x))
+
     def checked(self, x: PyTree) -> Self:
         self.output_shape(x)
         return replace(self, left=self.left.checked(x), right=self.right.checked(x))
+
+    def sensitivity(self, x: PyTree) -> Array:
+        return jnp.maximum(self.left.sensitivity(x), self.right.sensitivity(x))
 
     def data_leaves(self) -> PyTree:
         return self.left.data_leaves(), self.right.data_leaves()

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.linalg import sharding
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
-from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static
+from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static
 
 
 class Footprint(NamedTuple):
@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
 
 @pytree
-class Kernel:
+class Kernel(Owner):
     """A covariance function: an immutable pytree whose hyperparameters are differentiable leaves.
 
     Users call `kernel(x1, x2)`, `diag`, `blocks` and `sample`. A subclass gives `cross` and
@@ -82,19 +82,19 @@ class Kernel:
 
         A scalar kernel takes any (m, ...). The DNN2GP kernel forms no Jacobian either.
         """
-        kernel, x1, x2 = self.prepare(x1=x1, x2=x2)
-        v = checks.as_array("v", checks.as_inputs("v", v))
+        kernel, x1, x2 = self.read(x1=x1, x2=x2)
+        v = checks.as_inputs("v", checks.as_array("v", v))
         m, c = row_count(x2), kernel.outputs(x2)
         if len(v) != m or not (kernel.scalar or v.size == m * c):
             raise InputError(
                 f"v must have shape ({m}, {c}), one row for each in x2, but has {v.shape}."
             )
-        columns = jnp.asarray(v, kernel.dtype(x1)).reshape(m, -1, 1)
+        columns = checks.as_reals(v, kernel.dtype(x1)).reshape(m, -1, 1)
         return _finite(*_evaluate("apply", kernel, x1, x2, columns)).reshape(-1, *v.shape[1:])
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws from the prior, (count, n, c). A singular matrix needs no jitter."""
-        kernel, x = self.prepare(x=x)
+        kernel, x = self.read(x=x)
         return _finite(*_sample(kernel, key, x, checks.require_count("count", count)))
 
     def __add__(self, other: Any) -> "Kernel":
@@ -149,16 +149,43 @@ class Kernel:
 
     # What inference calls: pure and tiled, on prepared arguments.
 
-    def prepare(self, *others: PyTree, **inputs: PyTree) -> tuple[Any, ...]:
+    def read(self, *others: PyTree, **batches: PyTree) -> tuple[Any, ...]:
+        """`prepare`, for batches as a user gives them: lists of rows, and frames in any order."""
+        (first, x), *rest = batches.items()
+        columns = frames.columns_of(x)
+        alone = [other for other in batches.values() if not inputs.is_array_list(other)]
+        if inputs.is_array_list(x):
+            x = (
+                inputs.new_inputs(first, x, checks.as_inputs("x2", alone[0]))
+                if alone
+                else self.listed(first, x)
+            )
+        x = checks.as_inputs(first, x)
+        later = {name: inputs.new_inputs(name, other, x, columns, first) for name, other in rest}
+        return self._prepared(others, {first: x} | later)
+
+    def prepare(self, *others: PyTree, **batches: PyTree) -> tuple[Any, ...]:
         """The kernel and the named batches, checked and in one floating type with `others`."""
-        batches = {name: checks.as_inputs(name, x) for name, x in inputs.items()}
-        require_alike(batches)
+        batches = {name: checks.as_inputs(name, x) for name, x in batches.items()}
+        inputs.require_alike(batches)
+        return self._prepared(others, batches)
+
+    def _prepared(self, others: PyTree, batches: dict[str, PyTree]) -> tuple[Any, ...]:
         dtype = checks.common_dtype(self.data_leaves(), batches, others)
         kernel = checks.cast(self.with_real_hyperparameters(), dtype)
         prepared = [kernel.cast_inputs(x, dtype) for x in batches.values()]
+        kernel = kernel.pinned(prepared[0])
         for x in prepared:
             kernel = kernel.checked(x)
         return kernel, *prepared
+
+    def listed(self, name: str, x: list[Any]) -> PyTree:
+        """How to read a list of arrays of one shape when nothing else says: here, as a pytree."""
+        return x
+
+    def pinned(self, x: PyTree) -> Self:
+        """This kernel with any function of the user's pinned to its graph on inputs like x."""
+        return self
 
     def with_real_hyperparameters(self) -> Self:
         """`RBF(1, 2)` and `RBF([1.0, 2.0])` as they were meant: floating arrays."""
@@ -168,6 +195,10 @@ class Kernel:
         """This kernel after `check`. One whose check may be traced turns itself to NaN here."""
         self.check(x)
         return self
+
+    def sensitivity(self, x: PyTree) -> Array | float:
+        """How many machine epsilons its values are out by, between inputs as close as those of x."""
+        return 1.0
 
     def data_leaves(self) -> PyTree:
         """The leaves that have a say in the floating type: weights do, hyperparameters do not."""
@@ -242,12 +273,12 @@ class Kernel:
         return pairwise(fn, a, b, limit)
 
     def _evaluate(
-        self, method: str, memory_budget: int | None, mesh: Mesh | None = None, **inputs: PyTree
+        self, method: str, memory_budget: int | None, mesh: Mesh | None = None, **given: PyTree
     ) -> Array:
-        if len(inputs) == 2 and (inputs["x2"] is None or inputs["x2"] is inputs["x1"]):
-            del inputs["x2"]
+        if len(given) == 2 and (given["x2"] is None or given["x2"] is given["x1"]):
+            del given["x2"]
         kernel = self.with_budget(self.memory_budget if memory_budget is None else memory_budget)
-        kernel, *batches = kernel.prepare(**inputs)
+        kernel, *batches = kernel.read(**given)
         if mesh is None:
             return _finite(*_evaluate(method, kernel, *batches))
         mesh = sharding.flat_mesh(mesh)
@@ -270,8 +301,8 @@ def _evaluate_on(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(method: str, kernel: Kernel, *inputs: PyTree) -> tuple[Array, Array]:
-    result = getattr(kernel, method)(*inputs)
+def _evaluate(method: str, kernel: Kernel, *batches: PyTree) -> tuple[Array, Array]:
+    result = getattr(kernel, method)(*batches)
     return result, jnp.isfinite(result).all()
 
 
@@ -292,17 +323,6 @@ def _finite(result: Array, ok: Array) -> Array:
             "or the variances down, or use a wider floating type for more precision and range."
         )
     return result
-
-
-def require_alike(batches: dict[str, PyTree]) -> None:
-    """Refuse named batches whose examples differ in structure or shape."""
-    shapes = {k: jax.tree.map(lambda leaf: str(leaf.shape[1:]), x) for k, x in batches.items()}
-    (first, expected), *rest = shapes.items()
-    for name, shape in rest:
-        if shape != expected:
-            raise InputError(
-                f"An example in {name} has shape {shape}, but one in {first} has shape {expected}."
-            )
 
 
 def times_identity(matrix: Array, c: int) -> Array:

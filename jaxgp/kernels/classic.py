@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp import checks
-from jaxgp.errors import InputError
+from jaxgp import checks, inputs
+from jaxgp.errors import InputError, InputWarning
 from jaxgp.kernels.base import Kernel
+from jaxgp.linalg.derivatives import not_negative
 from jaxgp.linalg.factor import matmul
 from jaxgp.pytrees import PyTree, pytree, static
 
@@ -37,32 +39,72 @@ def _check_scale(name: str, value: Any, x: PyTree | None = None, *, zero: bool =
         raise InputError(f"{name} must be {wanted}, but has shape {shape}.")
 
 
-def _squared_distances(a: Array, b: Array, *, smooth: bool) -> Array:
-    """‖a − b‖². The matrix product cancels near zero, which only a smooth kernel forgives."""
+def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) -> Array:
+    """‖(a − b) / lengthscale‖².
+
+    Points are subtracted before they are scaled, which is exact however far out they lie. The
+    matrix product cancels near zero, which only a smooth kernel forgives.
+    """
+    scale = jnp.broadcast_to(1 / jnp.asarray(lengthscale), a.shape[1:])[None]
     if a.shape[1] <= _FEW_INPUTS:
-        squares = ((u[:, None] - v[None, :]) ** 2 for u, v in zip(a.T, b.T, strict=True))
-        return functools.reduce(jnp.add, squares)
+        each = zip(a.T, b.T, scale[0], strict=True)
+        squares = (((u[:, None] - v[None, :]) * s) ** 2 for u, v, s in each)
+        return sum(squares, jnp.zeros((len(a), len(b)), a.dtype))
+
+    def by_differences() -> Array:
+        row_fn = jax.checkpoint(lambda row: (((b - row[None, :]) * scale) ** 2).sum(1))
+        return jax.lax.map(row_fn, a, batch_size=8)
+
     if not smooth:
-        return _summed_differences(a, b)
+        return by_differences()
     centre = jax.lax.stop_gradient(a.mean(0, keepdims=True))
-    a, b = a - centre, b - centre
-    rows, columns = (a * a).sum(1), (b * b).sum(1)
+    u, v = (a - centre) * scale, (b - centre) * scale
+    rows, columns = (u * u).sum(1), (v * v).sum(1)
 
-    def by_product(a: Array, b: Array) -> Array:
-        return jnp.maximum(rows[:, None] + columns[None, :] - 2 * matmul(a, b.T), 0)
+    def by_product() -> Array:
+        return not_negative(rows[:, None] + columns[None, :] - 2 * matmul(u, v.T))
 
-    # Its error is eps · ‖a‖², which is too much for points many length scales from their centre.
+    # Its error is eps · ‖u‖², which is too much for points many length scales from their centre.
     near = jnp.maximum(rows.max(), columns.max()) < 0.1 / jnp.finfo(a.dtype).eps ** 0.5
-    return jax.lax.cond(near, by_product, _summed_differences, a, b)
+    return jax.lax.cond(near, by_product, by_differences)
 
 
-def _summed_differences(a: Array, b: Array) -> Array:
-    row_fn = jax.checkpoint(lambda row: ((b - row[None, :]) ** 2).sum(1))
-    return jax.lax.map(row_fn, a, batch_size=8)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _matern(nu: float, squares: Array) -> Array:
+    """The correlation as a function of s²."""
+    apart = squares > 0  # the square root has no derivative at zero
+    s = jnp.where(apart, jnp.sqrt(jnp.where(apart, squares, 1)), 0)
+    if nu < 0:  # minus twice the derivative of the next one up, taken as zero on the cusp
+        return jnp.where(apart, jnp.exp(-s) / jnp.where(apart, s, 1), 0)
+    polynomials: dict[float, Any] = {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + squares / 3}
+    return polynomials[nu] * jnp.exp(-s)
+
+
+@_matern.defjvp
+def _matern_jvp(nu: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """In s², each one's derivative is a multiple of the next rougher one, at s = 0 too."""
+    if nu < 0:
+        return jax.jvp(functools.partial(_matern.fun, nu), primals, tangents)
+    slope = _matern(nu - 1, *primals) / (-6 if nu == 2.5 else -2)
+    return _matern(nu, *primals), slope * tangents[0]
 
 
 @pytree
-class _Stationary(Kernel):
+class _Classic(Kernel):
+    def listed(self, name: str, x: list[Any]) -> PyTree:
+        """These kernels take any pytree, so both readings would give an answer."""
+        error = inputs.ambiguous_list(name, x)
+        if x[0].ndim == 1:
+            raise error
+        warnings.warn(f"{error} It is taken as parts.", InputWarning, stacklevel=5)
+        return x
+
+    def features(self, x: PyTree) -> Array:
+        return flatten_examples(x)
+
+
+@pytree
+class _Stationary(_Classic):
     lengthscale: Any = 1.0
     variance: Any = 1.0
 
@@ -73,9 +115,6 @@ class _Stationary(Kernel):
     def check(self, x: PyTree) -> None:
         _check_scale("lengthscale", self.lengthscale, x)
         _check_scale("variance", self.variance)
-
-    def features(self, x: PyTree) -> Array:
-        return flatten_examples(x) / jnp.asarray(self.lengthscale).reshape(1, -1)
 
     def diagonal(self, a: Array) -> Array:
         return jnp.full(len(a), self.variance, a.dtype)
@@ -89,7 +128,8 @@ class RBF(_Stationary):
     """
 
     def cross(self, a: Array, b: Array) -> Array:
-        return self.variance * jnp.exp(-0.5 * _squared_distances(a, b, smooth=True))
+        squares = _squared_distances(a, b, self.lengthscale, smooth=True)
+        return self.variance * jnp.exp(-0.5 * squares)
 
 
 @pytree
@@ -107,15 +147,12 @@ class Matern(_Stationary):
         checks.require_choice("nu", self.nu, (0.5, 1.5, 2.5))
 
     def cross(self, a: Array, b: Array) -> Array:
-        squares = 2 * self.nu * _squared_distances(a, b, smooth=self.nu > 1)
-        apart = squares > 0  # the square root has no derivative at zero
-        s = jnp.where(apart, jnp.sqrt(jnp.where(apart, squares, 1)), 0)
-        polynomial = {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + squares / 3}[self.nu]
-        return self.variance * polynomial * jnp.exp(-s)
+        squares = _squared_distances(a, b, self.lengthscale, smooth=self.nu > 1)
+        return self.variance * _matern(self.nu, 2 * self.nu * squares)
 
 
 @pytree
-class Linear(Kernel):
+class Linear(_Classic):
     """k(x, x') = variance · x·x', with one variance or one for each input.
 
     There is no intercept: `Linear(s) + s` is the kernel of Bayesian linear regression with one.
@@ -128,9 +165,6 @@ class Linear(Kernel):
 
     def check(self, x: PyTree) -> None:
         _check_scale("variance", self.variance, x, zero=True)
-
-    def features(self, x: PyTree) -> Array:
-        return flatten_examples(x)
 
     def cross(self, a: Array, b: Array) -> Array:
         return matmul(a * jnp.asarray(self.variance).reshape(1, -1), b.T)

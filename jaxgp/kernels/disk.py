@@ -8,18 +8,27 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxgp import checks
+from jaxgp import checks, inputs
+from jaxgp.errors import InputError
 from jaxgp.kernels.base import Kernel
-from jaxgp.linalg.disk import TileFolder
+from jaxgp.linalg.disk import TileFolder, is_sealed, seal
 from jaxgp.linalg.tiling import tiles
-from jaxgp.pytrees import PyTree, row_count, take_rows
+from jaxgp.pytrees import PyTree, row_count, take_rows, under_trace
 
 
-def kernel_identity(kernel: Kernel, x: PyTree) -> PyTree:
-    """What tells this kernel on x from any other: its numbers, its structure, and some values."""
+def tile_folder(
+    parent: str | os.PathLike[str], kernel: Kernel, x: PyTree, others: PyTree
+) -> TileFolder:
+    """The folder for tiles that are made from this kernel on x, and from `others`."""
+    if under_trace(kernel, x, others):
+        raise InputError(
+            "Tiles on disk are written from the host, so not inside jit, vmap or grad."
+        )
     structure = re.sub("0x[0-9a-f]+", "", str(jax.tree.structure(kernel)))  # without addresses
-    spread = np.linspace(0, row_count(x) - 1, 8).astype(int)
-    return kernel, x, np.frombuffer(structure.encode(), np.uint8), kernel(take_rows(x, spread))
+    identity = kernel, x, others, np.frombuffer(structure.encode(), np.uint8)
+    # A user's own kernel class can be edited without a change to its numbers or its structure.
+    sample = jax.jit(Kernel.matrix)(kernel, inputs.spread_rows(x, 8))
+    return TileFolder.create(parent, identity, np.asarray(sample))
 
 
 def kernel_on_disk(
@@ -34,13 +43,14 @@ def kernel_on_disk(
     """`kernel(x1, x2)` as a read-only memory-mapped array under `folder`.
 
     This is a host-side driver. Each tile of at most `tile` rows a side is saved when it is done, so
-    the same call resumes after an interruption, and returns at once when all is there.
+    the same call resumes after an interruption, and only reads the result when all is there.
+    What a checksum shows to be damaged is computed again.
     """
     checks.require_count("tile", tile)
-    kernel, a, b = kernel.prepare(x1=x1, x2=x1 if x2 is None else x2)
-    store = TileFolder.create(folder, (kernel_identity(kernel, a), () if x2 is None else b, tile))
+    kernel, a, b = kernel.read(x1=x1, x2=x1 if x2 is None else x2)
+    store = tile_folder(folder, kernel, a, (() if x2 is None else b, tile))
     whole, partial = store.path / "kernel.npy", store.path / "kernel.partial"
-    if not whole.exists():
+    if not is_sealed(whole):
         (height, tops), (width, lefts) = tiles(row_count(a), tile), tiles(row_count(b), tile)
         dtype = jax.eval_shape(Kernel.variances, kernel, take_rows(a, slice(1))).dtype
         result = np.lib.format.open_memmap(partial, "w+", dtype, (row_count(a), row_count(b)))
@@ -53,6 +63,7 @@ def kernel_on_disk(
                 result[columns, rows] = values.T
         result.flush()
         del result, values
+        seal(partial)
         partial.replace(whole)
     for file in store.path.glob("tile-*"):
         file.unlink()

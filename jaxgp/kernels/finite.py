@@ -33,6 +33,9 @@ class JacobianKernel(Kernel):
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         return self.network.output_shape(x)
 
+    def pinned(self, x: PyTree) -> Self:
+        return replace(self, network=self.network.at(x))
+
     def checked(self, x: PyTree) -> Self:
         independent = self.network.check(x)
         if not is_traced(independent):

@@ -1,8 +1,10 @@
 """The NNGP and NTK of any network, estimated from random initialisations at its own width."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -20,6 +22,7 @@ from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 from jaxgp.models import matching_precision
 from jaxgp.pytrees import PyTree, one_row, pytree, static, take_rows
+from jaxgp.tracing.snapshot import Snapshot
 
 KINDS = ("nngp", "ntk")
 
@@ -39,6 +42,7 @@ class MonteCarloKernel(Kernel):
     model: Any = static()
     kind: str = static()
     draws: int = static()
+    code: Snapshot | None = static(default=None, saved=False)  #: what the model computes, if pinned
 
     def standard_error(
         self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None
@@ -46,6 +50,10 @@ class MonteCarloKernel(Kernel):
         """The (n, m) standard errors of `kernel(x1, x2)`. They leave out the width's bias."""
         checks.require_count("draws, for a standard error,", self.draws, minimum=2)
         return self._evaluate("error_matrix", memory_budget, x1=x1, x2=x2)
+
+    def pinned(self, x: PyTree) -> Self:
+        code = self.code or Snapshot(functools.partial(_initial_outputs, self.model))
+        return replace(self, code=code.pinned(one_row(x)))
 
     def check(self, x: PyTree) -> None:
         self._precision(_initialise.eval_shape(self, one_row(x)))
@@ -85,6 +93,8 @@ class MonteCarloKernel(Kernel):
 
     def one_network(self, index: Any, a: PyTree, b: PyTree | None) -> Array:
         """One draw's (n, m) kernel, or with `b=None` its (n,) diagonal."""
+        if self.code is not None:
+            self.code.verify()
         params, precision = self.network(index, a)
         if self.kind == "ntk":
             kernel = jacobian_kernel(self.model.apply, params, prior_precision=precision)
@@ -148,6 +158,10 @@ def running_moments(draw_fn: Callable[[Array], Array], draws: int) -> tuple[Arra
     indices = jnp.arange(draws)
     zeros = jnp.zeros_like(jax.eval_shape(draw_fn, indices[0]))
     return lax.scan(update, (zeros, zeros), indices)[0]
+
+
+def _initial_outputs(model: Any, x: PyTree) -> PyTree:
+    return model.apply(model.init(jax.random.key(0), x), x)
 
 
 @jax.jit
@@ -232,6 +246,7 @@ def monte_carlo_kernel(
         model=model,
         kind=kind,
         draws=draws,
+        code=Snapshot(functools.partial(_initial_outputs, model)),
         **given,
     ).with_budget(memory_budget)
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,12 @@ from jaxgp.pytrees import is_traced, pytree
 
 TRUSTED_ERROR = 0.02
 """The estimated relative rounding error above which a result draws a `PrecisionWarning`."""
+
+TRUSTED_SHIFT = 0.1
+"""The same for a mean, in standard deviations."""
+
+LARGEST_DOUBT = 0.99
+"""The error given to a result that rounding may have spoiled entirely, but that did not fail."""
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -67,6 +74,10 @@ class Cholesky:
     def of(cls, matrix: Array) -> "Cholesky":
         lower = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)  # see `_solve_lower`
         return _with_error(lower, jnp.diagonal(matrix))
+
+    def doubted(self, error: Array) -> "Cholesky":
+        """This factor, of a matrix that rounding had already changed by `error`."""
+        return replace(self, error=jnp.maximum(self.error, jnp.minimum(error, LARGEST_DOUBT)))
 
     def matrix(self) -> Array:
         """A, again."""
@@ -148,7 +159,7 @@ def report_factorisation(error: Array, what: str, remedy: str) -> None:
     """Raise if a factorisation failed, and warn if rounding spoiled it. Silent under a trace."""
     if is_traced(error):
         return
-    worst = float(np.max(error))
+    worst = float(np.asarray(error).max())
     if error.dtype != np.float64:
         remedy = f'{remedy}, or use float64: jax.config.update("jax_enable_x64", True)'
     if known_false(worst < 1):
@@ -157,9 +168,10 @@ def report_factorisation(error: Array, what: str, remedy: str) -> None:
             f"To mend it, {remedy}."
         )
     if worst > TRUSTED_ERROR:
+        size = f"{worst:.0%}" if worst < 0.9 else "100% or more"
         warnings.warn(
             f"{what} is too ill-conditioned for {error.dtype} precision: rounding may change the "
-            f"results by {worst:.0%}. To mend it, {remedy}.",
+            f"results by {size}. To mend it, {remedy}.",
             PrecisionWarning,
             stacklevel=3,
         )

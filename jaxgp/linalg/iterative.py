@@ -116,7 +116,8 @@ def conjugate_gradients(
 ) -> Solve:
     """Solve A x = b for each row of b, (k, size), with A symmetric positive definite.
 
-    Both functions map (k, size) to (k, size). The solution is differentiated implicitly.
+    Both functions map (k, size) to (k, size). The solution is differentiated implicitly, in b and
+    in the arguments of a `product_fn` that is a `jax.tree_util.Partial`.
 
     Args:
         norms: What residuals are measured against, if not the norms of b.
@@ -147,7 +148,7 @@ def conjugate_gradients(
         residual = _relative(b - product_fn(state.solution), scale).max()
         return state.solution, (residual, state.steps.astype(b.dtype), state.lanczos)
 
-    if is_traced(b):
+    if is_traced(b, product_fn):
         solution, details = lax.custom_linear_solve(
             product_fn, b, solve, symmetric=True, has_aux=True
         )

@@ -10,14 +10,25 @@ from jax.scipy.special import logsumexp
 
 
 def bisect(fn: Callable[[Array], Array], lower: Array, upper: Array) -> Array:
-    """Where an increasing, elementwise `fn` crosses zero between the bounds."""
+    """Where an elementwise `fn` crosses zero, between a bound where it is negative and the other.
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bounds[0] + bounds[1]) / 2
-        below = fn(middle) < 0
-        return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
+    The bounds say nothing of how that point moves, so it is differentiated implicitly.
+    """
+    lower, upper = lax.stop_gradient((lower, upper))
 
-    return lax.fori_loop(0, 64, halve, (lower, upper))[0]
+    def solve(fn: Callable[[Array], Array], _: Array) -> Array:
+        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (bounds[0] + bounds[1]) / 2
+            below = fn(middle) < 0
+            return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
+
+        return lax.fori_loop(0, 64, halve, (lower, upper))[0]
+
+    def tangent_solve(line_fn: Callable[[Array], Array], b: Array) -> Array:
+        slope = line_fn(jnp.ones_like(b))
+        return b / jnp.where(slope == 0, jnp.inf, slope)
+
+    return lax.custom_root(fn, lower, solve, tangent_solve)
 
 
 def log_expectation(loss_fn: Callable[[Array], Array], mean: Array, variance: Array) -> Array:

@@ -1,7 +1,5 @@
 """Functions of positive semidefinite matrices that may be singular, with finite derivatives."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +8,8 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from jaxgp.linalg.factor import matmul
+from jaxgp.linalg.derivatives import corrected
+from jaxgp.linalg.factor import add_diagonal, matmul
 
 
 @jax.custom_jvp
@@ -33,6 +32,31 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     return (values, vectors), (jnp.diagonal(rotated), turn)
 
 
+def eigenvalue_errors(matrix: Array, values: Array, vectors: Array) -> Array:
+    """How far rounding may have moved each of `eigh_psd`'s values, as a share of the largest.
+
+    A Rayleigh quotient shows what the decomposition lost. The matrix's own entries add the rest.
+    """
+    matrix, values, vectors = jax.lax.stop_gradient((matrix, values, vectors))
+    quotients = (vectors * matmul(matrix, vectors)).sum(0)
+    entries = jnp.finfo(matrix.dtype).eps * matmul(jnp.diagonal(matrix), vectors**2)
+    return (jnp.abs(quotients - values) + entries) / jnp.where(values[-1] > 0, values[-1], 1)
+
+
+@jax.custom_jvp
+def without_repeats(values: Array) -> Array:
+    """Ascending eigenvalues, whose derivative is NaN where a large one repeats and so has none."""
+    return values
+
+
+@without_repeats.defjvp
+def _without_repeats_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values = without_repeats(*primals)
+    gaps = jnp.diff(values, prepend=-jnp.inf)
+    repeated = (gaps <= _resolution(values)) & (values > 0.01 * values[-1])
+    return values, jnp.where(repeated, jnp.nan, 1).astype(values.dtype) * tangents[0]
+
+
 def eigenvalues(matrix: Array) -> Array:
     """Of a symmetric matrix, outside a trace. On a CPU, JAX would find the vectors as well."""
     if jax.default_backend() != "cpu":
@@ -40,54 +64,60 @@ def eigenvalues(matrix: Array) -> Array:
     return jnp.asarray(scipy.linalg.eigvalsh(np.asarray(matrix).T, check_finite=False))
 
 
+@jax.custom_jvp
 def psd_sqrt(matrix: Array) -> Array:
     """The symmetric root. Eigenvalues that rounding made negative count as zero: no jitter."""
-    return _spectral(_sqrt, matrix)
+    values, vectors = eigh_psd(matrix)
+    return matmul(vectors * jnp.sqrt(values)[None, :], vectors.T)
 
 
-def inverse_sqrt(matrix: Array) -> Array:
-    """The symmetric root of the pseudo-inverse, leaving out what is only rounding."""
-    return _spectral(_inverse_sqrt, matrix)
+@psd_sqrt.defjvp
+def _psd_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The X with S X + X S = dA. As a solve, its own derivatives hold at repeated values too."""
+    root = psd_sqrt(*primals)
+    values, vectors = eigh_psd(jax.lax.stop_gradient(primals[0]))
+    sums = jnp.sqrt(values)[:, None] + jnp.sqrt(values)[None, :]
+
+    def solve(_: Any, b: Array) -> Array:
+        rotated = matmul(vectors.T, matmul(b, vectors)) / jnp.where(sums > 0, sums, jnp.inf)
+        return matmul(vectors, matmul(rotated, vectors.T))
+
+    product_fn = lambda x: matmul(root, x) + matmul(x, root)
+    step = (tangents[0] + tangents[0].T) / 2
+    return root, jax.lax.custom_linear_solve(product_fn, step, solve, symmetric=True)
+
+
+def whitening(matrix: Array) -> tuple[Array, Array]:
+    """W with W A Wᵀ = I, and the relative error that rounding may leave in each row's square.
+
+    A direction in which A is no larger than the rounding of its entries is scaled as if it were
+    just that large, so W A Wᵀ is less than one there.
+    """
+    info, size = jnp.finfo(matrix.dtype), jax.lax.stop_gradient(jnp.diagonal(matrix).max())
+    size = jnp.where(size > 0, size, jnp.inf)  # so that a zero matrix gets a zero W
+    matrix = matrix / size
+    fixed = jax.lax.stop_gradient(matrix)
+    # A decomposition errs by eps times the largest eigenvalue. A second one, of the matrix roughly
+    # whitened by the first, resolves the small eigenvalues as well as the entries do.
+    values, vectors = eigh_psd(fixed)
+    rough = (vectors * jax.lax.rsqrt(values + _resolution(values).clip(info.eps))[None, :]).T
+    values, vectors = jnp.linalg.eigh(matmul(rough, matmul(fixed, rough.T)))
+    rows = matmul(vectors.T, rough)
+    lengths = jnp.linalg.norm(rows, axis=1)
+    rows, values = rows / lengths[:, None], values / lengths**2
+    noise = jnp.maximum(info.eps * jnp.linalg.norm(jnp.diagonal(fixed)).clip(1) / 2, -values.min())
+    floored = jnp.maximum(values, 2 * noise)
+    rows = rows * jax.lax.rsqrt(floored)[:, None]
+    # Any W serves, so the derivatives may be those of a Cholesky factor in this fixed basis.
+    moved = jnp.linalg.cholesky(add_diagonal(matmul(rows, matmul(matrix - fixed, rows.T)), 1))
+    whitener = corrected(jax.scipy.linalg.solve_triangular(moved, rows, lower=True), rows)
+    return whitener / jnp.sqrt(size), jnp.where(values < floored, 1, noise / floored / 4)
 
 
 def gaussian_draws(key: Array, covariance: Array, count: int) -> Array:
     """`count` zero-mean draws, (count, size)."""
     noise = jax.random.normal(key, (count, len(covariance)), covariance.dtype)
     return matmul(noise, psd_sqrt(covariance))
-
-
-# Each gives f at the eigenvalues, and its divided differences (f(a) − f(b)) / (a − b) in a form
-# that holds at a = b too.
-
-
-def _sqrt(values: Array) -> tuple[Array, Array]:
-    roots = jnp.sqrt(values)
-    sums = roots[:, None] + roots[None, :]
-    return roots, 1 / jnp.where(sums > 0, sums, jnp.inf)
-
-
-def _inverse_sqrt(values: Array) -> tuple[Array, Array]:
-    kept = values > _resolution(values)
-    roots, differences = _sqrt(values)
-    inverses = 1 / jnp.where(kept, roots, jnp.inf)
-    cubes = inverses**3
-    one_kept = cubes[:, None] + cubes[None, :]
-    both_kept = -inverses[:, None] * inverses[None, :] * differences
-    return inverses, jnp.where(kept[:, None] & kept[None, :], both_kept, one_kept)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _spectral(fn: Callable[[Array], tuple[Array, Array]], matrix: Array) -> Array:
-    values, vectors = eigh_psd(matrix)
-    return matmul(vectors * fn(values)[0][None, :], vectors.T)
-
-
-@_spectral.defjvp
-def _spectral_jvp(fn: Any, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    values, vectors = eigh_psd(primals[0])
-    results, differences = fn(values)
-    slope = matmul(vectors, matmul(differences * _rotated(tangents[0], vectors), vectors.T))
-    return matmul(vectors * results[None, :], vectors.T), slope
 
 
 def _rotated(matrix: Array, vectors: Array) -> Array:

@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 
 from jaxgp.errors import InputError
-from jaxgp.jacobians.windows import tiled_maximum
 from jaxgp.layers import AvgPool, Flatten, GlobalAvgPool
 from jaxgp.models.activations import ActivationFn, activation_fn
 from jaxgp.models.base import Layer, Stack, Variance, check_sizes, dense_layers, initialisers
+from jaxgp.tracing.windows import tiled_maximum
 
 
 class MaxPool(nn.Module):

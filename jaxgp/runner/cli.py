@@ -59,7 +59,11 @@ def _predict(arguments: argparse.Namespace) -> None:
     table, notes = predict_file(arguments.run, arguments.file, arguments.decimal, options)
     for note in notes:
         print(f"jaxgp: note: {note}", file=sys.stderr)
-    sys.stdout.buffer.write(table.csv().encode())
+    content = memoryview(table.csv().encode())
+    while (
+        content
+    ):  # unbuffered, a write to a full disk takes what fits, and only the next one fails
+        content = content[sys.stdout.buffer.write(content) :]
 
 
 def _examples(arguments: argparse.Namespace) -> None:

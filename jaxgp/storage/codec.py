@@ -22,6 +22,7 @@ from jax.tree_util import Partial, PyTreeDef
 from jaxgp.errors import InputError
 from jaxgp.inference.observations import Shards
 from jaxgp.storage import registry
+from jaxgp.tracing.snapshot import Snapshot, name_of
 
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "frozen_dict": FrozenDict}
@@ -70,6 +71,8 @@ class Encoder:
     def _special(self, value: Any) -> Any:
         if isinstance(value, Shards):  # a file must load on any number of devices
             return self.encode(value.whole())
+        if isinstance(value, Snapshot):
+            return self.encode(value.original)
         if isinstance(value, Partial):
             return {"partial": self.encode([value.func, value.args, value.keywords])}
         if (
@@ -85,7 +88,7 @@ class Encoder:
             return {"shape": list(value.shape), "of": value.dtype.name}
         children, node = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
         if len(children) == 1 and children[0] is value:
-            return {"part": self._part(_name(value), value)}
+            return {"part": self._part(name_of(value), value)}
         index = self._part(type(value).__name__, node)
         return {"part": index, "children": [self.encode(child) for child in children]}
 
@@ -99,10 +102,6 @@ class Encoder:
     def _array(self, value: Any) -> Any:
         if not self._keep_arrays:
             return None
-        if isinstance(value, jax.core.Tracer):
-            raise InputError(
-                "A posterior cannot be saved inside jit, vmap or grad; return it first."
-            )
         if id(value) not in self._seen:
             outline = {"array": str(len(self.arrays))}
             data = value
@@ -121,15 +120,9 @@ def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, tuple):
         return value._asdict()  # type: ignore[attr-defined]
     skipped = ("parent",) if isinstance(value, nn.Module) else ()
-    names = (field.name for field in dataclasses.fields(value) if field.init)
+    fields = dataclasses.fields(value)
+    names = (field.name for field in fields if field.init and field.metadata.get("saved", True))
     return {name: getattr(value, name) for name in names if name not in skipped}
-
-
-def _name(value: Any) -> str:
-    """A name without its module, which changes when a script becomes an import."""
-    while hasattr(value, "func"):
-        value = value.func
-    return getattr(value, "__name__", type(value).__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,9 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxgp import inputs
 from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.infinite import architecture
 from jaxgp.kernels.infinite.kernel import NNGP
+from jaxgp.likelihoods import ConvexLikelihood
+from jaxgp.pytrees import PyTree, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.container import read_file, write_file
@@ -26,18 +30,21 @@ def save(path: str | os.PathLike[str], posterior: Any) -> None:
     """Write a posterior to one safetensors file, which appears whole or not at all.
 
     Code is never saved. If the posterior holds some of the user's (a network, activation, kernel
-    or likelihood), the file keeps its name and a few predictions, by which `load` recognises it.
+    or likelihood), the file keeps its name and a few of its values, by which `load` recognises it.
     """
     if not hasattr(posterior, "predict") or registry.class_name(type(posterior)) is None:
         raise InputError(
             "save(path, posterior) takes a posterior, as condition or dnn2gp return; "
             f"got a {type(posterior).__name__}."
         )
+    if under_trace(posterior):
+        raise InputError("A posterior cannot be saved inside jit, vmap or grad; return it first.")
     encoder = Encoder()
     header = {"posterior": encoder.encode(posterior)}
     if encoder.parts:
         header["parts"] = [{"name": part.name, "node": _is_node(part)} for part in encoder.parts]
-        header["probe"] = encoder.encode(_probe(posterior))
+        x = inputs.varied_rows(posterior.example)
+        header["samples"] = encoder.encode({"x": x, "values": _samples(posterior, x)})
     write_file(Path(path), header, encoder.arrays)
 
 
@@ -62,8 +69,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     try:
         decoder = Decoder(_to_device(path, arrays), _match(header.get("parts", []), supplied.parts))
         posterior = decoder.decode(header["posterior"])
-        if "probe" in header:
-            _verify(posterior, decoder.decode(header["probe"]))
+        if "parts" in header:
+            posterior = _verified(
+                posterior, decoder.decode(header.get("samples", header.get("probe")))
+            )
         elif like is not None and any(_models(header["posterior"])):
             _refuse_other_model(header["posterior"], like)
         elif like is not None:
@@ -82,9 +91,23 @@ def _is_node(part: Part) -> bool:
     return isinstance(part.value, PyTreeDef)
 
 
-def _probe(posterior: Any) -> list[jax.Array]:
-    prediction = posterior.predict(posterior.example)
-    return [prediction.mean, prediction.variance]
+@jax.jit
+def _samples(posterior: Any, x: PyTree) -> list[jax.Array]:
+    """Values that each piece of the user's code has a part in: the mean, the prior and the loss."""
+    samples = [posterior.means(x), posterior.kernel.matrix(x)]
+    y = getattr(getattr(posterior, "data", posterior), "y", None)
+    if y is None or not isinstance(posterior.likelihood, ConvexLikelihood):
+        return samples
+    return [*samples, jax.vmap(posterior.likelihood.nll, (0, None))(samples[0][:, None], y[:1])]
+
+
+def _pinned(posterior: Any) -> Any:
+    """The posterior with the user's functions pinned, as they were when it was fitted."""
+
+    def pin(node: Any) -> Any:
+        return node.pinned(posterior.example) if isinstance(node, Kernel) else node
+
+    return jax.tree.map(pin, posterior, is_leaf=lambda node: isinstance(node, Kernel))
 
 
 def _to_device(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, jax.Array]:
@@ -119,18 +142,38 @@ def _match(wanted: list[dict[str, Any]], supplied: list[Part]) -> list[Any]:
     return found
 
 
-def _verify(posterior: Any, expected: list[jax.Array]) -> None:
-    problem = "like is not the network, activation or kernel that was saved"
+def _verified(posterior: Any, saved: Any) -> Any:
+    """The posterior, if the code that it was given computes what the saved one did."""
+    problem = "like is not the network, activation, kernel or likelihood that was saved"
     try:
-        actual = _probe(posterior)
+        posterior = _pinned(posterior)
+        if isinstance(saved, dict):
+            pairs = [
+                (a, b, np.nanmax(np.abs(b)))
+                for a, b in zip(_samples(posterior, saved["x"]), saved["values"], strict=True)
+            ]
+        else:
+            pairs = _early_pairs(posterior, *saved)
     except Exception as error:  # the user's code, run on weights that may not be its own
         raise InputError(f"{problem}: it fails on the saved weights. {error}") from error
-    # Another device rounds differently, and a variance loses half its digits to cancellation.
-    tolerance = 10 * np.sqrt(jnp.finfo(expected[0].dtype).eps)
-    scale = np.max(np.abs(expected[0])) + np.sqrt(np.max(expected[1]))
-    for got, saved, size in zip(actual, expected, (scale, scale**2), strict=True):
-        if got.shape != saved.shape or not np.all(np.abs(got - saved) <= tolerance * size):
+    for got, expected, size in pairs:
+        # Another device rounds differently, and cancellation can take half of the digits.
+        tolerance = 10 * np.sqrt(jnp.finfo(expected.dtype).eps) * size
+        if got.shape != expected.shape or not np.allclose(got, expected, 0, tolerance, True):
             raise InputError(f"{problem}: it predicts differently on the saved inputs.")
+    return posterior
+
+
+def _early_pairs(posterior: Any, mean: jax.Array, variance: jax.Array) -> list[tuple[Any, ...]]:
+    """For a file that kept only one prediction: that, and the loss on any data it holds."""
+    with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
+        prediction = posterior.predict(posterior.example)
+    size = np.max(np.abs(mean)) + np.sqrt(np.max(variance))
+    pairs = [(prediction.mean, mean, size), (prediction.variance, variance, size**2)]
+    if getattr(posterior, "loss", None) is not None and posterior.y is not None:
+        loss = posterior.model.loss_and_gradient(posterior.observations(None))[0]
+        pairs.append((loss, posterior.loss, np.abs(posterior.loss) + len(posterior.y)))
+    return pairs
 
 
 def _refuse_other_model(outline: Any, like: Any) -> None:

@@ -36,6 +36,7 @@ CLASSES = MODELS | {
     "matrix_free_curvature": "jaxgp.inference.curvature.matrix_free:MatrixFree",
     "preconditioner": "jaxgp.inference.iterative:Preconditioner",
     "projected_system": "jaxgp.inference.systems:Projected",
+    "rounding": "jaxgp.inference.exact:Rounding",
     "cholesky": "jaxgp.linalg.factor:Cholesky",
     "coupled_system": "jaxgp.inference.systems:Coupled",
     "independent_system": "jaxgp.inference.systems:Independent",
@@ -47,7 +48,7 @@ CLASSES = MODELS | {
     "kronecker_basis": "jaxgp.inference.curvature.diagonal:Basis",
     "kronecker_curvature": "jaxgp.inference.curvature.diagonal:Kronecker",
     "lowrank_curvature": "jaxgp.inference.curvature.lowrank:LowRank",
-    "layer_layout": "jaxgp.jacobians.discovery:Layout",
+    "layer_layout": "jaxgp.tracing.discovery:Layout",
     "network": "jaxgp.jacobians.network:Network",
     # Likelihoods
     "bernoulli": "jaxgp.likelihoods:Bernoulli",

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
+from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
 from jaxgp.linalg import sharding
-from jaxgp.pytrees import PyTree, is_traced, row_count
+from jaxgp.pytrees import PyTree, row_count, under_trace
 from jaxgp.training.objective import Objective, map_objective, unplaced_objective
 
 Draw: TypeAlias = tuple[Objective, np.ndarray | None]
@@ -92,6 +92,8 @@ class Stream:
         first = create_fn(x, y, Gaussian() if isinstance(likelihood, Gaussian) else likelihood)
         first = replace(first, x=checks.cast(first.x, first.network.dtype))
         shape = first.network.output_shape(first.x)
+        likelihood = replace(likelihood, columns=first.likelihood.columns)
+        likelihood = likelihood if isinstance(likelihood, Gaussian) else first.likelihood
         likelihood = likelihood.fitted_to((sum(sizes), *shape), first.network.dtype)
         return cls(replace(first, likelihood=likelihood), source, sum(sizes), len(sizes), shape)
 
@@ -152,7 +154,9 @@ def make_batches(
 ) -> Batches:
     """Check a trainer's arguments. With `y=None`, `x` is a re-iterable of (x, y)."""
     require_likelihood(likelihood)
-    if is_traced(params, None if y is None else x, y, likelihood, key, prior_precision, prior_mean):
+    if under_trace(
+        params, None if y is None else x, y, likelihood, key, prior_precision, prior_mean
+    ):
         raise InputError(
             "A trainer loops on the host, so it cannot run inside jit, vmap or grad. Use its pure "
             "step there, such as jaxgp.training.map_step."
@@ -181,12 +185,18 @@ def _in_memory(objective: Objective, batch_size: int | None, key: Array | None) 
     return InMemory(objective, int(batch_size), tuple(jax.random.key_data(key).tolist()))
 
 
-def read_batches(source: Any) -> Iterator[tuple[PyTree, Any]]:
-    """The (x, y) pairs of a re-iterable, with x checked."""
+def read_batches(source: Any, columns: frames.Columns = None) -> Iterator[tuple[PyTree, Any]]:
+    """The (x, y) pairs of a re-iterable, with x checked. Frames follow `columns`, or the first."""
+    for index, (x, y) in enumerate(pairs_of(source)):
+        name, columns = f"x of batch {index}", columns or frames.columns_of(x)
+        yield inputs.training_inputs(frames.aligned(name, x, columns), y, name), y
+
+
+def pairs_of(source: Any) -> Iterator[Any]:
     wanted = "With y=None, x must be a re-iterable of (x, y) batches, such as a list"
     if not isinstance(source, Iterable) or isinstance(source, Iterator | np.ndarray | Array):
         raise InputError(f"{wanted}, but it is a {type(source).__name__}.")
     for index, batch in enumerate(source):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError(f"{wanted}, but batch {index} is not a pair.")
-        yield checks.as_inputs(f"x of batch {index}", batch[0]), batch[1]
+        yield batch

@@ -38,6 +38,8 @@ def map_step(
 def _update(
     objective: Objective, optimizer: Any, params: PyTree, state: PyTree, loss: Array, grad: PyTree
 ) -> tuple[PyTree, PyTree]:
+    if isinstance(optimizer, optax.MultiSteps):  # which takes extra arguments, but does not say so
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     updates, state = optax.with_extra_args_support(optimizer).update(
         grad, state, params, value=loss, grad=grad, value_fn=lambda params: objective(params)
     )
@@ -60,7 +62,7 @@ class OptaxDescent:
         params, inner = state
         # A line search has already evaluated the point that it chose, but on the previous batch.
         kept = (optax.tree.get_all_with_path(inner, name) for name in ("value", "grad"))
-        if self.full_batch and all(len(found) == 1 for found in kept):
+        if self.full_batch and all(len(found) == 1 and found[0][1] is not None for found in kept):
             loss, gradient = optax.value_and_grad_from_state(objective)(params, state=inner)
         else:
             loss, gradient = jax.value_and_grad(objective)(params)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks
+from jaxgp import checks, inputs
 from jaxgp.jacobians.network import Leafwise, Network
 from jaxgp.jacobians.prior import Prior, check_mean, checked_precision, leafwise
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
@@ -146,12 +146,13 @@ def unplaced_objective(
     network = Network.create(apply_fn, params, subset)
     precision = checked_precision(prior_precision, params)
     check_mean(prior_mean, params)
-    x = checks.as_inputs("x", x)
+    x = inputs.training_inputs(x, y)
     dtype = checks.common_dtype(params, x)
     mean = jax.tree.map(lambda value: value * 1.0, prior_mean)
     network, precision, mean = checks.cast((network, precision, mean), dtype)
     example = checks.cast(take_rows(x, slice(1)), dtype)
-    shape = (row_count(x), *network.output_shape(example))
-    likelihood, y = likelihood.prepare(y, shape, dtype)
+    network = network.at(example)
+    likelihood, y = likelihood.prepare(y, (row_count(x), *network.output_shape(example)), dtype)
+    network.warn_of_link(example, likelihood)
     share = jnp.ones((), dtype)
-    return Objective(network.at(example), precision, mean, x, jnp.asarray(y), likelihood, share)
+    return Objective(network, precision, mean, x, jnp.asarray(y), likelihood, share)

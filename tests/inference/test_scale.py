@@ -11,6 +11,7 @@ from scipy import stats
 
 import jaxgp
 from jaxgp.linalg import blocked, iterative
+from jaxgp.linalg.disk import TileFolder
 from jaxgp.linalg.factor import Cholesky, inner_square
 from tests.inference.oracle import Dense, observed, variances
 from tests.inference.test_dnn2gp import fitted
@@ -335,3 +336,25 @@ def test_a_solve_begins_no_step_that_would_pass_its_deadline(monkeypatch):
     limits = {"tolerance": 1e-12, "max_iterations": 40, "deadline": 55}
     solve = iterative.conjugate_gradients(slow_product, np.ones((1, 40)), **limits)
     assert (int(solve.convergence.iterations), clock.now) == (4, 50)
+
+
+def damaged(folder, pattern, *, cut):
+    """Flip one bit in the middle of the data of each such file, or cut it short."""
+    for file in folder.glob(f"*/{pattern}"):
+        content = bytearray(file.read_bytes())
+        content[200] ^= 0x40
+        file.write_bytes(content[:150] if cut else content)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_damaged_tile_is_computed_again(dense, tmp_path, cut):
+    fit = lambda: jaxgp.condition(SMALL_TILES, X, Y, NOISE, method="blocked", cache=tmp_path)
+    fit(), jaxgp.kernel_on_disk(tmp_path, KERNEL, X)
+    damaged(tmp_path, "*.npy", cut=cut)
+    assert_same(fit(), dense, NEW)
+    assert_allclose(jaxgp.kernel_on_disk(tmp_path, KERNEL, X), gram(X, X), atol=1e-14)
+
+
+def test_tiles_are_shared_across_rounding_but_not_across_other_values(tmp_path):
+    folder_fn = lambda sample: TileFolder.create(tmp_path, X, np.float32(sample)).path
+    assert folder_fn([1, 2]) == folder_fn([1 + 1e-6, 2]) != folder_fn([1.01, 2])

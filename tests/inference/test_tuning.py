@@ -1,6 +1,11 @@
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import optimize
 from sklearn import gaussian_process as sk
@@ -151,3 +156,100 @@ def test_noiseless_data_has_no_maximum():
 def test_bad_requests_are_named(options, message):
     with pytest.raises(jaxgp.InputError, match=message):
         jaxgp.tune(model_l(), **options)
+
+
+U = np.linspace(0, 1, 40)[:, None]
+WAVE = np.sin(6 * U[:, 0]) + 0.1 * normal(0, 40)
+units = st.floats(-5, 5).map(lambda power: 10**power)
+
+
+def tuned_in_units(kernel, x, y, x_unit, y_unit):
+    """The tuned posterior, and its evidence for the targets in their own units."""
+    posterior = jaxgp.tune(jaxgp.condition(kernel, x * x_unit, y * y_unit, jaxgp.Gaussian()))
+    return posterior, posterior.log_evidence() + len(y) * np.log(y_unit)
+
+
+@settings(max_examples=8)
+@given(units, units)
+def test_the_optimum_does_not_depend_on_the_units(x_unit, y_unit):
+    kernel = sk.kernels.ConstantKernel() * sk.kernels.RBF(0.3) + sk.kernels.WhiteKernel(0.01)
+    peer = sk.GaussianProcessRegressor(kernel, alpha=0).fit(U, WAVE)
+    for unit in [(x_unit, y_unit), (5000, 1e5)]:
+        posterior, evidence = tuned_in_units(jaxgp.RBF(), U, WAVE, *unit)
+        assert_allclose(evidence, peer.log_marginal_likelihood_value_, atol=2e-3)
+        assert_allclose(
+            posterior.kernel.lengthscale / unit[0], peer.kernel_.k1.k2.length_scale, 0.02
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        jaxgp.Matern(np.ones(2)),
+        2.0 * jaxgp.RBF(np.ones(2)) + jaxgp.Linear(np.ones(2)),
+        jaxgp.nngp_kernel(
+            jaxgp.MLP((4,), activation="erf"), weight_variance=[1, 1], bias_variance=[1, 1]
+        ),
+    ],
+    ids=["by input", "combined", "nngp"],
+)
+def test_other_kernels_reach_one_optimum_in_any_units(kernel):
+    x, y = np.c_[U, normal(1, 40) / 3], WAVE + np.sin(normal(1, 40))
+    x_unit = np.array([1e4, 1e4 if hasattr(kernel, "architecture") else 1e-3])
+    expected = tuned_in_units(kernel, x, y, 1, 1)[1]
+    assert_allclose(tuned_in_units(kernel, x, y, x_unit, 1e4)[1], expected, atol=0.05)
+
+
+def test_many_inputs_do_not_strand_the_search():
+    x = normal(0, 60, 3) @ normal(1, 3, 200)
+    y = np.sin(x[:, 0] / 2) + 0.1 * normal(2, 60)
+    from_default, from_near = (tuned_in_units(jaxgp.RBF(s), x, y, 1, 1)[1] for s in (1.0, 30.0))
+    assert_allclose(from_default, from_near, atol=2e-3)
+
+
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1e-6, 1.0), (1.0, 1e6), (1e4, 1e-4)])
+def test_a_network_reaches_one_optimum_in_any_units(x_unit, y_unit):
+    x, y = np.ones(4) * x_unit, np.array([1, 1, 3, 3]) * y_unit
+    fitted = jaxgp.dnn2gp(line, np.array(0.0), x, y, jaxgp.Gaussian(), prior_precision=1)
+    assert_allclose(jaxgp.tune(fitted).log_evidence() + 4 * np.log(y_unit), -7.493572, atol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 5])
+def test_a_fit_that_is_all_noise_draws_a_warning(offset):
+    y = offset + normal(0, 40)
+    with pytest.warns(jaxgp.ConvergenceWarning, match="all noise"):
+        jaxgp.tune(jaxgp.condition(jaxgp.RBF(), U, y, jaxgp.Gaussian()))
+
+
+def test_a_network_that_learns_nothing_draws_a_warning():
+    fitted = jaxgp.dnn2gp(
+        line, np.array(1.0), np.ones(4), [1, -1, 3, -3], jaxgp.Gaussian(), prior_precision=1
+    )
+    with pytest.warns(jaxgp.ConvergenceWarning, match="all noise"):
+        jaxgp.tune(fitted)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hinge(jaxgp.Kernel):
+    """A user's kernel, with the field names of a sum."""
+
+    left: float
+    right: float
+
+    def cross(self, a, b):
+        return (
+            self.left * jnp.minimum(a, 0) @ jnp.minimum(b, 0).T
+            + self.right * a.clip(0) @ b.clip(0).T
+        )
+
+    def diagonal(self, a):
+        return jnp.diagonal(self.cross(a, a))
+
+
+def test_a_users_kernel_may_name_its_fields_as_it_likes():
+    x, noise = np.array([[-1.0], [1.0]]), jaxgp.Gaussian(1.0)
+    posterior = jaxgp.condition(Hinge(1.0, 1.0) * 1.0, x, [2.0, 3.0], noise)
+    kernel = jaxgp.tune(posterior, over=["left", "right"]).kernel.left
+    assert_allclose([kernel.left, kernel.right], [2**2 - 1, 3**2 - 1], rtol=1e-3)

@@ -1,6 +1,7 @@
 """The regression and classification tasks and `jaxgp predict`, through the command."""
 
 import csv
+import errno
 import io
 import json
 import subprocess
@@ -158,3 +159,25 @@ def test_a_mistake_in_the_data_gives_one_message(settings, message, capsys):
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("out").exists()
+
+
+def test_predictions_that_do_not_fit_on_the_disk_are_an_error(monkeypatch, capsys):
+    class NearlyFull(io.RawIOBase):
+        """An unbuffered file, which takes what fits and fails only when nothing does."""
+
+        room = 100
+
+        def writable(self):
+            return True
+
+        def write(self, content):
+            if not self.room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            taken = min(self.room, len(content))
+            self.room -= taken
+            return taken
+
+    assert main(arguments("out", *FIXED_RBF)) == 0
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(NearlyFull(), write_through=True))
+    assert main(["predict", "out", "houses.csv"]) == 1
+    assert "No space left" in capsys.readouterr().err

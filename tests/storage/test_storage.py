@@ -260,3 +260,16 @@ def test_keys_and_half_precision_survive():
     key, half = round_trip((jax.random.key(3), jnp.array([1.5], jnp.bfloat16)))
     assert key == jax.random.key(3)
     assert (half.dtype, half.tolist()) == (jnp.bfloat16, [1.5])
+
+
+def test_code_that_agrees_only_at_the_first_input_is_refused(path):
+    x, loss_fn = np.array([0.0, 1.0]), lambda f, y: ((f - y) ** 2).sum()
+    apply_fn, likelihood = lambda w, x: jnp.tanh(x * w), jaxgp.ConvexLikelihood(loss_fn)
+    jaxgp.save(path, jaxgp.dnn2gp(apply_fn, np.array(0.7), x, x, likelihood, prior_precision=1.0))
+    assert jaxgp.load(path, like=(apply_fn, loss_fn)).ok
+    for like in [
+        (lambda w, x: jnp.sin(3 * x * w), loss_fn),
+        (apply_fn, lambda f, y: 2 * loss_fn(f, y)),
+    ]:
+        with pytest.raises(InputError, match="predicts differently"):
+            jaxgp.load(path, like=like)

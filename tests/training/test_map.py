@@ -201,3 +201,16 @@ def test_bad_arguments_are_named(options, message):
 def test_tracing_the_driver_points_to_the_pure_step():
     with pytest.raises(jaxgp.InputError, match="map_step"):
         jax.jit(lambda precision: train(prior_precision=precision))(1.0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(15)),
+        optax.MultiSteps(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau()), 2),
+    ],
+    ids=["backtracking", "accumulated plateau"],
+)
+def test_optimisers_that_ask_for_more_than_the_gradient(optimizer):
+    fit = train(optimizer=optimizer, steps=2000)
+    np.testing.assert_allclose(flat(fit.params), ridge(1.0), atol=0.05)

@@ -60,6 +60,11 @@ class Curvature:
         """The relative rounding error; NaN or at least 1 if the factorisation failed."""
         return jnp.zeros_like(self.log_det()) * self.log_det()
 
+    @property
+    def doubt(self) -> Array:
+        """`error`, with any further rounding that can spoil a result but not make it fail."""
+        return self.error
+
     def log_det(self) -> Array:
         """log det(H + Δ) − log det Δ."""
         raise NotImplementedError
@@ -72,6 +77,10 @@ class Curvature:
         """Σ v."""
         raise NotImplementedError
 
+    def variance_along(self, model: LinearModel, vector: Array) -> Array:
+        """vᵀ Σ v."""
+        return jnp.vdot(vector, self.solve(model, vector[None])[0])
+
     def covariance(self, model: LinearModel) -> Array:
         """Σ, (p, p)."""
         return self.solve(model, jnp.eye(model.network.size, dtype=model.network.dtype))
@@ -81,7 +90,7 @@ class Curvature:
         raise NotImplementedError
 
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array | None]:
-        """J Σ Jᵀ for each point, (m, c, c), and the variances it was subtracted from, if any."""
+        """J Σ Jᵀ for each point, (m, c, c), and its variances' rounding error if they cancel."""
         raise NotImplementedError
 
     def joint(self, model: LinearModel, x: PyTree) -> Array:

@@ -15,12 +15,12 @@ from jaxgp.inference.observations import Batch, Observations, Term
 from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
-from jaxgp.jacobians.discovery import Layout
 from jaxgp.jacobians.network import Leafwise
-from jaxgp.linalg.factor import inner_square, matmul, outer_square
-from jaxgp.linalg.spectral import eigh_psd
+from jaxgp.linalg.factor import LARGEST_DOUBT, inner_square, matmul, outer_square
+from jaxgp.linalg.spectral import eigenvalue_errors, eigh_psd, without_repeats
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.pytrees import PyTree, compiled, one_row, pytree, static
+from jaxgp.tracing.discovery import Layout
 
 
 @pytree
@@ -104,12 +104,32 @@ def _diagonal_term(batch: Batch, model: LinearModel) -> PyTree:
 
 @pytree
 class Basis:
-    """The eigenvectors of one layer's two Kronecker factors, as columns, and A's eigenvalues."""
+    """The eigenvectors of one layer's two Kronecker factors, as columns, and A's eigenvalues.
+
+    Attributes:
+        errors: How far rounding may have moved each eigenvalue of A and of G, as shares of the
+            largest. None in a file that did not keep them.
+    """
 
     inputs: Array
     units: Array
     input_values: Array
     layout: Layout = static()
+    errors: tuple[Array, Array] | None = None
+
+    def error(self, values: Array, precision: Array) -> Array:
+        """The relative error of a variance, given this layer's flat eigenvalues and precisions.
+
+        It is a mean over the eigenvectors: for inputs like the training ones, or for a random one.
+        """
+        if self.errors is None:
+            return jnp.zeros((), values.dtype)
+        values, (of_a, of_g) = self.layout.to_matrix(values), self.errors
+        moved = of_a[:, None] * values[-1:, :] + values[:, -1:] * of_g[None, :]
+        variances = 1 / (values + precision[0])
+        seen, unseen = (values + moved) * variances, variances * values[-1:, :] / values[-1, -1]
+        means = [jnp.vdot(w, moved * variances) / w.sum() for w in (seen, unseen)]
+        return jnp.nan_to_num(jnp.maximum(*means))
 
 
 @pytree
@@ -122,6 +142,7 @@ class Kronecker(Diagonal):
     """
 
     bases: tuple[Basis, ...]
+    rounding: Array | None = None
 
     @classmethod
     def fit_with_loss(
@@ -137,7 +158,7 @@ class Kronecker(Diagonal):
         sums, loss = _sum(_factor_term, model, data)
         layouts = tuple(layer.layout for layer in shapes.layers)
         values, bases = _diagonalise(layouts, model, *sums, data.rows)
-        return cls(values, model.prior().precision, bases), loss
+        return cls(values, model.prior().precision, bases)._with_rounding(model), loss
 
     @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
@@ -156,7 +177,17 @@ class Kronecker(Diagonal):
         others = {leaf: added + values[leaf] for leaf, added in others.items()}
         layouts = tuple(basis.layout for basis in self.bases)
         values, bases = _diagonalise(layouts, model, factors, others, rows + new.rows)
-        return replace(self, values=values, bases=bases)
+        return replace(self, values=values, bases=bases)._with_rounding(model)
+
+    def rescaled(self, model: LinearModel, factor: Array) -> Self:
+        return super().rescaled(model, factor)._with_rounding(model)
+
+    @property
+    def doubt(self) -> Array:
+        return self.error + (0 if self.rounding is None else self.rounding)
+
+    def _with_rounding(self, model: LinearModel) -> Self:
+        return replace(self, rounding=_rounding(self, model))
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -190,6 +221,14 @@ class Kronecker(Diagonal):
         return model.network.join(parts)
 
 
+@jax.jit
+def _rounding(curvature: Kronecker, model: LinearModel) -> Array:
+    curvature = jax.lax.stop_gradient(curvature)
+    values, precision = map(model.network.split, (curvature.values, curvature.precision))
+    errors = [b.error(values[b.layout.weight], precision[b.layout.weight]) for b in curvature.bases]
+    return jnp.asarray(errors, curvature.values.dtype).max(initial=0).clip(max=LARGEST_DOUBT)
+
+
 def _times(array: Array, matrix: Array) -> Array:
     return matmul(array.reshape(-1, len(matrix)), matrix).reshape(array.shape)
 
@@ -219,9 +258,12 @@ def _diagonalise(
 ) -> tuple[Array, tuple[Basis, ...]]:
     values, bases = dict(others), []
     for layout, (inputs, units) in zip(layouts, factors, strict=True):
-        (a, input_basis), (g, unit_basis) = eigh_psd(inputs / rows), eigh_psd(units)
+        inputs = inputs / rows
+        (a, input_basis), (g, unit_basis) = eigh_psd(inputs), eigh_psd(units)
+        errors = eigenvalue_errors(inputs, a, input_basis), eigenvalue_errors(units, g, unit_basis)
+        a = without_repeats(a)
         values[layout.weight] = layout.to_flat(jnp.outer(a, g))
         if layout.bias is not None:
             values[layout.bias] = g
-        bases.append(Basis(input_basis, unit_basis, a, layout))
+        bases.append(Basis(input_basis, unit_basis, a, layout, errors))
     return model.network.join(values), tuple(bases)

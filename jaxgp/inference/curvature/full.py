@@ -61,7 +61,11 @@ class Full(Curvature):
     def rescaled(self, model: LinearModel, factor: Array) -> Self:
         inverse = jnp.where(self.scale > 0, 1 / self.scale, 0)
         whitened = add_diagonal(self.factor.matrix(), -1)
-        return self.of(model, factor * inverse[:, None] * whitened * inverse[None, :])
+        new = self.of(model, factor * inverse[:, None] * whitened * inverse[None, :])
+        # H was added to I, so it is known only to within eps, which has now grown with it.
+        growth = factor * (new.scale * inverse) ** 2 / (new.factor.lower**2).sum(1)
+        lost = jax.lax.stop_gradient(jnp.finfo(growth.dtype).eps * growth.max())
+        return replace(new, factor=new.factor.doubted(lost))
 
     @compiled
     def solve(self, model: LinearModel, vectors: Array) -> Array:

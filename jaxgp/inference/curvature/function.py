@@ -46,6 +46,10 @@ class Function(Curvature):
     def error(self) -> Array:
         return self.system.error
 
+    @property
+    def doubt(self) -> Array:
+        return self.system.doubt
+
     def log_det(self) -> Array:
         return self.system.log_det()
 

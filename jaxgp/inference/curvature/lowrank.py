@@ -1,6 +1,5 @@
 """The leading eigenvectors of the prior-whitened H, found from products with H alone."""
 
-from dataclasses import replace
 from typing import Self
 
 import jax
@@ -11,6 +10,7 @@ from jaxgp.inference.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.linearised import LinearModel
 from jaxgp.inference.observations import Observations
 from jaxgp.inference.options import Options
+from jaxgp.inference.posterior import cancellation
 from jaxgp.inference.systems import inner_products
 from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
 from jaxgp.linalg.spectral import eigh_psd
@@ -72,9 +72,8 @@ class LowRank(Curvature):
 
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
         prior = model.kernel.block_variances(x)
-        return prior - inner_products(self._explained(model, x), joint=False), jnp.einsum(
-            "mcc->mc", prior
-        )
+        explained = inner_products(self._explained(model, x), joint=False)
+        return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
 
     def joint(self, model: LinearModel, x: PyTree) -> Array:
         return model.kernel.block_matrix(x) - inner_products(self._explained(model, x), joint=True)
@@ -95,10 +94,9 @@ class LowRank(Curvature):
 def _factorise(model: LinearModel, rows: Array) -> Cholesky:
     gram = outer_square(rows * model.prior().scale[None])
     factor, values = Cholesky.of(add_diagonal(gram, 1)), jax.lax.stop_gradient(jnp.diagonal(gram))
-    # Eigenvalues below this were lost to rounding, which matters if the rank reaches down to them.
-    lost = 10 * jnp.finfo(gram.dtype).eps * values.max()
-    error = jnp.where(values.min() < 2 * lost, jnp.minimum(lost, 0.99), 0)
-    return replace(factor, error=jnp.maximum(factor.error, error))
+    # Every eigenvalue is uncertain by this much, which matters if the rank reaches down that far.
+    lost = jnp.finfo(gram.dtype).eps * values.max() / 2
+    return factor.doubted(lost / (1 + values.min()))
 
 
 @jax.jit
@@ -111,6 +109,6 @@ def _orthonormal(rows: Array) -> Array:
 def _nystrom(probes: Array, products: Array, scale: Array, rank: int) -> Array:
     """The leading rows of (Q H Qᵀ)^(−1/2) Q H, for the probes Q, dropping what is only rounding."""
     values, vectors = eigh_psd(matmul(scale * probes, products.T))
-    kept = values > 10 * jnp.finfo(values.dtype).eps * values[-1]
+    kept = values > 2 * jnp.finfo(values.dtype).eps * values[-1]
     rows = matmul(vectors.T, products) * jax.lax.rsqrt(jnp.where(kept, values, jnp.inf))[:, None]
     return matmul(eigh_psd(outer_square(scale * rows))[1][:, -rank:].T, rows)

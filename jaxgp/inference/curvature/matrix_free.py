@@ -63,6 +63,9 @@ class MatrixFree(Curvature):
         """The prior's covariance: a few draws make no preconditioner."""
         return vectors / model.prior().precision[None]
 
+    def variance_along(self, model: LinearModel, vector: Array) -> Array:
+        return (matmul(self.draws, vector) ** 2).mean()
+
     def covariance(self, model: LinearModel) -> Array:
         return matmul(self.draws.T, self.draws) / len(self.draws)
 

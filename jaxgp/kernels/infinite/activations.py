@@ -15,6 +15,7 @@ from jaxgp.kernels.infinite.hermite import Expansion
 from jaxgp.kernels.infinite.moments import NO_POSITIONS, Moments
 from jaxgp.kernels.infinite.positions import Pairs
 from jaxgp.models.activations import ACTIVATIONS, ActivationFn, activation_fn
+from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot, name_of
 
 _CLOSED_FORMS: dict[str, Moments] = {
     "relu": Rectifier(),
@@ -25,6 +26,9 @@ _CLOSED_FORMS: dict[str, Moments] = {
     "sin": Sinusoid(),
     "cos": Sinusoid(cosine=True),
 }
+_NOT_ELEMENTWISE = (
+    "it is not an elementwise function (jaxgp.layers has Flatten and average pooling)"
+)
 _CHECKED_VARIANCES = np.geomspace(1e-2, 1e8, 41)
 
 
@@ -38,12 +42,6 @@ class NoLimitError(InputError):
         )
 
 
-def name_of(layer: Any) -> str:
-    layer = getattr(layer, "func", layer)  # a functools.partial
-    return layer if isinstance(layer, str) else getattr(layer, "__name__", type(layer).__name__)
-
-
-@functools.lru_cache(maxsize=128)
 def limit_of(activation: str | ActivationFn) -> Moments:
     """The expectations of an activation given by name or as a function.
 
@@ -53,11 +51,23 @@ def limit_of(activation: str | ActivationFn) -> Moments:
     for name, named_fn in ACTIVATIONS.items():
         if fn is named_fn:
             return _CLOSED_FORMS.get(name, Series(name))
+    return _recognised(_pinned(fn))
+
+
+def _pinned(fn: ActivationFn) -> Snapshot:
+    try:
+        return Snapshot.of(fn).pinned(probing.IMAGES)
+    except ChangedFunctionError:
+        raise
+    except probing.SHAPE_ERRORS as error:
+        raise NoLimitError(fn, _NOT_ELEMENTWISE) from error
+
+
+@functools.lru_cache(maxsize=128)
+def _recognised(fn: Snapshot) -> Moments:
     host_fn = probing.host_version(fn)
     if not probing.is_elementwise(fn, host_fn):
-        raise NoLimitError(
-            fn, "it is not an elementwise function (jaxgp.layers has Flatten and average pooling)"
-        )
+        raise NoLimitError(fn, _NOT_ELEMENTWISE)
     values = host_fn(probing.GRID)
     left, right = host_fn(np.array([-1.0, 1.0])).tolist()
     if probing.agree(values, probing.GRID * np.where(probing.GRID < 0, -left, right)):
@@ -74,6 +84,15 @@ class Series(Moments):
     """Any piecewise smooth activation, by the Hermite series of it and of its derivative."""
 
     activation: str | ActivationFn
+
+    def __post_init__(self) -> None:
+        if callable(self.activation):
+            object.__setattr__(self, "activation", _pinned(self.activation))
+
+    @property
+    def smoothness(self) -> float:
+        jumps = [any(part.jumps for part in order.parts) for order in _expansions(self.activation)]
+        return jumps.index(True) - 1 if any(jumps) else 1
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS

@@ -18,6 +18,7 @@ from jaxgp.kernels.infinite.moments import (
     safe_sqrt,
 )
 from jaxgp.kernels.infinite.positions import Pairs
+from jaxgp.linalg.derivatives import not_negative
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Rectifier(Moments):
 
     left: float = 0.0
     right: float = 1.0
+
+    @property
+    def smoothness(self) -> float:
+        return math.inf if self.left == self.right else 0
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
@@ -110,7 +115,7 @@ class Gelu(Moments):
 
 def _shifted_root(q1: Array, q2: Array, k: Array) -> Array:
     """√((1 + q1)(1 + q2) − k²), arranged so that rounding cannot take it below 1."""
-    return jnp.sqrt(1 + q1 + q2 + jnp.maximum(q1 * q2 - k * k, 0))
+    return jnp.sqrt(1 + q1 + q2 + not_negative(q1 * q2 - k * k))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.infinite.moments import polynomial, rounding, safe_sqrt
 from jaxgp.kernels.infinite.positions import Pairs
+from jaxgp.linalg.derivatives import corrected
 
 MAX_DEGREE = 2048
 TERMS = 16  #: terms summed in one pass over the pairs
@@ -73,6 +74,14 @@ class Integrand:
         weighted = values * weights.reshape(shape)
         return z, weighted, (weighted * values).sum(-1)
 
+    def mean_square_slope(self, s: Array) -> Array:
+        """E[f'(s z)²]."""
+        z, weights = self.rule(s)
+        shape = (1,) * (s.ndim + 1 - z.ndim) + z.shape
+        points = s[..., None] * z.reshape(shape)
+        slopes = jax.jvp(lambda u: self.fn(u).astype(s.dtype), (points,), (jnp.ones_like(points),))
+        return (slopes[1] ** 2 * weights.reshape(shape)).sum(-1)
+
     def deviation(self, q: Array) -> Array:
         """√q. A zero q is raised a little, or a smooth odd f would lose its derivative in k."""
         eps = jnp.finfo(q.dtype).eps
@@ -112,23 +121,50 @@ class Expansion:
         return 2 * missed / np.maximum(mass + self.constant**2, np.finfo(float).tiny)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
     """E[f(u) f(v)], for variances and covariances laid out as `Moments.moments` takes them."""
-    return _sum_series(f, pairs, q1, q2, k)
+
+    def with_slope_at_one(q1: Array, q2: Array, k: Array) -> Array:
+        # Where ρ = 1 the series is not summed. Its slope in k is then E[f'²], by Price's theorem.
+        s1, s2, same = _deviations(f, pairs, q1, q2, k)
+        gap = corrected(k - s1 * s2, jnp.zeros_like(k))
+        slope = pairs.spread(f.mean_square_slope(lax.stop_gradient(f.deviation(q1))), 0)
+        return _sum_series(f, pairs, q1, q2, k) + jnp.where(same, slope * gap, 0)
+
+    return _entrywise(functools.partial(_sum_series, f, pairs), with_slope_at_one, pairs)(q1, q2, k)
 
 
-@_product_mean.defjvp
-def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
-    # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
-    # only, so three forward passes give every partial derivative.
-    def along(direction: Array) -> tuple[Array, Array]:
-        seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
-        return jax.jvp(functools.partial(_sum_series, f, pairs), primals, seeds)
+def _entrywise(value_fn: Callable[..., Array], fn: Callable[..., Array], pairs: Pairs) -> Any:
+    """`value_fn(q1, q2, k)` with the derivatives of `fn`, of any order and in reverse mode too.
 
-    values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
-    dq1, dq2, dk = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
-    return values[0], partials[0] * dq1 + partials[1] * dq2 + partials[2] * dk
+    Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
+    only, so three forward passes give every partial derivative.
+    """
+
+    def with_partials(*primals: Array) -> Array:
+        def along(direction: Array) -> tuple[Array, Array]:
+            seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
+            return jax.jvp(fn, primals, seeds)
+
+        values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
+        return jnp.concatenate([values[:1], partials])
+
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        value, *partials = _entrywise(with_partials, with_partials, pairs)(*primals)
+        steps = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
+        lifted = (jnp.expand_dims(step, range(value.ndim - step.ndim)) for step in steps)
+        return value, sum(map(jnp.multiply, partials, lifted), jnp.zeros_like(value))
+
+    wrapped = jax.custom_jvp(lambda q1, q2, k: value_fn(q1, q2, k))
+    wrapped.defjvp(rule)
+    return wrapped
+
+
+def _deviations(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> tuple[Array, ...]:
+    """√q1 and √q2 for each pair, and whether the pair is a point with itself."""
+    s1, s2 = (pairs.spread(f.deviation(q), side) for side, q in enumerate((q1, q2)))
+    rho = k * (1 / s1) * (1 / s2)
+    return s1, s2, (rho >= 1 - rounding(k)) & (jnp.abs(s1 - s2) <= rounding(k) * s1)
 
 
 class _Side(NamedTuple):
@@ -140,14 +176,12 @@ class _Side(NamedTuple):
 
 
 def _sum_series(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
-    deviations = f.deviation(q1), f.deviation(q2)
-    s1, s2 = (pairs.spread(s, side) for side, s in enumerate(deviations))
+    s1, s2, same = _deviations(f, pairs, q1, q2, k)
     rho = k * (1 / s1) * (1 / s2)
     # A point with itself needs no terms: the tail that is added at the end completes E[f²].
-    same = (rho >= 1 - rounding(k)) & (jnp.abs(s1 - s2) <= rounding(k) * s1)
-    rho = jnp.where(same, 1, jnp.clip(rho, -1, 1))
+    rho = jnp.where(same, 1, corrected(rho, jnp.clip(rho, -1, 1)))
     largest = jnp.where(same, 0, jnp.abs(lax.stop_gradient(rho))).max()
-    samples = [f.sample(s) for s in deviations]
+    samples = [f.sample(f.deviation(q)) for q in (q1, q2)]
     first = f.parity
     tolerance = max(1e-13, rounding(k))
 

@@ -12,22 +12,28 @@ from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.inputs import spread_rows
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.kernels.infinite import architecture, hermite, steps
-from jaxgp.kernels.infinite.activations import Series, name_of
+from jaxgp.kernels.infinite.activations import Series
 from jaxgp.kernels.infinite.architecture import Architecture, Collapse, Weighted, walk
+from jaxgp.kernels.infinite.closed_forms import Rectifier
 from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
 from jaxgp.kernels.infinite.interpolation import interpolate
+from jaxgp.kernels.infinite.moments import Moments, rounding
 from jaxgp.kernels.infinite.planning import Plan, plan
+from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, isolated, map_rows
 from jaxgp.models.base import variances
-from jaxgp.pytrees import is_traced, pytree, static, take_rows
+from jaxgp.pytrees import is_traced, pytree, static, take_rows, under_trace
+from jaxgp.tracing.snapshot import name_of
 
 SERIES_TOLERANCE = 1e-4  #: a larger error of a numerical activation draws a warning
 NORM_TOLERANCE = 1e-5  #: how far, relatively, an input's norm may be from `input_norm`
 _TILE = 700  #: the side of a CPU tile with one number a pair
 _LANES = 8  #: float32 numbers in a CPU's vector register
 _MANY_PAIRS = (_TILE / _LANES) ** 2
+_SAMPLE_ROWS = 32
 _FEW_CHANNELS = 8  #: up to here products are summed in place, rather than by a matrix product
 
 
@@ -119,8 +125,8 @@ class NNGP(Kernel):
         forms give zero. Runs on the host, so not under `jit`.
         """
         with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
-            kernel, x = self.prepare(x=x)
-        if is_traced(kernel, x):
+            kernel, x = self.read(x=x)
+        if under_trace(kernel, x):
             raise InputError("series_error runs on the host: call it outside jit, vmap and grad.")
         return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
 
@@ -130,6 +136,9 @@ class NNGP(Kernel):
             for name in ("weight_variance", "bias_variance")
         )
         return replace(self, weight_variance=weight, bias_variance=bias)
+
+    def listed(self, name: str, x: list[Any]) -> Any:
+        return checks.as_array(name, x)
 
     def output_shape(self, x: Any) -> tuple[int, ...]:
         return (self.architecture.outputs,)
@@ -155,6 +164,25 @@ class NNGP(Kernel):
                     PrecisionWarning,
                     stacklevel=2,
                 )
+
+    def sensitivity(self, x: Array) -> Array | float:
+        """A kernel with a cusp falls with the angle θ between inputs, which is known to eps / θ.
+
+        A saturating activation has nearly a cusp, rounded off over angles of 1 / √variance.
+        """
+        activations = [a for a in walk(self.architecture.layers) if isinstance(a, Moments)]
+        if self._smooth() and all(isinstance(a, Rectifier) for a in activations):
+            return 1.0
+        weight, bias = jnp.sqrt(self._variances(self._plan(x), x)[0])
+        rows = x.reshape(len(x), -1) * weight / math.sqrt(x[0].size)
+        rows = jnp.concatenate([rows, jnp.full((len(rows), 1), bias)], axis=1)
+        variances = (rows**2).sum(1, keepdims=True)
+        rows *= lax.rsqrt(variances)
+        sample, variances = spread_rows((rows, variances[:, 0]), min(len(x), _SAMPLE_ROWS))
+        squares = lax.map(lambda row: ((rows - row[None]) ** 2).sum(1), sample)
+        nearest = jnp.where(squares > 0, squares, 1).min(1)
+        rounded = rounding(x) + (1 / variances if self._smooth() else 0)
+        return jnp.nan_to_num(jnp.quantile(lax.rsqrt(nearest + rounded) / 2, 0.75)).clip(1)
 
     def footprint(self, x: Any) -> Footprint:
         planned = self._plan(x)
@@ -186,14 +214,29 @@ class NNGP(Kernel):
     def cross(self, a: Points, b: Points) -> Array:
         same = equal_rows(a.fingerprint, b.fingerprint)
         if self.input_norm is not None:
-            matrix = interpolate(lambda rho: self._of_cosine(rho, a.x), _inner(a.x, b.x))
+            matrix = self._from_table(a, b, same)
         elif self._by_rows(a.x):
             matrix = self._row_by_row(a, b)
         else:
             matrix = self._propagate(a, b)
-        # The mean of the two diagonals also has the right derivative in each argument.
+        # On a cusp, the mean of the two diagonals also has the right slope in each argument.
         diagonal = (a.diagonal[:, None] + b.diagonal[None, :]) / 2
-        return jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
+        exact = jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
+        return corrected(matrix, exact) if self._smooth() else exact
+
+    def _smooth(self) -> bool:
+        """Whether the kernel has second derivatives at x = x', and so no cusp."""
+        layers = walk(self.architecture.layers)
+        return all(a.smoothness >= self.tangent for a in layers if isinstance(a, Moments))
+
+    def _from_table(self, a: Points, b: Points, same: Array) -> Array:
+        cosines, of_cosine = _inner(a.x, b.x), lambda rho: self._of_cosine(rho, a.x)
+        matrix = interpolate(of_cosine, cosines)
+        if not self._smooth():
+            return matrix
+        one = jnp.ones(1, cosines.dtype)  # the table ends just short of it, and has no slope there
+        value, slope = (part[0] for part in jax.jvp(of_cosine, (one,), (one,)))
+        return corrected(jnp.where(same, value + slope * (cosines - 1), matrix), matrix)
 
     def _propagate(self, a: Points, b: Points) -> Array:
         planned = self._plan(a.x)
@@ -203,7 +246,8 @@ class NNGP(Kernel):
         if self._series() and not planned.pairs.sizes:
             # A long sum rounds enough to hide equal rows from a series, which would then run long.
             squares = (a.x * a.x).mean(1, keepdims=True)
-            covariances = jnp.where(equal_rows(a.fingerprint, b.fingerprint), squares, covariances)
+            same = equal_rows(a.fingerprint, b.fingerprint)
+            covariances = corrected(covariances, jnp.where(same, squares, covariances))
 
         def run(covariances: Array, *arguments: Any) -> Array:
             return self._result(planned.chain.cross(self._start(covariances), *arguments))
@@ -267,11 +311,9 @@ class NNGP(Kernel):
 
     def _series_errors(self, x: Array) -> list[tuple[float, Any, float]]:
         """For each numerical activation: its error, itself, and the largest variance it meets."""
-        if not self._series():
+        if not self._series() or under_trace(self, x):
             return []
         records = _largest_records(self, x)
-        if is_traced(records):  # concrete arguments, but inside the caller's trace
-            return []
         return [
             (layer.error(float(q.max()), self.tangent), layer.activation, float(q.max()))
             for layer, q in steps.activations(self._plan(x).chain, jax.device_get(records))

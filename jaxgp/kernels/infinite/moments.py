@@ -1,5 +1,7 @@
 """What the kernels need to know of an activation φ."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +12,11 @@ NO_POSITIONS = Pairs()
 
 class Moments:
     """Expectations of φ for zero-mean Gaussian (u, v) with variances q1, q2 and covariance k."""
+
+    @property
+    def smoothness(self) -> float:
+        """How many of φ's derivatives are continuous: 0 for a kink, and −1 for a jump."""
+        return math.inf
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS

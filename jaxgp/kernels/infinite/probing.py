@@ -13,6 +13,8 @@ from jaxgp.kernels.infinite.hermite import Expansion, Integrand
 HostFn = Callable[[np.ndarray], np.ndarray]
 
 MAX_KINKS = 8
+IMAGES = jax.ShapeDtypeStruct((2, 4, 4, 6), np.float32)  #: on which a function is tried
+SHAPE_ERRORS = (TypeError, ValueError, IndexError, AssertionError)  #: it wants another shape
 _SPAN = (-64.3, 63.9)  #: where kinks are sought; lopsided, so that no bisection lands on one
 _BATCH = 4096  #: every evaluation has this size, so that a function compiles once
 _DEGREE = 15
@@ -47,12 +49,12 @@ def derivative(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def is_elementwise(fn: Callable[[Any], Any], host_fn: HostFn) -> bool:
     """Whether `fn` maps a batch of images as it maps the same numbers in another arrangement."""
-    x = np.random.default_rng(0).normal(size=(2, 4, 4, 6))
+    x = np.random.default_rng(0).normal(size=IMAGES.shape)
     try:
         with _on_host():
             y = np.asarray(jax.jit(lambda t: fn(t))(x))
         return y.shape == x.shape and np.allclose(y, host_fn(x.T).T, equal_nan=True)
-    except (TypeError, ValueError, IndexError, AssertionError):  # it wants another shape
+    except SHAPE_ERRORS:
         return False
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.jacobians.program import Operation, Program
+from jaxgp.tracing.program import Operation, Program
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 _SHIFTS = ("add", "reshape", "slice", "convert_element_type")

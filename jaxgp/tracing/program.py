@@ -4,6 +4,8 @@ This is the only module that touches JAX's intermediate representation, and the 
 imports `jax.extend`. If a JAX release changes that representation, the repair belongs here.
 """
 
+import enum
+import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +13,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.extend import core
+from jax.extend import core, source_info_util
 
-from jaxgp.jacobians.windows import faster_form
+from jaxgp.pytrees import array_digest
+from jaxgp.tracing.windows import faster_form
 
 # Calls that mean nothing to differentiation. Those with a rule of their own stay whole.
 _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call"})
 _TRANSPARENT = _CALLS | {"checkpoint", "remat", "remat2"}
+# Settings that say where or under what name an operation runs, and not what it computes.
+_PLACEMENT = {"name", "sharding", "out_sharding", "in_shardings", "out_shardings", "ctx_mesh"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "integer_pow", "square"),
     *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "sqrt"),
@@ -42,6 +48,23 @@ class Operation(NamedTuple):
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    @property
+    def shapes(self) -> tuple[list[tuple[int, ...]], ...]:
+        """Those of its operands, and those of its results."""
+        sides = self.equation.invars, self.equation.outvars
+        return tuple([getattr(var.aval, "shape", ()) for var in side] for side in sides)
+
+    def __str__(self) -> str:
+        """Its name and, if it is known, the line outside JAX that called it."""
+        source = source_info_util.summarize(self.equation.source_info)
+        return f"`{self.name}` at {source}" if source else f"`{self.name}`"
+
+    def inner(self) -> Iterator["Operation"]:
+        """The operations in any loop or call that this one makes, at every depth, unnumbered."""
+        for equation in _inner(self.equation):
+            yield (operation := Operation(equation, (), ()))
+            yield from operation.inner()
+
     def __call__(self, *operands: Any) -> Sequence[Array]:
         if faster_fn := self.faster_form():
             return [faster_fn(*operands)]
@@ -51,8 +74,7 @@ class Operation(NamedTuple):
         return result if primitive.multiple_results else [result]
 
     def faster_form(self) -> Callable[..., Array] | None:
-        shapes = [getattr(var.aval, "shape", ()) for var in self.equation.invars]
-        faster_fn = faster_form(self.name, shapes, self.params)
+        faster_fn = faster_form(self.name, self.shapes[0], self.params)
         return faster_fn if faster_fn and self.size() else None
 
     def is_elementwise(self) -> bool:
@@ -77,19 +99,34 @@ class Program:
     """
 
     def __init__(
-        self, fn: Callable[..., Array], *arguments: Any, inlined: frozenset[str] = _TRANSPARENT
+        self, fn: Callable[..., Any], *arguments: Any, inlined: frozenset[str] = _TRANSPARENT
     ) -> None:
-        traced = jax.make_jaxpr(fn)(*arguments)
+        self._traced = traced = jax.make_jaxpr(fn)(*arguments)
         self._inlined = inlined
         self.avals: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
-        (self.result,) = self._inline(traced, [self._number(aval) for aval in traced.in_avals])
+        self.results = self._inline(traced, [self._number(aval) for aval in traced.in_avals])
         self._drop_dead_code()
-        self.uses: dict[int, list[Operation | None]] = defaultdict(list, {self.result: [None]})
+        self.uses: dict[int, list[Operation | None]] = defaultdict(list)
+        self.uses.update({result: [None] for result in self.results})
         for operation in self.operations:
             for value in operation.inputs:
                 self.uses[value].append(operation)
+
+    @property
+    def result(self) -> int:
+        """The value that it returns, if there is only one."""
+        (result,) = self.results
+        return result
+
+    def digest(self) -> str:
+        """A hash of the operations and their constants, which is the same in every process."""
+        return hashlib.sha256(repr(_outline(self._traced)).encode()).hexdigest()
+
+    def maker(self, value: int) -> Operation | None:
+        """The operation that gives `value`, or None for an argument or a constant."""
+        return next((op for op in reversed(self.operations) if value in op.outputs), None)
 
     def shape(self, value: int) -> tuple[int, ...]:
         return self.avals[value].shape
@@ -143,7 +180,7 @@ class Program:
         return list(map(read, jaxpr.outvars))
 
     def _drop_dead_code(self) -> None:
-        needed, live = {self.result}, []
+        needed, live = set(self.results), []
         for operation in reversed(self.operations):
             if operation.equation.effects or needed.intersection(operation.outputs):
                 needed.update(operation.inputs)
@@ -157,6 +194,28 @@ def run_quickly(fn: Callable[..., Array], *arguments: Any) -> Array:
     if not any(operation.faster_form() for operation in program.operations):
         return fn(*arguments)
     return program.run(jax.tree.leaves(arguments), {})[program.result]
+
+
+def _outline(value: Any) -> Any:
+    """A graph, or one of an operation's settings, as plain data. Opaque objects are left out."""
+    if hasattr(value, "eqns"):
+        jaxpr = _open(value)
+        numbers = {var: at for at, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def read(var: Any) -> Any:
+            return array_digest(var.val) if isinstance(var, core.Literal) else numbers[var]
+
+        steps: list[Any] = [_outline(getattr(value, "consts", ()))]
+        for equation in jaxpr.eqns:
+            settings = {k: _outline(v) for k, v in equation.params.items() if k not in _PLACEMENT}
+            steps.append((equation.primitive.name, settings, list(map(read, equation.invars))))
+            numbers.update({var: (len(steps), at) for at, var in enumerate(equation.outvars)})
+        return steps, list(map(read, jaxpr.outvars))
+    if isinstance(value, int | float | str | enum.Enum | np.dtype | np.generic):
+        return str(value)
+    if isinstance(value, tuple | list):
+        return list(map(_outline, value))
+    return array_digest(value) if hasattr(value, "__array__") else None
 
 
 def _open(traced: Any) -> Any:

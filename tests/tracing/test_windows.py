@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgp.jacobians.program import Program, run_quickly
+from jaxgp.tracing.program import Program, run_quickly
 from tests.networks import normal
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are for the CPU")

@@ -1,0 +1,71 @@
+"""Derivatives that plain differentiation of the code would get wrong."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.errors import InputError
+
+Operator = Callable[[Array], Array]
+
+
+@jax.custom_jvp
+def corrected(formula: Array, value: Array) -> Array:
+    """`value`, with the derivatives of `formula`, from which it differs only by rounding."""
+    return value
+
+
+@corrected.defjvp
+def _corrected_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return corrected(*primals), tangents[0]
+
+
+def not_negative(formula: Array) -> Array:
+    """A quantity that only rounding makes negative. `maximum` would lose its derivatives at 0."""
+    return corrected(formula, jnp.maximum(formula, 0))
+
+
+def implicit_root(
+    residual_fn: Operator, root: Array, solve_fn: Operator, transposed_fn: Operator | None = None
+) -> Array:
+    """`root`, after one more Newton step, with all its derivatives in what `residual_fn` reads.
+
+    Args:
+        residual_fn: Is zero at `root`, which was found without derivatives.
+        solve_fn: Multiplies by the inverse of its Jacobian there. It is never differentiated.
+        transposed_fn: The same for the transpose, if the Jacobian is not symmetric.
+    """
+
+    def tangent_solve(jacobian_fn: Operator, b: Array) -> Array:
+        return lax.custom_linear_solve(
+            jacobian_fn,
+            b,
+            lambda _, b: solve_fn(b),
+            transposed_fn and (lambda _, b: transposed_fn(b)),
+            symmetric=transposed_fn is None,
+        )
+
+    return lax.custom_root(residual_fn, root, lambda fn, x: x - solve_fn(fn(x)), tangent_solve)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def first_order_only(value: Array, refusal: str) -> Array:
+    """`value`, which may be differentiated once. A second time raises with `refusal`."""
+    return value
+
+
+@first_order_only.defjvp
+def _first_order_jvp(refusal: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    @jax.custom_jvp
+    def one(value: Array) -> Array:
+        return jnp.ones_like(value)
+
+    @one.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise InputError(refusal)
+
+    return primals[0], one(primals[0]) * tangents[0]

@@ -1,0 +1,1 @@
+"""A function as a graph of operations: its layers, its faster forms, and what it computes."""
