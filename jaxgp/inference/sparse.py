@@ -1,8 +1,9 @@
 """A GP summarised at M inducing inputs, in time linear in n (Titsias, 2009).
 
 The data meets the GP through the whitened values u at the inducing inputs, so the fit is that of a
-linear model with features φ(x) = W k(Z, x), for W k(Z, Z) Wᵀ = I. What those leave unexplained stays in the
-predictive variance, and is charged to the evidence, which for Gaussian noise is a lower bound.
+linear model with features φ(x) = W k(Z, x), where W k(Z, Z) Wᵀ = I. What those leave unexplained
+stays in the predictive variance, and is charged to the evidence, which for Gaussian noise is a
+lower bound.
 """
 
 import math

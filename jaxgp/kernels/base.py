@@ -197,7 +197,7 @@ class Kernel(Owner):
         return self
 
     def sensitivity(self, x: PyTree) -> Array | float:
-        """How many machine epsilons its values are out by, between inputs as close as those of x."""
+        """How many machine epsilons its values are out by, between inputs as close as x's."""
         return 1.0
 
     def data_leaves(self) -> PyTree:
