@@ -1,10 +1,12 @@
 """One small posterior of each kind, and the saved copies that later releases must still read.
 
-`python tests/storage/specimens.py` saves every kind that has no file yet, with what it predicts.
+`python tests/storage/specimens.py` saves every kind that has no file yet, with its figures:
+what it predicts, and in a second file what its other methods give.
 Once a release has shipped, its files are never deleted or written again.
 """
 
 import json
+import warnings
 from functools import cache, partial
 from pathlib import Path
 
@@ -61,6 +63,43 @@ def deep_limit():
     return exact(jaxgp.ntk_kernel(model, weight_variance=1.5, bias_variance=0.1))
 
 
+def convolutional_limit():
+    pooled = [jaxgp.layers.AvgPool(1), jaxgp.layers.GlobalAvgPool()]
+    gelu = partial(nn.gelu, approximate=False)
+    model = nn.Sequential([nn.Conv(2, (2,)), gelu, *pooled, nn.Dense(1)])
+    kernel = jaxgp.nngp_kernel(model, weight_variance=1.5, bias_variance=0.1)
+    return jaxgp.condition(kernel, X[..., None], Y, GAUSSIAN)
+
+
+def lenet():
+    model, x = jaxgp.LeNet(outputs=1), inputs_for("lenet", X)
+    weights = jax.tree.map(lambda w: np.float16(w), model.init(jax.random.key(0), x))
+    options = {"prior_precision": 2.0, "method": "diagonal", "subset": "last_layer"}
+    return jaxgp.dnn2gp(model.apply, weights, np.float32(x), Y, GAUSSIAN, **options)
+
+
+def variational():
+    objective = jaxgp.training.map_objective(MODEL.apply, params(), X, Y, GAUSSIAN)
+    state = jaxgp.training.variational_state(objective, 3 * np.eye(9) + 1)
+    return jaxgp.variational_posterior(jaxgp.training.VariationalFit(objective, state))
+
+
+def streamed():
+    return jaxgp.dnn2gp(
+        MODEL.apply, params(), [(X, Y)], None, GAUSSIAN, prior_precision=1.0, method="kronecker"
+    )
+
+
+def log_cosh(f, y):
+    return jnp.log(jnp.cosh(f - y)).sum()
+
+
+def correlated(**options):
+    model = jaxgp.MLP(hidden=(2,), outputs=2, activation="tanh")
+    kernel = jaxgp.jacobian_kernel(model.apply, model.init(jax.random.key(0), X))
+    return exact(kernel, np.c_[Y, -Y], **options)
+
+
 KINDS = {
     "classic-kernels": classic,
     "nngp": lambda: exact(jaxgp.nngp_kernel(MODEL)),
@@ -80,21 +119,87 @@ KINDS = {
     "gp-iterative": lambda: exact(jaxgp.RBF(), method="iterative", draws=2, max_iterations=20),
     "gp-inducing": lambda: exact(jaxgp.RBF(), method="inducing", inducing=2),
 }
+# Kinds whose inputs, targets or code are not those of the rest.
+OTHER_KINDS = {
+    "convolutional-limit": convolutional_limit,
+    "lenet": lenet,
+    "variational": variational,
+    "streamed": streamed,
+    "gp-convex": lambda: exact(jaxgp.RBF(), Y, jaxgp.ConvexLikelihood(log_cosh)),
+    "gp-correlated": correlated,
+    "gp-noise-by-example": lambda: exact(jaxgp.RBF(), Y, jaxgp.Gaussian(0.1 + Y**2), jitter=0.01),
+    "gp-inducing-classifier": lambda: exact(
+        jaxgp.RBF(), LABELS, CATEGORICAL, method="inducing", inducing=2
+    ),
+}
 
 
-def figures(posterior):
-    prediction = posterior.predict(NEW)
-    values = {"mean": prediction.mean, "variance": prediction.variance}
+# Specimens are of the format that was current when they were first written. Each later format adds
+# those that hold its new names.
+OTHER_KINDS |= {
+    "gp-dense-2": lambda: jaxgp.condition(jaxgp.RBF(), np.float32(X), Y, GAUSSIAN),
+    **{f"{name}-2": KINDS[name] for name in ("gp-blocked", "gp-iterative", "gp-inducing")},
+}
+
+
+def load(name):
+    return jaxgp.load(SAVED / f"{name}.safetensors", like=log_cosh if name == "gp-convex" else None)
+
+
+def inputs_for(name, x):
+    if name == "lenet":
+        return np.float32(np.sin(x @ np.arange(512.0).reshape(2, -1)).reshape(-1, 16, 16, 1))
+    return x[..., None] if name == "convolutional-limit" else x
+
+
+def tolerance(posterior):
+    return 1e-9 if posterior.dtype == np.float64 else 1e-4
+
+
+def listed(values):
     return {name: np.ravel(value).tolist() for name, value in values.items()}
+
+
+def figures(name, posterior):
+    prediction = posterior.predict(inputs_for(name, NEW))
+    return listed({"mean": prediction.mean, "variance": prediction.variance})
+
+
+def further_figures(name, posterior):
+    x, y = inputs_for(name, NEW), np.eye(2) if name == "gp-correlated" else np.array([1, 0])
+    values = {"evidence": posterior.log_evidence(), "covariance": posterior.covariance(x)}
+    tuned = "prior_precision" if hasattr(posterior, "params") else None
+    tuned = tuned or (
+        "noise_variance" if hasattr(posterior.likelihood, "noise_variance") else "variance"
+    )
+    with warnings.catch_warnings(action="ignore"):  # of a grid's edge, and of surprising rows
+        noise = {"likelihood": GAUSSIAN} if name == "gp-noise-by-example" else {}
+        updated = posterior.update(x, y, **noise)
+        values |= {
+            "updated evidence": updated.log_evidence(),
+            "updated mean": updated.predict(x).mean,
+        }
+        if name not in ("gp-blocked", "gp-iterative", "matrix-free"):  # which took no grid
+            options = {"grid": {tuned: [0.3, 3.0]}, "refit": name != "streamed"}
+            values["tuned evidence"] = jaxgp.tune(posterior, **options).log_evidence()
+    return listed(values)
+
+
+def train(checkpoint):
+    """A run whose checkpoint is kept as it was after the first 100 of its steps."""
+    problem = MODEL.apply, params(), X, Y, GAUSSIAN
+    return jaxgp.train_map(
+        *problem, steps=150, batch_size=2, key=jax.random.key(0), checkpoint=checkpoint
+    )
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)  # compiling is all the cost
-    SAVED.mkdir(exist_ok=True)
-    for name, build in KINDS.items():
+    for name, build in (KINDS | OTHER_KINDS).items():
         if not (path := SAVED / f"{name}.safetensors").exists():
-            posterior = build()
-            jaxgp.save(path, posterior)
-            path.with_suffix(".json").write_text(json.dumps(figures(posterior)) + "\n")
-            print(f"wrote {path}")
+            jaxgp.save(path, build())
+        for suffix, figures_fn in {".json": figures, ".further.json": further_figures}.items():
+            if not (file := path.with_suffix(suffix)).exists():
+                file.write_text(json.dumps(figures_fn(name, load(name))) + "\n")
+                print(f"wrote {file}")
