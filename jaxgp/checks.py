@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxgp import frames
 from jaxgp.errors import InputError, PrecisionWarning
-from jaxgp.pytrees import PyTree, is_staging, is_traced
+from jaxgp.pytrees import PyTree, is_staging, is_traced, untyped
 
 
 def known_false(flag: Any) -> bool:
@@ -31,6 +31,7 @@ def as_array(name: str, value: Any) -> Any:
     try:
         if not isinstance(value, jax.Array):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        value = untyped(value)
     except ValueError as error:
         raise InputError(f"{name} is not a rectangular array: {error}") from error
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

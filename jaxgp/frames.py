@@ -58,6 +58,8 @@ def aligned(name: str, batch: PyTree, columns: Columns) -> PyTree:
     """`batch`, with the columns of each frame picked by name in the order of `columns`."""
     if columns is None:
         return batch
+    if isinstance(batch, list) and len(columns) == 1 and all(hasattr(r, "to_frame") for r in batch):
+        batch = type(batch[0].to_frame())(batch) if batch else batch  # rows, as pandas gives them
     leaves, structure = jax.tree.flatten(batch)
     if len(leaves) != len(columns):
         return batch  # which the check of its shape refuses, unless it is a list of numbers

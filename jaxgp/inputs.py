@@ -62,9 +62,10 @@ def new_inputs(
     example_name: str = "the training inputs",
 ) -> PyTree:
     """x, checked, in the form of `example` and with a frame's columns in the order of `columns`."""
+    x = frames.aligned(name, x, columns)
     if is_array_list(x) and not isinstance(example, list):
         x = checks.as_array(name, x)
-    x = checks.as_inputs(name, frames.aligned(name, x, columns))
+    x = checks.as_inputs(name, x)
     require_alike({example_name: example, name: x})
     return x
 

@@ -29,16 +29,22 @@ class Likelihood(Owner):
     Attributes:
         columns: If the training targets were a data frame, the names by which later ones are read.
         link: The function that it applies to the outputs, if any.
+        quadratic: Whether Λ is the same for every f, so that one Newton step reaches a mode.
     """
 
     columns: frames.Columns = static(default=None, kw_only=True, repr=False)
     link: ClassVar[str | None] = None
+    quadratic: ClassVar[bool] = False
 
     def prepare(
-        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike
+        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike, rows: int | None = None
     ) -> tuple[Self, Array]:
-        """The likelihood and targets, checked against outputs of `output_shape`, (n, ...)."""
-        likelihood = replace(self.fitted_to(output_shape, dtype), columns=frames.columns_of(y))
+        """The likelihood and targets, checked against outputs of `output_shape`, (n, ...).
+
+        If y is only the first batch, `rows` is the number in all.
+        """
+        whole = (rows or output_shape[0], *output_shape[1:])
+        likelihood = replace(self.fitted_to(whole, dtype), columns=frames.columns_of(y))
         return likelihood, likelihood.targets(y, output_shape, dtype)
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
@@ -62,6 +68,24 @@ class Likelihood(Owner):
     def take(self, rows: Any) -> Self:
         """The likelihood of some of the training rows."""
         return self
+
+    @property
+    def per_example(self) -> bool:
+        """Whether each training row has its own, so that a new point's is unknown."""
+        return False
+
+    @property
+    def alike_for_outputs(self) -> bool:
+        """Whether Λ is one number a row, the same for all outputs and for every f."""
+        return False
+
+    def joined(self, rows: Any, new: Self, new_rows: int) -> Self:
+        """The likelihood of its `rows` examples, followed by those of `new`."""
+        return self
+
+    def hyperparameters(self) -> dict[str, tuple[Array, Array]]:
+        """For each field that can be tuned: its value, and the part that has factors of its own."""
+        return {}
 
     def nll(self, f: Array, y: Array) -> Array:
         """ℓ for each example, (n,), with all its constants."""
@@ -108,6 +132,7 @@ class Gaussian(Elementwise):
     """
 
     noise_variance: Any = 1.0
+    quadratic: ClassVar[bool] = True
 
     @property
     def per_example(self) -> bool:
@@ -132,9 +157,28 @@ class Gaussian(Elementwise):
         noise = checks.as_reals(checks.positive_or_nan(noise), dtype).reshape(shapes[noise.shape])
         return replace(self, noise_variance=noise)
 
-    def tunable_noise(self) -> Array:
-        """The shape of what tuning fits: a noise an output, but one factor on noise by example."""
-        return self.noise_variance[0, 0] if self.per_example else self.noise_variance
+    @property
+    def alike_for_outputs(self) -> bool:
+        return jnp.shape(self.noise_variance)[1:] in ((), (1,))
+
+    def joined(self, rows: Any, new: Self, new_rows: int) -> Self:
+        if new is self:
+            return self
+        rows = len(self.noise_variance) if self.per_example else rows
+        if is_traced(rows):
+            raise InputError(
+                "New rows with a noise of their own need the number of old ones, which is traced "
+                "here. Close over the posterior, or leave out likelihood=."
+            )
+        old, added = (jnp.atleast_2d(part.noise_variance) for part in (self, new))
+        c = max(old.shape[1], added.shape[1])
+        parts = jnp.broadcast_to(old, (int(rows), c)), jnp.broadcast_to(added, (new_rows, c))
+        return replace(self, noise_variance=jnp.concatenate(parts))
+
+    def hyperparameters(self) -> dict[str, tuple[Array, Array]]:
+        """A noise for each output is tuned as such, but noise by example gets one factor."""
+        noise = self.noise_variance
+        return {"noise_variance": (noise, noise[0, 0] if self.per_example else noise)}
 
     def take(self, rows: Any) -> Self:
         return replace(self, noise_variance=self.noise_variance[rows]) if self.per_example else self
@@ -254,9 +298,9 @@ class ConvexLikelihood(Likelihood):
     nll_fn: Callable[[Array, Array], Array] = static()
 
     def prepare(
-        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike
+        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike, rows: int | None = None
     ) -> tuple[Self, Array]:
-        likelihood, y = super().prepare(y, output_shape, dtype)
+        likelihood, y = super().prepare(y, output_shape, dtype, rows)
         return replace(likelihood, nll_fn=likelihood._pinned(y, output_shape, dtype)), y
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:

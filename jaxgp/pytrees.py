@@ -69,12 +69,29 @@ def under_trace(*trees: PyTree) -> bool:
     return is_traced(*trees) or is_staging()
 
 
+def untyped(leaf: Any) -> Any:
+    """An array without the sharding that a mesh of explicit axes writes into its type.
+
+    With such a type, JAX refuses every product, slice and loop whose result's sharding it would
+    have to guess. Outside `jax.set_mesh` the array stays where it is, on automatic axes. Inside,
+    where it must keep to that mesh, every device gets a whole copy.
+    """
+    if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
+        return leaf
+    if is_traced(leaf) or not jax.sharding.get_abstract_mesh().empty:
+        sharding = jax.typeof(leaf).sharding
+        return jax.reshard(leaf, sharding.update(spec=jax.P()) if is_traced(leaf) else jax.P())
+    mesh = leaf.sharding.mesh  # type: ignore[attr-defined]
+    automatic = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    return jax.device_put(leaf, jax.NamedSharding(automatic, leaf.sharding.spec))  # type: ignore[attr-defined]
+
+
 def owned(tree: PyTree) -> PyTree:
     """`tree` in new containers, with a read-only copy of each array that could be changed."""
 
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array | np.generic) or not hasattr(leaf, "__array__"):
-            return leaf
+            return untyped(leaf)
         if isinstance(leaf, np.ndarray) and leaf.flags.owndata and not leaf.flags.writeable:
             return leaf
         copied = np.asanyarray(leaf).copy()

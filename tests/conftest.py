@@ -10,8 +10,6 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin while other workers run
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Compiling takes most of the time here, and the arrays are tiny.
-jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "jaxgp",
@@ -22,6 +20,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("jaxgp")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised", action="store_true", help="compile as users do, which is slower"
+    )
+
+
+def pytest_configure(config):
+    # Compiling takes most of the time here, and the arrays are tiny.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("optimised"))
 
 
 @pytest.fixture

@@ -47,6 +47,8 @@ def test_columns_are_matched_by_name_after_saving_and_updating_too(fit_fn, tmp_p
         jaxgp.metrics.rmse(prediction, backwards(TARGETS)), jaxgp.metrics.rmse(expected, Y)
     )
     assert_allclose(posterior.predict(pd.DataFrame(X)).mean, expected.mean)
+    rows = [row for _, row in backwards(FRAME).iterrows()]
+    assert_allclose(posterior.predict(rows).mean, expected.mean)
     with pytest.raises(jaxgp.InputError, match="lacks the column 'c'"):
         posterior.predict(FRAME.rename(columns={"c": "z"}))
     with pytest.warns(jaxgp.InputWarning, match="taken in order"):
@@ -108,6 +110,12 @@ def test_a_list_of_parts_stays_a_pytree():
     assert_allclose(posterior.predict(list(X.T)).mean, FITS["gp"](X, Y).predict(X).mean)
 
 
+def test_a_list_of_targets_for_a_list_of_outputs_stays_a_pytree():
+    kernel = jaxgp.jacobian_kernel(lambda w, x: list((x @ w).T), WEIGHTS)
+    listed, joined = (jaxgp.condition(kernel, X, y, NOISE) for y in (list(Y.T), Y))
+    assert listed.log_evidence() == joined.log_evidence()
+
+
 def test_hidden_values_are_refused_and_an_empty_mask_is_no_mask():
     masked = np.ma.masked_greater(Y, 0.8)
     for x, y in [(X, masked), (X, list(masked)), (np.ma.masked_greater(X, 1), Y)]:
@@ -161,8 +169,16 @@ def in_training_mode():
         (lambda: (lambda w, x: x / x.max() @ w, WEIGHTS), np.c_[np.ones(10), np.tanh(X[:, 1:])]),
         (lambda: (lambda w, x: jnp.cumsum(x, 0) @ w, 0 * WEIGHTS), X),
         (lambda: (lambda w, t: w[t] - w[t].mean(0)[None], WEIGHTS), np.array([2])),
+        (lambda: (lambda w, x: (1000 * x @ w, x - x.mean(0)[None]), WEIGHTS), X),
     ],
-    ids=["zero read-out", "batch of one", "equal maxima", "running sum", "tokens"],
+    ids=[
+        "zero read-out",
+        "batch of one",
+        "equal maxima",
+        "running sum",
+        "tokens",
+        "beside a large output",
+    ],
 )
 def test_mixing_that_the_outputs_hide_is_refused(build, x):
     with pytest.raises(jaxgp.InputError, match=r"rest of the batch \(see `\w+`"):

@@ -1,6 +1,7 @@
 """The package's own rules: layers import downwards, and the manual names everything public."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import jaxgp
@@ -11,12 +12,13 @@ LAYERS = [
     {"linalg"},
     {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},
-    {"kernels"},
+    {"observations", "kernels"},
     {"training"},
     {"inference"},
     {"analysis"},
     {"data", "storage", "plots"},
     {"runner", "__main__", "__init__"},
+    {"studies"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
@@ -36,10 +38,35 @@ def test_imports_point_down():
         f"{path} imports {name}"
         for path, name in imports()
         if name.startswith("jaxgp.")
-        and HEIGHT.get(name.split(".")[1], len(LAYERS) - 1)
+        and HEIGHT.get(name.split(".")[1], HEIGHT["__init__"])
         > HEIGHT[path.parts[0].removesuffix(".py")]
     ]
     assert upward == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def module_of(name):
+        parts = name.split(".")[1:]
+        while parts and not any(
+            PACKAGE.joinpath(*parts[:-1], parts[-1] + end).exists()
+            for end in (".py", "/__init__.py")
+        ):
+            parts.pop()
+        return ".".join(parts)
+
+    graph = graphlib.TopologicalSorter()
+    for path, name in imports():
+        importer = ".".join(part for part in path.with_suffix("").parts if part != "__init__")
+        if name.startswith("jaxgp.") and module_of(name) != importer:
+            graph.add(importer, module_of(name))
+    graph.prepare()  # raises CycleError, which names the circle
+
+
+def test_one_module_asks_which_backend_runs():
+    askers = {
+        path.name for path in PACKAGE.rglob("*.py") if "default_backend" in path.read_text("utf-8")
+    }
+    assert askers == {"backend.py", "execute.py"}  # the command picks a floating type by it
 
 
 def test_one_module_touches_jax_internals():

@@ -24,8 +24,8 @@ def test_help_loads_nothing_heavy():
 
 def test_checking_a_config_of_any_task_loads_no_jax():
     code = """
-from jaxgp.runner import execute, studies
-assert [studies.find_task(name).Config for name in studies.task_names()]
+from jaxgp.runner import execute, tasks
+assert [tasks.find_task(name).Config for name in tasks.task_names()]
 """
     assert not modules_after(code) & {"jax", "matplotlib", "pandas"}
 

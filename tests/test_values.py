@@ -1,6 +1,7 @@
 """A kernel or posterior is a value: nothing that the caller changes afterwards changes it."""
 
 import copy
+import functools
 import pickle
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from tests.inference.test_dnn2gp import line, model_l
 from tests.networks import linearise, normal
 
 X, Y, NOISE = normal(0, 5, 2), normal(1, 5), jaxgp.Gaussian(0.1)
-graph = None
+graph, scale = None, 1.0
 
 
 def through_the_global_graph(params, x):
@@ -40,6 +41,52 @@ def test_models_that_pass_through_one_global_each_get_their_own_posterior():
         assert_allclose(evaluate(kernel), jacobian @ jacobian.T)
 
 
+def scaled(w, x):
+    return scale * w * x
+
+
+@jax.custom_jvp
+def steepened(f):
+    return f
+
+
+steepened.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+
+
+def with_a_class_inside(w, x):
+    class Settings:
+        factor = scale
+
+    return Settings.factor * w * x
+
+
+@pytest.mark.parametrize(
+    "apply_fn",
+    [
+        jax.jit(scaled),
+        jax.vmap(scaled, (None, 0)),
+        lambda w, x: steepened(w * x),
+        with_a_class_inside,
+    ],
+    ids=["jit", "vmap", "derivative rule", "class"],
+)
+def test_a_global_is_followed_through_wrappers(apply_fn):
+    global scale
+    kernels = []
+    for scale in (1.0, 10.0):  # noqa: B007
+        kernels.append(jaxgp.jacobian_kernel(apply_fn, np.array(1.0)))
+    assert_allclose([kernel([1.0])[0, 0] for kernel in kernels], [1, 100])
+
+
+def test_state_that_is_bound_or_held_by_nnx_is_copied():
+    factor, state = np.ones(1), nnx.State({"factor": nnx.Variable(jnp.ones(1))})
+    apply_fn = functools.partial(lambda w, x, s: w * x * s * state["factor"][...], s=factor)
+    kernel = jaxgp.jacobian_kernel(apply_fn, np.array(1.0))
+    factor *= 10
+    state["factor"][...] *= 10
+    assert_allclose(kernel([1.0]), [[1.0]])
+
+
 def test_closed_over_statistics_that_change_in_place():
     statistics = {"scale": np.ones(1)}
     apply_fn = lambda w, x: w * x * statistics["scale"]
@@ -58,7 +105,7 @@ def test_a_change_that_cannot_be_copied_is_refused_by_the_earlier_posterior():
     state.scale = 2.0
     assert_allclose(model_l(apply_fn=apply_fn).predict([3.0]).mean, [5.0])
     assert_allclose(first.predict([3.0]).mean, [2.5])
-    with pytest.raises(jaxgp.InputError, match="no longer computes"):
+    with jax.debug_infs(True), pytest.raises(jaxgp.InputError, match="no longer computes"):
         first.predict([3.0, 4.0, 5.0])
 
 

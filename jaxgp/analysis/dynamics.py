@@ -18,13 +18,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks, frames, inputs
-from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.errors import BudgetError, InputError, NumericalError, PrecisionWarning
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.finite import JacobianKernel, jacobian_kernel
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.kernels.monte_carlo import MonteCarloKernel
 from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg import memory
 from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
 from jaxgp.pytrees import PyTree, pytree, row_count, static
 
 
@@ -220,8 +222,16 @@ def infinite_ensemble(
     ntk, x = ntk.prepare(nngp, y, x=inputs.training_inputs(x, y))
     nngp, x = nngp.prepare(ntk, x=x)
     targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
+    _require_room(len(targets), targets.dtype)
     modes, rotated, prior = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)
     return InfiniteEnsemble(nngp, ntk, x, modes, rotated, prior, y.shape[1:], columns)
+
+
+def _require_room(size: int, dtype: Any) -> None:
+    what, remedy = f"Training in closed form on {size:,} targets", "Take fewer training rows."
+    if size > LARGEST_EIGENPROBLEM:
+        raise BudgetError(f"{what} is more than an eigendecomposition can take. {remedy}")
+    memory.require_room(what, 6.0 * size**2, dtype, remedy)
 
 
 def _kind(kernel: Kernel) -> str | None:
@@ -298,6 +308,7 @@ def linearised_network(
     columns = frames.columns_of(x)
     kernel, x = kernel.prepare(y, x=inputs.training_inputs(x, y))
     y = Gaussian().targets(y, (row_count(x), *kernel.output_shape(x)), kernel.network.dtype)
+    _require_room(y.size, y.dtype)
     modes, residuals = _diagonalise_network(kernel, x, y, kernel.blocks(x), ridge)
     return LinearisedNetwork(kernel, x, modes, residuals, columns)
 

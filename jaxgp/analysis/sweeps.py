@@ -11,7 +11,7 @@ from jax import Array
 from jaxgp import checks, frames, inputs
 from jaxgp.analysis import metrics
 from jaxgp.errors import InputError
-from jaxgp.inference.laplace import dnn2gp
+from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, Poisson
 from jaxgp.models.width import with_width
 from jaxgp.pytrees import PyTree, take_rows

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from jaxgp import checks
 from jaxgp.analysis.rates import Rate, as_widths, convergence_rate
 from jaxgp.errors import InputError
-from jaxgp.inference.condition import condition
-from jaxgp.inference.laplace import dnn2gp
+from jaxgp.inference.gp.condition import condition
+from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.kernels.infinite import nngp_kernel, ntk_kernel
 from jaxgp.kernels.monte_carlo import MonteCarloKernel, monte_carlo_kernel

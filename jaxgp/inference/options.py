@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxgp import checks, frames, inputs
-from jaxgp.inference.observations import Observations
 from jaxgp.kernels.base import Kernel
+from jaxgp.observations import Observations
 from jaxgp.pytrees import PyTree, pytree, row_count, static
 
 _INDUCING_POINTS = 100
@@ -33,6 +33,7 @@ class Options:
     tolerance: float | None = static(default=None)
     max_iterations: int = static(default=1000)
     time_limit: float | None = static(default=None)
+    memory_budget: float | None = static(default=None)
 
     @classmethod
     def create(cls, key: Array | None, method: str, **settings: Any) -> Self:

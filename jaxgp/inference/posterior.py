@@ -1,6 +1,7 @@
 """The interface that every posterior has."""
 
 import functools
+import math
 import warnings
 from dataclasses import replace
 from typing import Any, Self
@@ -12,19 +13,20 @@ from jax import Array
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
-from jaxgp.inference.observations import Batch
 from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.linalg import memory
 from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
-from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import map_rows
+from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static, under_trace
 
 ESTIMATED_EVIDENCE = (
     'The evidence of method="{}" is estimated from random probes, which give its gradient but no '
     'second derivative. For those use method="{}".'
 )
+_FEWER = "Take fewer at a time, or call predict for each point's own variance."
 BLURRED_MEANS = (
     "Some means are lost in rounding at float32 precision, by more than a tenth of a standard "
     "deviation. Subtract their means from y and x, or use float64: "
@@ -76,13 +78,19 @@ class Posterior:
 
     def covariance(self, x: PyTree) -> Array:
         """The joint latent covariance, (m, c, m, c)."""
+        x = self.inputs(x)
+        size = row_count(x) * math.prod(self.output_shape)
+        memory.require_room(f"A covariance of {size:,} values", 2.0 * size**2, self.dtype, _FEWER)
         self._check_resolution(x)
-        return self.finite(_covariance(self, self.inputs(x)))
+        return self.finite(_covariance(self, x))
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws of the latent function, (count, m, ...)."""
+        x, count = self.inputs(x), self.draw_count(count)
+        what = f"Drawing {count:,} functions at {row_count(x):,} points"
+        memory.require_room(what, self.draw_elements(x, count), self.dtype, _FEWER)
         self._check_resolution(x)
-        return self.finite(_sample(self, key, self.inputs(x), self.draw_count(count)))
+        return self.finite(_sample(self, key, x, count))
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x), a total with all its constants."""
@@ -109,7 +117,7 @@ class Posterior:
                 "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
             )
         y = likelihood.targets(y, (row_count(x), *self.output_shape), self.dtype)
-        return replace(self._updated(Batch(x, y, likelihood)), columns=self.columns).reported()
+        return self._updated(Batch(x, y, likelihood)).reported()
 
     # What a subclass gives.
 
@@ -142,9 +150,11 @@ class Posterior:
 
     def draws(self, key: Array, x: PyTree, count: int) -> Array:
         """Zero-mean joint draws, (count, m, c)."""
-        joint = self.joint(x)
-        m, c = joint.shape[:2]
-        return gaussian_draws(key, joint.reshape(m * c, m * c), count).reshape(count, m, c)
+        raise NotImplementedError
+
+    def draw_elements(self, x: PyTree, count: int) -> float:
+        """The array elements that `draws` holds beside tiles, its result included."""
+        raise NotImplementedError
 
     # What subclasses share.
 
@@ -184,8 +194,7 @@ class Posterior:
             require_likelihood(likelihood, noiseless=True)
             likelihood = likelihood.fitted_to((row_count(x), *self.output_shape), self.dtype)
             return replace(likelihood, columns=self.likelihood.columns)
-        unknown = isinstance(self.likelihood, Gaussian) and self.likelihood.per_example
-        return None if unknown else self.likelihood
+        return None if self.likelihood.per_example else self.likelihood
 
     def means(self, x: PyTree) -> Array:
         return map_rows(self.mean, x, self.row_limit(x, variance=False))

@@ -8,11 +8,11 @@ import operator
 from collections.abc import Iterable
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.jacobians.network import Leafwise
+from jaxgp.linalg import backend
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.tiling import isolated
 from jaxgp.pytrees import pytree, static
@@ -27,7 +27,7 @@ def _total(terms: Iterable[Array]) -> Array:
 
 def over_outputs(values: Array) -> Array:
     """The sum over axis 1. A CPU fuses a few additions with what they read, but no reduction."""
-    if jax.default_backend() != "cpu" or values.shape[1] > _FEW_OUTPUTS:
+    if not backend.on_cpu() or values.shape[1] > _FEW_OUTPUTS:
         return values.sum(1)
     return _total(jnp.unstack(values, axis=1))
 

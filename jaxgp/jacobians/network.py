@@ -14,6 +14,7 @@ from jax.tree_util import Partial, keystr
 
 from jaxgp import checks, inputs
 from jaxgp.errors import InputError, InputWarning
+from jaxgp.linalg.factor import in_full_precision
 from jaxgp.linalg.tiling import map_rows, sum_rows
 from jaxgp.pytrees import PyTree, is_traced, one_row, owned, pytree, row_count, static, take_rows
 from jaxgp.tracing import inspection
@@ -144,14 +145,16 @@ class Network:
         """The (n, c) outputs, in full precision. A pytree of them is joined in leaf order."""
         return run_quickly(_outputs, self, x)
 
+    @in_full_precision
     def jvp(self, x: PyTree, direction: Array) -> tuple[Array, Array]:
         """The outputs and J v, both (n, c)."""
         return jax.jvp(lambda w: self.with_weights(w)(x), (self.weights(),), (direction,))
 
+    @in_full_precision
     def vjp(self, x: PyTree) -> tuple[Array, Callable[[Array], Array]]:
         """The outputs, and the function from u, (n, c), to Jᵀu, (p,)."""
         outputs, pull_fn = jax.vjp(lambda w: self.with_weights(w)(x), self.weights())
-        return outputs, lambda u: pull_fn(u)[0]
+        return outputs, in_full_precision(lambda u: pull_fn(u)[0])
 
     def push(self, x: PyTree, vectors: Array, limit: float) -> Array:
         """J v for each row of (k, p), as (n, c, k), `limit` examples at a time."""
@@ -217,9 +220,9 @@ class Network:
 
 
 @jax.jit
+@in_full_precision
 def _outputs(network: Network, x: PyTree) -> Array:
-    with jax.default_matmul_precision("highest"):
-        outputs = jax.tree.leaves(network.apply_fn(network.params, x))
+    outputs = jax.tree.leaves(network.apply_fn(network.params, x))
     flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
     return jnp.concatenate(flat, axis=1).astype(network.dtype)
 
@@ -236,9 +239,12 @@ def _independent(network: Network, x: PyTree, *, provoke: bool) -> Array:
         x = inputs.varied_rows(x)
     together = _outputs(network, x)
     alone = jax.vmap(_outputs, (None, 0))(network, take_rows(x, np.s_[:, None]))[:, 0]
-    spread = jnp.nanmax(jnp.nanmax(together, 0) - jnp.nanmin(together, 0))
+    spread = jnp.nanmax(together, 0, keepdims=True) - jnp.nanmin(together, 0, keepdims=True)
+    spread = spread if provoke else spread.max()  # a suspect must not hide beside a large output
     # Far above float32's rounding. Equal rows have no spread, and go by their size alone.
-    tolerance = 0.01 * spread + jnp.where(spread > 0, 3e-5, 0.01) * jnp.nanmax(jnp.abs(together))
+    tolerance = 0.01 * spread + jnp.where(spread.max() > 0, 3e-5, 0.01) * jnp.nanmax(
+        jnp.abs(together)
+    )
     return ~(jnp.abs(together - alone) > tolerance).any()
 
 

@@ -11,13 +11,14 @@ from jax import Array
 
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer, over_outputs
 from jaxgp.jacobians.network import Network
-from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.factor import einsum, in_full_precision
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static, take_rows
 from jaxgp.tracing.discovery import feeds_readout
 
 
 @jax.jit
+@in_full_precision
 def jacobian(network: Network, x: PyTree, left: Array | None = None) -> Jacobian:
     """J(x), or leftᵀ J(x) for `left` of shape (n, c, k), with its layers in factored form.
 
@@ -79,6 +80,7 @@ def _masked(block: Explicit | Layer, indices: dict[int, Array]) -> list[Any]:
     return [Explicit(values, layout.weight), *bias]
 
 
+@in_full_precision
 def reverse_jacobian(network: Network, x: PyTree) -> Jacobian:
     """The dense Jacobian from c backward passes an example."""
     one_fn = jax.jacrev(lambda weights, example: network.with_weights(weights)(example)[0])

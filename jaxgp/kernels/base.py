@@ -1,11 +1,12 @@
 """The kernel contract.
 
 A subclass states the mathematics on one tile. This module checks the arguments, settles the
-floating type, compiles, and tiles the work under the memory budget.
+floating type, and tiles the work under the memory budget. Sums and products are part of the
+contract, since every kernel makes them.
 """
 
-import functools
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -16,10 +17,10 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp import checks, frames, inputs
-from jaxgp.errors import InputError, NumericalError
-from jaxgp.linalg import sharding
+from jaxgp.errors import InputError
+from jaxgp.kernels import evaluation
+from jaxgp.linalg import backend
 from jaxgp.linalg.factor import einsum, matmul
-from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
 from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static
 
@@ -90,21 +91,17 @@ class Kernel(Owner):
                 f"v must have shape ({m}, {c}), one row for each in x2, but has {v.shape}."
             )
         columns = checks.as_reals(v, kernel.dtype(x1)).reshape(m, -1, 1)
-        return _finite(*_evaluate("apply", kernel, x1, x2, columns)).reshape(-1, *v.shape[1:])
+        return evaluation.evaluate("apply", kernel, x1, x2, columns).reshape(-1, *v.shape[1:])
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws from the prior, (count, n, c). A singular matrix needs no jitter."""
         kernel, x = self.read(x=x)
-        return _finite(*_sample(kernel, key, x, checks.require_count("count", count)))
+        return evaluation.sample(kernel, key, x, checks.require_count("count", count))
 
     def __add__(self, other: Any) -> "Kernel":
-        from jaxgp.kernels.algebra import Sum, as_kernel  # subclasses of this class
-
         return Sum(self, as_kernel(other), memory_budget=self.memory_budget)
 
     def __mul__(self, other: Any) -> "Kernel":
-        from jaxgp.kernels.algebra import Product, as_kernel
-
         return Product(self, as_kernel(other), memory_budget=self.memory_budget)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -263,7 +260,7 @@ class Kernel(Owner):
         footprint, budget = self.footprint(x1), self._budget_elements(x1)
         size, pair = self._feature_size(x1), footprint.pair + 3 * (c * c - 1)
         limit = min(math.sqrt(budget / 2 / pair), self.row_limit(x1) / 2)
-        if jax.default_backend() == "cpu":
+        if backend.on_cpu():
             limit = min(limit, footprint.tile / c)
         rows = row_count(x1) + (0 if x2 is None else row_count(x2))
         if rows * size > budget / 2:  # too many features to keep: compute them for each tile
@@ -279,52 +276,150 @@ class Kernel(Owner):
             del given["x2"]
         kernel = self.with_budget(self.memory_budget if memory_budget is None else memory_budget)
         kernel, *batches = kernel.read(**given)
-        if mesh is None:
-            return _finite(*_evaluate(method, kernel, *batches))
-        mesh = sharding.flat_mesh(mesh)
-        if row_count(batches[0]) % mesh.size:
-            raise InputError(
-                f"x1 has {row_count(batches[0])} rows, which {mesh.size} devices cannot share "
-                f"equally. Pass a multiple of {mesh.size}."
-            )
-        return _finite(*_evaluate_on(mesh, method, kernel, batches[0], batches[-1]))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _evaluate_on(
-    mesh: Mesh, method: str, kernel: Kernel, x1: PyTree, x2: PyTree
-) -> tuple[Array, Array]:
-    result = sharding.map_shards(
-        lambda own, k, x2: getattr(k, method)(own, x2), mesh, x1, kernel, x2
-    )
-    return result, jnp.isfinite(result).all()
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(method: str, kernel: Kernel, *batches: PyTree) -> tuple[Array, Array]:
-    result = getattr(kernel, method)(*batches)
-    return result, jnp.isfinite(result).all()
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _sample(kernel: Kernel, key: Array, x: PyTree, count: int) -> tuple[Array, Array]:
-    n, c = row_count(x), kernel.outputs(x)
-    if kernel.scalar:
-        draws = gaussian_draws(key, kernel.matrix(x), count * c).reshape(count, c, n).mT
-    else:
-        draws = gaussian_draws(key, kernel.block_matrix(x).reshape(n * c, n * c), count)
-    return draws.reshape(count, n, c), jnp.isfinite(draws).all()
-
-
-def _finite(result: Array, ok: Array) -> Array:
-    if checks.known_false(ok):
-        raise NumericalError(
-            f"The kernel is not finite in {result.dtype} although its inputs are. Scale the inputs "
-            "or the variances down, or use a wider floating type for more precision and range."
-        )
-    return result
+        return evaluation.evaluate(method, kernel, *batches, mesh=mesh)
 
 
 def times_identity(matrix: Array, c: int) -> Array:
     """The (n, c, m, c) blocks k·I."""
     return matrix[:, None, :, None] * jnp.eye(c, dtype=matrix.dtype)[None, :, None, :]
+
+
+@pytree
+class Constant(Kernel):
+    """k(x, x') = variance. A number that is added to or multiplies a kernel becomes this."""
+
+    variance: Any
+
+    def check(self, x: PyTree) -> None:
+        checks.require_positive("A number combined with a kernel", self.variance, zero=True)
+
+    def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
+        return checks.cast(x, dtype)
+
+    def features(self, x: PyTree) -> Array:
+        return jnp.full(row_count(x), self.variance)
+
+    def cross(self, a: Array, b: Array) -> Array:
+        return jnp.broadcast_to(a[:, None], (len(a), len(b)))
+
+    def diagonal(self, a: Array) -> Array:
+        return a
+
+
+def as_kernel(other: Any) -> Kernel:
+    if isinstance(other, Kernel):
+        return other
+    if isinstance(other, numbers.Real):
+        return Constant(float(other))
+    if getattr(other, "shape", None) == ():
+        return Constant(other)
+    raise InputError(f"A kernel combines with a kernel or one number, not with {other!r}.")
+
+
+@pytree
+class _Combination(Kernel):
+    left: Kernel
+    right: Kernel
+
+    def combine(self, a: Array, b: Array) -> Array:
+        raise NotImplementedError
+
+    def widen(self, values: Array, identity: Array) -> Array:
+        """A scalar kernel's values, to be combined with another kernel's blocks."""
+        raise NotImplementedError
+
+    @property
+    def scalar(self) -> bool:
+        return self.left.scalar and self.right.scalar
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...] | None:
+        shapes = [kernel.output_shape(x) for kernel in (self.left, self.right)]
+        known = [shape for shape in shapes if shape is not None]
+        if len({math.prod(shape) for shape in known}) > 1:
+            raise InputError(f"Kernels with outputs shaped {shapes} cannot be combined.")
+        return known[0] if known else None
+
+    def with_real_hyperparameters(self) -> Self:
+        left, right = (k.with_real_hyperparameters() for k in (self.left, self.right))
+        return replace(self, left=left, right=right)
+
+    def check(self, x: PyTree) -> None:
+        self.left.check(x)
+        self.right.check(x)
+
+    def listed(self, name: str, x: list[Any]) -> PyTree:
+        x = self.left.listed(name, x)
+        return self.right.listed(name, x) if isinstance(x, list) else x
+
+    def pinned(self, x: PyTree) -> Self:
+        return replace(self, left=self.left.pinned(x), right=self.right.pinned(x))
+
+    def checked(self, x: PyTree) -> Self:
+        self.output_shape(x)
+        return replace(self, left=self.left.checked(x), right=self.right.checked(x))
+
+    def sensitivity(self, x: PyTree) -> Array:
+        return jnp.maximum(self.left.sensitivity(x), self.right.sensitivity(x))
+
+    def data_leaves(self) -> PyTree:
+        return self.left.data_leaves(), self.right.data_leaves()
+
+    def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
+        return self.right.cast_inputs(self.left.cast_inputs(x, dtype), dtype)
+
+    def footprint(self, x: PyTree) -> Footprint:
+        a, b = self.left.footprint(x), self.right.footprint(x)
+        return Footprint(a.pair + b.pair, a.point + b.point, min(a.tile, b.tile))
+
+    def features(self, x: PyTree) -> PyTree:
+        return self.left.features(x), self.right.features(x)
+
+    def cross(self, a: PyTree, b: PyTree) -> Array:
+        if self.left.scalar or self.right.scalar:
+            return self.combine(self.left.cross(a[0], b[0]), self.right.cross(a[1], b[1]))
+        return jnp.einsum("ncmc->nmc", self.cross_blocks(a, b)).mean(-1)
+
+    def diagonal(self, a: PyTree) -> Array:
+        if self.left.scalar or self.right.scalar:
+            return self.combine(self.left.diagonal(a[0]), self.right.diagonal(a[1]))
+        return jnp.einsum("ncc->nc", self.diagonal_blocks(a)).mean(-1)
+
+    def cross_blocks(self, a: PyTree, b: PyTree) -> Array:
+        return self._join(
+            k.cross(u, v)[:, None, :, None] if k.scalar else k.cross_blocks(u, v)
+            for k, u, v in zip((self.left, self.right), a, b, strict=True)
+        )
+
+    def diagonal_blocks(self, a: PyTree) -> Array:
+        return self._join(
+            k.diagonal(u)[:, None, None, None] if k.scalar else k.diagonal_blocks(u)[:, :, None]
+            for k, u in zip((self.left, self.right), a, strict=True)
+        )[:, :, 0]
+
+    def _join(self, parts: Any) -> Array:
+        parts = list(parts)
+        c = max(part.shape[-1] for part in parts)
+        identity = jnp.eye(c, dtype=parts[0].dtype)[None, :, None, :]
+        return self.combine(*(p if p.shape[-1] == c else self.widen(p, identity) for p in parts))
+
+
+@pytree
+class Sum(_Combination):
+    """The kernel of the sum of two independent GPs."""
+
+    def combine(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def widen(self, values: Array, identity: Array) -> Array:
+        return values * identity
+
+
+@pytree
+class Product(_Combination):
+    """The elementwise product. A scalar factor scales whole blocks, so `2 * kernel` doubles all."""
+
+    def combine(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def widen(self, values: Array, identity: Array) -> Array:
+        return values

@@ -18,7 +18,7 @@ from jaxgp.jacobians.network import spread
 from jaxgp.jacobians.prior import checked_precision
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.kernels.finite import jacobian_kernel
-from jaxgp.linalg.factor import matmul
+from jaxgp.linalg.factor import in_full_precision, matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 from jaxgp.models import matching_precision
 from jaxgp.pytrees import PyTree, one_row, pytree, static, take_rows
@@ -114,6 +114,7 @@ class MonteCarloKernel(Kernel):
 
         return jax.eval_shape(last_inputs, one_row(x)) is not None
 
+    @in_full_precision
     def _readout(self, params: PyTree, precision: PyTree, x: PyTree) -> tuple[Array, Any, Any]:
         """Features h, and s and t such that s·h(x)·h(x') + t is one draw's NNGP estimate."""
         if self.prior_precision is not None or not isinstance(self.model, nn.Module):

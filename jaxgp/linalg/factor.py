@@ -1,10 +1,11 @@
 """Factorisations of symmetric matrices that say how far they can be trusted."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,9 @@ from jax import Array, lax
 
 from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
+from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import pairwise, slice_rows, tiles
-from jaxgp.pytrees import is_traced, pytree
+from jaxgp.pytrees import F, is_traced, pytree
 
 TRUSTED_ERROR = 0.02
 """The estimated relative rounding error above which a result draws a `PrecisionWarning`."""
@@ -24,6 +26,17 @@ TRUSTED_SHIFT = 0.1
 
 LARGEST_DOUBT = 0.99
 """The error given to a result that rounding may have spoiled entirely, but that did not fail."""
+
+
+def in_full_precision(fn: F) -> F:
+    """`fn`, with full precision for a user's products in it, those of derivative rules included."""
+
+    @functools.wraps(fn)
+    def precise_fn(*arguments: Any, **keywords: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return fn(*arguments, **keywords)
+
+    return cast(F, precise_fn)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -38,14 +51,14 @@ def einsum(subscripts: str, *operands: Array) -> Array:
 
 def outer_square(rows: Array) -> Array:
     """A Aᵀ. On a CPU a large one is tiled, which halves the work by symmetry."""
-    limit = 512 if jax.default_backend() == "cpu" and len(rows) > 1024 else len(rows)
+    limit = 512 if backend.on_cpu() and len(rows) > 1024 else len(rows)
     return pairwise(lambda a, b: matmul(a, b.T), rows, None, limit)
 
 
 def inner_square(columns: Array) -> Array:
     """Aᵀ A. On a CPU a middling one skips the quarter that symmetry gives."""
     size = columns.shape[1]
-    if jax.default_backend() != "cpu" or not 256 <= size <= 1024:
+    if not backend.on_cpu() or not 256 <= size <= 1024:
         return outer_square(columns.T)
     left, right = columns[:, : size // 2], columns[:, size // 2 :]
     corner = matmul(left.T, right)

@@ -1,25 +1,64 @@
 """Refusing, before it allocates, work that cannot fit."""
 
+import contextvars
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
 import jax
+import numpy as np
 import psutil
 
 from jaxgp import checks
 from jaxgp.errors import BudgetError
+from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
+
+CONTAINER_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+_SURELY_FITS = 2**24  # bytes, below which a call does not stop to ask
+_default_budget = contextvars.ContextVar[float | None]("memory_budget", default=None)
+
+
+@contextmanager
+def budgeted(memory_budget: float | None) -> Iterator[None]:
+    """Give this budget to every call inside that states none."""
+    token = _default_budget.set(memory_budget)
+    try:
+        yield
+    finally:
+        _default_budget.reset(token)
 
 
 def available(memory_budget: float | None) -> float:
-    """The bytes that may be used: the stated budget, or else all the memory of one device."""
-    if memory_budget is not None:
-        checks.require_positive("memory_budget", memory_budget)
-        return memory_budget
+    """The bytes that may be used: the stated budget, or else the memory of one device."""
+    memory_budget = _default_budget.get() if memory_budget is None else memory_budget
+    checks.require_positive("memory_budget", memory_budget)
+    return device_memory() if memory_budget is None else memory_budget
+
+
+def device_memory() -> float:
+    """What an accelerator has free; or what the machine has, or its container allows."""
     statistics = jax.local_devices()[0].memory_stats() or {}
-    return statistics.get("bytes_limit") or psutil.virtual_memory().total
+    if statistics.get("bytes_limit"):
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    texts = (path.read_text().strip() for path in CONTAINER_LIMITS if path.exists())
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
 
 
 def workspace(memory_budget: float | None, held: float) -> int:
-    """The bytes to give to tiles when `held` bytes of matrices are kept."""
-    return int(max(1, min(DEFAULT_MEMORY_BUDGET, available(memory_budget) - held)))
+    """The bytes to give to tiles when `held` bytes of matrices are kept.
+
+    A CPU gains nothing from large tiles. An accelerator needs them to stay busy, and gets a power
+    of two, so that a little more or less free memory does not compile everything again.
+    """
+    spare = max(1, available(memory_budget) - held)
+    largest = DEFAULT_MEMORY_BUDGET if backend.on_cpu() else 2 ** int(math.log2(spare) - 1)
+    return int(min(spare, max(DEFAULT_MEMORY_BUDGET, largest)))
 
 
 def require_fit(
@@ -30,12 +69,22 @@ def require_fit(
     if needs[method] <= limit:
         return
     fitting = [f'"{name}" ({describe(size)})' for name, size in needs.items() if size <= limit]
-    source = "this device has" if memory_budget is None else "memory_budget is"
+    stated = memory_budget is not None or _default_budget.get() is not None
+    source = "memory_budget is" if stated else "this device has"
+    others = f"These methods fit: {', '.join(fitting)}." if fitting else "No method fits in that."
     raise BudgetError(
         f'{what} needs {describe(needs[method])} with method="{method}", but {source} '
-        f"{describe(limit)}. "
-        + (f"These methods fit: {', '.join(fitting)}." if fitting else "No method fits in that.")
+        f"{describe(limit)}. {others if len(needs) > 1 else 'Fit it anew with another method.'}"
     )
+
+
+def require_room(what: str, elements: float, dtype: Any, remedy: str, devices: int = 1) -> None:
+    """Raise if a result, with the arrays that it is made from, is too large for the device."""
+    size = elements * np.dtype(dtype).itemsize / devices
+    if size > _SURELY_FITS and size > (limit := device_memory()):
+        raise BudgetError(
+            f"{what} needs {describe(size)}, but this device has {describe(limit)}. {remedy}"
+        )
 
 
 def describe(size: float) -> str:

@@ -16,14 +16,29 @@ from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree, is_traced, row_count
 
-AXIS = "rows"
-ROWS, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+WHOLE = PartitionSpec()
 
 
 def flat_mesh(mesh: Any) -> Mesh:
+    """Its devices along one automatic axis. Inside `jax.set_mesh`, JAX allows only that mesh."""
     if not isinstance(mesh, Mesh):
         raise InputError(f"mesh must be a jax.sharding.Mesh, but is a {type(mesh).__name__}.")
-    return Mesh(mesh.devices.reshape(-1), (AXIS,))
+    context = jax.sharding.get_abstract_mesh()
+    if context.empty:
+        return Mesh(mesh.devices.reshape(-1), ("rows",))
+    if mesh.abstract_mesh != context:
+        raise InputError(f"mesh is {mesh}, but this call is inside jax.set_mesh of {context}.")
+    return mesh
+
+
+def by_rows(mesh: Mesh) -> PartitionSpec:
+    return PartitionSpec(mesh.axis_names)
+
+
+def gathered(tree: PyTree, mesh: Mesh) -> PyTree:
+    """A whole copy on every device. For use under a trace."""
+    place_fn = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place_fn(tree, NamedSharding(mesh, WHOLE))
 
 
 def mesh_of(array: Any) -> Mesh | None:
@@ -42,7 +57,7 @@ def shard_rows(tree: PyTree, mesh: Mesh, dtype: DTypeLike) -> PyTree:
 
     Host arrays go straight to the devices that own their rows, so none holds more than its share.
     """
-    rows, sharding = row_count(tree), NamedSharding(mesh, ROWS)
+    rows, sharding = row_count(tree), NamedSharding(mesh, by_rows(mesh))
     source = np.minimum(padded_rows(rows, mesh), rows - 1)
 
     def place(leaf: Any) -> Any:
@@ -61,19 +76,21 @@ def shard_rows(tree: PyTree, mesh: Mesh, dtype: DTypeLike) -> PyTree:
 
 def map_shards(fn: Callable[..., PyTree], mesh: Mesh, rows: PyTree, *shared: PyTree) -> PyTree:
     """`fn(own rows, *shared)` on every device, as one result spread by rows."""
-    specs = (ROWS, *[WHOLE] * len(shared))
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=ROWS, check_vma=False)(
-        rows, *shared
-    )
+    return _on_shards(fn, mesh, by_rows(mesh), rows, shared)
 
 
 def sum_shards(fn: Callable[..., PyTree], mesh: Mesh, rows: PyTree, *shared: PyTree) -> PyTree:
     """The sum over devices of `fn(own rows, *shared)`, which every device then holds."""
 
     def total(*arguments: PyTree) -> PyTree:
-        return jax.lax.psum(fn(*arguments), AXIS)
+        return jax.lax.psum(fn(*arguments), mesh.axis_names)
 
-    specs = (ROWS, *[WHOLE] * len(shared))
-    return jax.shard_map(total, mesh=mesh, in_specs=specs, out_specs=WHOLE, check_vma=False)(
-        rows, *shared
-    )
+    return _on_shards(total, mesh, WHOLE, rows, shared)
+
+
+def _on_shards(fn: Any, mesh: Mesh, result: PartitionSpec, rows: PyTree, shared: Any) -> PyTree:
+    if mesh.explicit_axes:  # where shard_map moves nothing unasked
+        rows = jax.reshard(rows, NamedSharding(mesh, by_rows(mesh)))
+    specs = (by_rows(mesh), *[WHOLE] * len(shared))
+    mapped_fn = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=result, check_vma=False)
+    return mapped_fn(rows, *shared)

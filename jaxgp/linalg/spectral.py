@@ -8,8 +8,12 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
+from jaxgp.linalg import backend
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
+
+LARGEST_EIGENPROBLEM = 32_766
+"""Beyond this size, the workspace of LAPACK's and cuSOLVER's `syevd` overflows a 32-bit count."""
 
 
 @jax.custom_jvp
@@ -59,7 +63,7 @@ def _without_repeats_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
 
 def eigenvalues(matrix: Array) -> Array:
     """Of a symmetric matrix, outside a trace. On a CPU, JAX would find the vectors as well."""
-    if jax.default_backend() != "cpu":
+    if not backend.on_cpu():
         return jnp.linalg.eigvalsh(matrix)
     return jnp.asarray(scipy.linalg.eigvalsh(np.asarray(matrix).T, check_finite=False))
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg import backend
 from jaxgp.pytrees import PyTree, row_count
 
 DEFAULT_MEMORY_BUDGET = 2**30
@@ -36,7 +37,7 @@ def isolated(fn: Callable[..., Any], *arguments: Any) -> Any:
     vectorised, and a layer fused into a window is computed again for every tap. JAX 0.10 fuses
     through an optimisation barrier, but never into a conditional.
     """
-    if jax.default_backend() != "cpu":
+    if not backend.on_cpu():
         return fn(*arguments)
     traced = jax.jit(fn)
 

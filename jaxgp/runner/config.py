@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from jaxgp.errors import InputError
 from jaxgp.runner.messages import explain, nearest
 from jaxgp.runner.schema import Study
-from jaxgp.runner.studies import find_task, task_names
+from jaxgp.runner.tasks import find_task, task_names
 
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Study:

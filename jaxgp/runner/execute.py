@@ -19,8 +19,8 @@ from jaxgp.runner.lazy import jax
 from jaxgp.runner.report import render_report
 from jaxgp.runner.reservation import reserve
 from jaxgp.runner.schema import Study
-from jaxgp.runner.studies import find_task
 from jaxgp.runner.sweep import expand, run_sweep
+from jaxgp.runner.tasks import find_task
 
 STAGING_FOLDER = ".next"  #: where a run grows until it can replace the one that it overwrites
 
@@ -54,7 +54,9 @@ def run_config(
 
 
 def _run_task(config: Study, run: Run) -> None:
-    with jax.enable_x64(_resolved(config).precision == "float64"):
+    from jaxgp.linalg.memory import budgeted  # which imports JAX
+
+    with jax.enable_x64(_resolved(config).precision == "float64"), budgeted(config.memory_budget):
         find_task(config.task).run(config, run)
 
 

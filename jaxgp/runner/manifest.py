@@ -31,7 +31,8 @@ def versions() -> dict[str, str]:
 
 def fingerprint(configs: Sequence[Study]) -> str:
     """A digest of the configs, the contents of the files that they name, and the versions."""
-    documents = [config.model_dump() for config in configs]
+    # A run that was short of memory resumes under another budget.
+    documents = [config.model_dump(exclude={"memory_budget"}) for config in configs]
     digest = hashlib.sha256(json.dumps([documents, versions()], sort_keys=True).encode())
     entries = (entry for document in documents for entry in flatten(document))
     paths = {value for key, value in entries if key.endswith("path") and isinstance(value, str)}

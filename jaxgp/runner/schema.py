@@ -86,6 +86,8 @@ class Study(Section):
     """Seeds everything random."""
     precision: Literal["auto", "float32", "float64"] = "auto"
     """`auto` is float64, except on a TPU."""
+    memory_budget: Positive | None = None
+    """Bytes for any one posterior. By default, what the device or its container has."""
     repeats: Count = 1
     """Runs the task with this many consecutive seeds."""
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}

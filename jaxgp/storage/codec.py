@@ -20,7 +20,7 @@ from flax.core import FrozenDict
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxgp.errors import InputError
-from jaxgp.inference.observations import Shards
+from jaxgp.observations import Shards
 from jaxgp.storage import registry
 from jaxgp.tracing.snapshot import Snapshot, name_of
 

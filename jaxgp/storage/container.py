@@ -14,10 +14,11 @@ import safetensors.numpy
 
 from jaxgp.errors import InputError
 from jaxgp.files import write_whole
+from jaxgp.storage.upgrades import upgraded
 from jaxgp.version import __version__
 
 FORMAT = "jaxgp"
-VERSION = 1
+VERSION = 2
 
 
 def write_file(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
@@ -34,7 +35,7 @@ def write_file(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.nd
 
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and arrays of a file that is ours, whole, and not from a later format."""
+    """The header, in the current format, and the arrays of a file that is ours and is whole."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
@@ -46,7 +47,7 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise InputError(f"{path} is truncated, or is not a safetensors file: {error}") from error
     if _checksum(metadata.get("header", ""), arrays) != metadata.get("checksum"):
         raise InputError(f"{path} is damaged: its contents do not match its checksum.")
-    return json.loads(metadata["header"]), arrays
+    return upgraded(json.loads(metadata["header"]), int(metadata["version"])), arrays
 
 
 def _check_format(path: Path, metadata: Mapping[str, str]) -> None:

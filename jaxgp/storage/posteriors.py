@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxgp import inputs
+from jaxgp import checks, inputs
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.infinite import architecture
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import ConvexLikelihood
-from jaxgp.pytrees import PyTree, under_trace
+from jaxgp.pytrees import PyTree, join_rows, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.container import read_file, write_file
@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], posterior: Any) -> None:
     header = {"posterior": encoder.encode(posterior)}
     if encoder.parts:
         header["parts"] = [{"name": part.name, "node": _is_node(part)} for part in encoder.parts]
-        x = inputs.varied_rows(posterior.example)
+        x = _sample_inputs(posterior)
         header["samples"] = encoder.encode({"x": x, "values": _samples(posterior, x)})
     write_file(Path(path), header, encoder.arrays)
 
@@ -91,11 +91,18 @@ def _is_node(part: Part) -> bool:
     return isinstance(part.value, PyTreeDef)
 
 
+def _sample_inputs(posterior: Any) -> PyTree:
+    """Inputs from all over the training data, if that was kept, and their mirror images."""
+    x = posterior.example if posterior.x is None else posterior.x
+    mirrored = jax.tree.map(lambda a: -a if checks.is_floating(a) else a, inputs.varied_rows(x))
+    return join_rows(inputs.spread_rows(x, 4), inputs.varied_rows(x), mirrored)
+
+
 @jax.jit
 def _samples(posterior: Any, x: PyTree) -> list[jax.Array]:
     """Values that each piece of the user's code has a part in: the mean, the prior and the loss."""
     samples = [posterior.means(x), posterior.kernel.matrix(x)]
-    y = getattr(getattr(posterior, "data", posterior), "y", None)
+    y = posterior.y
     if y is None or not isinstance(posterior.likelihood, ConvexLikelihood):
         return samples
     return [*samples, jax.vmap(posterior.likelihood.nll, (0, None))(samples[0][:, None], y[:1])]
@@ -149,7 +156,7 @@ def _verified(posterior: Any, saved: Any) -> Any:
         posterior = _pinned(posterior)
         if isinstance(saved, dict):
             pairs = [
-                (a, b, np.nanmax(np.abs(b)))
+                (a, b, np.abs(b[np.isfinite(b)]).max(initial=0))
                 for a, b in zip(_samples(posterior, saved["x"]), saved["values"], strict=True)
             ]
         else:

@@ -1,7 +1,8 @@
 """The only classes and functions that a file can name.
 
-The keys below and the classes' field names are the file format. When a class moves or is renamed,
-change its address and keep its key; give any new field a default.
+The keys below, and the saved fields of their classes, are the current format. Moving or renaming a
+class changes only its address, and a new field needs only a default. For any other change, raise
+`container.VERSION` and add a step to `upgrades.py`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import pkgutil
 from typing import Any
 
 from jaxgp.errors import InputError
-from jaxgp.inference.linear import affine
+from jaxgp.inference.network.linear import affine
 from jaxgp.models.activations import ACTIVATIONS
 
 MODELS = {
@@ -19,37 +20,39 @@ MODELS = {
     "MLP": "jaxgp.models.mlp:MLP",
 }
 CLASSES = MODELS | {
-    # Posteriors
-    "exact_posterior": "jaxgp.inference.exact:ExactPosterior",
-    "network_posterior": "jaxgp.inference.network_posterior:NetworkPosterior",
-    "blocked_posterior": "jaxgp.inference.blocked:BlockedPosterior",
-    "iterative_posterior": "jaxgp.inference.iterative:IterativePosterior",
-    "sparse_posterior": "jaxgp.inference.sparse:SparsePosterior",
-    # What they hold
-    "averaged_curvature": "jaxgp.inference.curvature.full:Averaged",
-    "batch": "jaxgp.inference.observations:Batch",
-    "blocked_cholesky": "jaxgp.linalg.blocked:BlockedCholesky",
-    "blocked_system": "jaxgp.inference.blocked:Blocked",
-    "convergence": "jaxgp.linalg.iterative:Convergence",
-    "inducing_curvature": "jaxgp.inference.curvature.inducing:Inducing",
-    "iterative_system": "jaxgp.inference.iterative:Iterative",
-    "matrix_free_curvature": "jaxgp.inference.curvature.matrix_free:MatrixFree",
-    "preconditioner": "jaxgp.inference.iterative:Preconditioner",
-    "projected_system": "jaxgp.inference.systems:Projected",
-    "rounding": "jaxgp.inference.exact:Rounding",
+    # Posteriors, and what both kinds hold
+    "gp_posterior": "jaxgp.inference.gp.posterior:KernelPosterior",
+    "network_posterior": "jaxgp.inference.network.posterior:NetworkPosterior",
+    "batch": "jaxgp.observations.batch:Batch",
     "cholesky": "jaxgp.linalg.factor:Cholesky",
-    "coupled_system": "jaxgp.inference.systems:Coupled",
-    "independent_system": "jaxgp.inference.systems:Independent",
-    "softmax_system": "jaxgp.inference.systems:Softmax",
-    "curvature_options": "jaxgp.inference.options:Options",
-    "diagonal_curvature": "jaxgp.inference.curvature.diagonal:Diagonal",
-    "full_curvature": "jaxgp.inference.curvature.full:Full",
-    "function_curvature": "jaxgp.inference.curvature.function:Function",
-    "kronecker_basis": "jaxgp.inference.curvature.diagonal:Basis",
-    "kronecker_curvature": "jaxgp.inference.curvature.diagonal:Kronecker",
-    "lowrank_curvature": "jaxgp.inference.curvature.lowrank:LowRank",
-    "layer_layout": "jaxgp.tracing.discovery:Layout",
+    "convergence": "jaxgp.linalg.iterative:Convergence",
+    "options": "jaxgp.inference.options:Options",
+    "rounding": "jaxgp.inference.gp.posterior:Rounding",
+    # A GP's solvers, and their systems
+    "blocked_solver": "jaxgp.inference.gp.blocked:Blocked",
+    "dense_solver": "jaxgp.inference.gp.dense:Dense",
+    "inducing_solver": "jaxgp.inference.gp.inducing:Inducing",
+    "iterative_solver": "jaxgp.inference.gp.iterative:Iterative",
+    "blocked_cholesky": "jaxgp.linalg.blocked:BlockedCholesky",
+    "blocked_system": "jaxgp.inference.gp.blocked:Tiled",
+    "coupled_system": "jaxgp.inference.gp.systems:Coupled",
+    "independent_system": "jaxgp.inference.gp.systems:Independent",
+    "iterative_system": "jaxgp.inference.gp.iterative:Implicit",
+    "preconditioner": "jaxgp.inference.gp.iterative:Preconditioner",
+    "projected_system": "jaxgp.inference.gp.systems:Projected",
+    "softmax_system": "jaxgp.inference.gp.systems:Softmax",
+    # A network, and its curvatures
     "network": "jaxgp.jacobians.network:Network",
+    "layer_layout": "jaxgp.tracing.discovery:Layout",
+    "averaged_curvature": "jaxgp.inference.network.curvature.full:Averaged",
+    "diagonal_curvature": "jaxgp.inference.network.curvature.diagonal:Diagonal",
+    "full_curvature": "jaxgp.inference.network.curvature.full:Full",
+    "function_curvature": "jaxgp.inference.network.curvature.function:Function",
+    "inducing_curvature": "jaxgp.inference.network.curvature.inducing:Inducing",
+    "kronecker_basis": "jaxgp.inference.network.curvature.diagonal:Basis",
+    "kronecker_curvature": "jaxgp.inference.network.curvature.diagonal:Kronecker",
+    "lowrank_curvature": "jaxgp.inference.network.curvature.lowrank:LowRank",
+    "matrix_free_curvature": "jaxgp.inference.network.curvature.matrix_free:MatrixFree",
     # Likelihoods
     "bernoulli": "jaxgp.likelihoods:Bernoulli",
     "categorical": "jaxgp.likelihoods:Categorical",
@@ -57,16 +60,16 @@ CLASSES = MODELS | {
     "gaussian": "jaxgp.likelihoods:Gaussian",
     "poisson": "jaxgp.likelihoods:Poisson",
     # Kernels
-    "constant_kernel": "jaxgp.kernels.algebra:Constant",
+    "constant_kernel": "jaxgp.kernels.base:Constant",
     "jacobian_kernel": "jaxgp.kernels.finite:JacobianKernel",
     "linear_kernel": "jaxgp.kernels.classic:Linear",
     "matern_kernel": "jaxgp.kernels.classic:Matern",
     "monte_carlo_kernel": "jaxgp.kernels.monte_carlo:MonteCarloKernel",
     "nngp_kernel": "jaxgp.kernels.infinite.kernel:NNGP",
     "ntk_kernel": "jaxgp.kernels.infinite.kernel:NTK",
-    "product_kernel": "jaxgp.kernels.algebra:Product",
+    "product_kernel": "jaxgp.kernels.base:Product",
     "rbf_kernel": "jaxgp.kernels.classic:RBF",
-    "sum_kernel": "jaxgp.kernels.algebra:Sum",
+    "sum_kernel": "jaxgp.kernels.base:Sum",
     # The layers of an infinite-width kernel
     "limit_architecture": "jaxgp.kernels.infinite.architecture:Architecture",
     "limit_collapse": "jaxgp.kernels.infinite.architecture:Collapse",

@@ -9,7 +9,7 @@ it is compared by its traced graph too, which shows changes that lie out of the 
 import dis
 import functools
 import sysconfig
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, Self
@@ -21,9 +21,19 @@ from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree, array_digest, owned
 from jaxgp.tracing.program import Program
 
+_JITTED = type(jax.jit(abs))
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
+)
+# Settings of JAX that change a function's graph, but not what it computes.
+_GRAPH_SETTINGS = (
+    "eager_constant_folding",
+    "jax_default_prng_impl",
+    "jax_disable_jit",
+    "jax_enable_x64",
+    "jax_softmax_custom_jvp",
+    "jax_threefry_partitionable",
 )
 
 
@@ -44,7 +54,10 @@ class Snapshot:
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
-        self._fn, self._key = _capture(original, {})
+        # Under its own jit, the user's function would answer from that cache.
+        inner = getattr(original, "__wrapped__", None)
+        jitted = isinstance(original, _JITTED) and _is_the_users(inner)
+        self._fn, self._key = _capture(inner if jitted else original, {})
         self._pins: dict[Hashable, Self] = {}  # shared with the pinned copies
         self._digest: str | None = None
 
@@ -72,7 +85,6 @@ class Snapshot:
         if self._digest is None:
             return
         with jax.enable_x64(self._settings["jax_enable_x64"]):
-            # Settings such as disable_jit change the graph but not what it computes.
             if _settings() != self._settings or self._trace().digest() == self._digest:
                 return
         raise ChangedFunctionError(
@@ -110,7 +122,7 @@ class Snapshot:
 
 def name_of(fn: Any) -> str:
     """A name without its module, which changes when a script becomes an import."""
-    while isinstance(fn, Snapshot | functools.partial):
+    while isinstance(fn, Snapshot) or _is_partial(fn):
         fn = fn.original if isinstance(fn, Snapshot) else fn.func
     return fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
 
@@ -120,8 +132,31 @@ def _dtype(leaf: Any) -> Any:
 
 
 def _settings() -> dict[str, Any]:
-    """JAX's settings, but for the one that `_trace` sets itself."""
-    return jax.config.values | {"jax_default_matmul_precision": None}
+    values = jax.config.values
+    return {name: values.get(name) for name in _GRAPH_SETTINGS}
+
+
+def _is_the_users(fn: Any) -> bool:
+    """Whether it is a plain function from outside the installed libraries, which do not change."""
+    return isinstance(fn, FunctionType) and not fn.__code__.co_filename.startswith(_LIBRARIES)
+
+
+def _wraps_the_users(fn: Any, depth: int = 3) -> bool:
+    """Whether it is the user's function, or closes over one as the result of `jax.vmap` does."""
+    if not depth or not isinstance(fn, FunctionType):
+        return False
+    contents = (cell.cell_contents for cell in fn.__closure__ or () if _is_filled(cell))
+    return _is_the_users(fn) or any(_wraps_the_users(inner, depth - 1) for inner in contents)
+
+
+def _is_filled(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _is_partial(fn: Any) -> bool:
+    """JAX's `Partial` holds a `functools.partial` in a stand-in with the same attributes."""
+    stand_in = callable(fn) and {"func", "args", "keywords"} <= set(getattr(fn, "__dict__", ()))
+    return stand_in or isinstance(fn, functools.partial)
 
 
 class _Identity:
@@ -148,7 +183,7 @@ class _Globals(dict[str, Any]):
 def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, Any]:
     """A copy of `value` that later changes leave alone, and a key that equal values share.
 
-    NumPy arrays, plain containers and the user's functions are copied. Other objects are not.
+    NumPy arrays, containers and the user's functions are copied. Other objects are not.
     """
     if id(value) in seen:
         return seen[id(value)][:2]
@@ -162,12 +197,20 @@ def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, An
         items, names = [item for item, _ in pairs], list(value) if kind is dict else None
         copied = kind(items if names is None else zip(names, items, strict=True))
         result = copied, (kind, names, [key for _, key in pairs])
-    elif kind is functools.partial:
+    elif isinstance(value, Mapping) and not jax.tree_util.all_leaves([value]):  # such as nnx.State
+        leaves, structure = jax.tree.flatten(value)
+        leaves, key = each(leaves)
+        result = jax.tree.unflatten(structure, leaves), (structure, key)
+    elif kind in (jax.custom_jvp, jax.custom_vjp):
+        attributes, key = each(vars(value))
+        vars(copied := object.__new__(kind)).update(attributes)
+        result = copied, (kind, key)
+    elif _is_partial(value) and not isinstance(value, jax.tree_util.Partial):
         (fn, a), (arguments, b), (keywords, c) = map(each, (value.func, value.args, value.keywords))
-        result = kind(fn, *arguments, **keywords), (kind, a, b, c)
+        result = functools.partial(fn, *arguments, **keywords), (functools.partial, a, b, c)
     elif kind is MethodType:
         result = value, (value.__func__, each(value.__self__)[1])
-    elif kind is FunctionType and not value.__code__.co_filename.startswith(_LIBRARIES):
+    elif _wraps_the_users(value):
         result = _capture_function(value, each)
     else:
         result = value, (kind, value if _is_hashable(value) else _Identity(value))
@@ -176,9 +219,11 @@ def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, An
 
 
 def _capture_function(fn: Any, capture_fn: Callable[[Any], tuple[Any, Any]]) -> tuple[Any, Any]:
+    """A library's wrapper, such as `jax.vmap`'s, keeps its own globals and has its cells copied."""
     names = [name for name in _global_names(fn.__code__) if name in fn.__globals__]
+    names = names if _is_the_users(fn) else []
     cells = list(fn.__closure__ or ())
-    filled = [at for at, cell in enumerate(cells) if cell != CellType()]
+    filled = [at for at, cell in enumerate(cells) if _is_filled(cell)]
     (variables, contents, defaults, keywords), key = capture_fn(
         (
             {name: fn.__globals__[name] for name in names},
@@ -199,11 +244,11 @@ def _capture_function(fn: Any, capture_fn: Callable[[Any], tuple[Any, Any]]) -> 
 
 @functools.lru_cache(maxsize=256)
 def _global_names(code: CodeType) -> tuple[str, ...]:
-    """The global variables that `code` reads, or that a function defined inside it does."""
+    """The global variables that `code` reads, or a function or class inside it."""
 
     def read(code: CodeType) -> Iterator[str]:
         steps = dis.get_instructions(code)
-        yield from (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+        yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
         for inner in code.co_consts:
             yield from read(inner) if isinstance(inner, CodeType) else ()
 

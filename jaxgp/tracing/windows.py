@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import isolated
 
 _GROWTH = 4  # how many times larger than its filters the matrix for a whole image may be
@@ -26,7 +27,7 @@ def faster_form(
     name: str, shapes: list[tuple[int, ...]], params: dict[str, Any]
 ) -> Callable[..., Array] | None:
     """A function to run in the place of this primitive, if there is a better one here."""
-    if jax.default_backend() != "cpu":
+    if not backend.on_cpu():
         return None
     if name == "conv_general_dilated" and (axes := _folded_axes(shapes[0], shapes[1], params)):
         return functools.partial(_folded_convolution, axes=axes, params=params)

@@ -3,10 +3,11 @@
 A batch is a function of the step's number alone, so a resumed run sees what a whole one sees.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxgp import checks, frames, inputs
+from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import sharding
-from jaxgp.pytrees import PyTree, row_count, under_trace
-from jaxgp.training.objective import Objective, map_objective, unplaced_objective
+from jaxgp.observations import Stream, placed
+from jaxgp.pytrees import PyTree, under_trace
+from jaxgp.training.objective import Objective, read_problem
 
 Draw: TypeAlias = tuple[Objective, np.ndarray | None]
 """An objective, and the rows of it that the compiled step is to take, or None for all."""
@@ -27,11 +29,15 @@ Draw: TypeAlias = tuple[Objective, np.ndarray | None]
 
 @dataclass(frozen=True)
 class InMemory:
-    """Arrays: whole if `size` is None, or else `size` rows at a time from shuffled epochs."""
+    """Arrays: whole if `size` is None, or else `size` rows at a time from shuffled epochs.
+
+    With a `mesh`, minibatches are taken on the host and then shared out over its devices.
+    """
 
     objective: Objective
     size: int | None = None
     seed: tuple[int, ...] = ()
+    mesh: Mesh | None = None
 
     @property
     def count(self) -> int:
@@ -48,7 +54,7 @@ class InMemory:
     def draws(self, start: int) -> Iterator[Draw]:
         """Epochs are joined end to end, so every batch has one shape and no row is left out."""
         if self.size is None:
-            yield from itertools.repeat((self.objective, None))
+            yield from itertools.repeat(self._whole)
             return
         epoch, skip = divmod(start * self.size, self.count)
         queue = self._order(epoch)[skip:]
@@ -56,86 +62,61 @@ class InMemory:
             if len(queue) < self.size:
                 epoch += 1
                 queue = np.concatenate([queue, self._order(epoch)])
-            yield self.objective, queue[: self.size]
+            yield self._draw(queue[: self.size])
             queue = queue[self.size :]
 
     def partition(self) -> Iterator[Draw]:
         """Every row once."""
         if self.size is None:
-            return iter([(self.objective, None)])
+            return iter([self._whole])
         parts = np.array_split(np.arange(self.count, dtype=np.int32), self.per_epoch)
-        return ((self.objective, rows) for rows in parts)
+        return map(self._draw, parts)
+
+    @functools.cached_property
+    def _whole(self) -> Draw:
+        return self._draw(None)
+
+    def _draw(self, rows: np.ndarray | None) -> Draw:
+        if self.mesh is None:
+            return self.objective, rows
+        taken = self.objective.take(rows)
+        return replace(taken, data=placed(taken.data, taken.network.dtype, self.mesh)), None
 
     def _order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([epoch, *self.seed]).permutation(self.count).astype(np.int32)
 
 
 @dataclass(frozen=True)
-class Stream:
-    """A re-iterable of (x, y), in its own order. `objective` holds its first batch."""
+class Streamed:
+    """The batches of a stream, in their own order. `objective` holds the first."""
 
     objective: Objective
-    source: Iterable[Any]
-    count: int
-    per_epoch: int
-    output_shape: tuple[int, ...]
+    stream: Stream
     full_batch: ClassVar[bool] = False
 
-    @classmethod
-    def create(cls, source: Any, likelihood: Any, create_fn: Callable[..., Objective]) -> Self:
-        pairs = read_batches(source)
-        x, y = next(pairs, (None, None))
-        if x is None:
-            raise InputError("The iterable of batches is empty.")
-        sizes = [row_count(x), *(row_count(later) for later, _ in pairs)]
-        # Noise for each example is shaped by the whole stream, so it is fitted after counting.
-        first = create_fn(x, y, Gaussian() if isinstance(likelihood, Gaussian) else likelihood)
-        first = replace(first, x=checks.cast(first.x, first.network.dtype))
-        shape = first.network.output_shape(first.x)
-        likelihood = replace(likelihood, columns=first.likelihood.columns)
-        likelihood = likelihood if isinstance(likelihood, Gaussian) else first.likelihood
-        likelihood = likelihood.fitted_to((sum(sizes), *shape), first.network.dtype)
-        return cls(replace(first, likelihood=likelihood), source, sum(sizes), len(sizes), shape)
+    @property
+    def count(self) -> int:
+        return self.stream.rows
+
+    @property
+    def per_epoch(self) -> int:
+        return len(self.stream.sizes)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.stream.mesh
 
     def draws(self, start: int) -> Iterator[Draw]:
         epochs = itertools.chain.from_iterable(self.partition() for _ in itertools.count())
         return itertools.islice(epochs, start % self.per_epoch, None)
 
     def partition(self) -> Iterator[Draw]:
-        dtype, seen = self.objective.network.dtype, 0
-        for x, y in read_batches(self.source):
-            rows = row_count(x)
-            likelihood = self.objective.likelihood.take(np.s_[seen : seen + rows])
-            y = likelihood.targets(y, (rows, *self.output_shape), dtype)
-            x, share = checks.cast(x, dtype), jnp.asarray(self.count / rows, dtype)
-            yield replace(self.objective, x=x, y=y, likelihood=likelihood, share=share), None
-            seen += rows
-        if seen != self.count:
-            raise InputError(
-                f"The batches held {self.count} rows at first and {seen} in a later pass. Pass a "
-                "list, or an object whose __iter__ starts afresh."
-            )
+        for batch in self.stream:
+            share = jnp.asarray(self.count / batch.rows, self.stream.dtype)
+            yield replace(self.objective, data=batch, share=share), None
 
 
-class Spread:
-    """The same batches, with the rows of each shared out over the devices of a mesh."""
-
-    def __init__(self, inner: InMemory | Stream, mesh: Mesh) -> None:
-        self.inner, self.mesh, self.objective = inner, sharding.flat_mesh(mesh), inner.objective
-        self.count, self.per_epoch, self.full_batch = inner.count, inner.per_epoch, inner.full_batch
-        self._whole = self.objective.spread(self.mesh) if self.full_batch else None
-
-    def draws(self, start: int) -> Iterator[Draw]:
-        return itertools.starmap(self._place, self.inner.draws(start))
-
-    def partition(self) -> Iterator[Draw]:
-        return itertools.starmap(self._place, self.inner.partition())
-
-    def _place(self, objective: Objective, rows: np.ndarray | None) -> Draw:
-        return self._whole or objective.take(rows).spread(self.mesh), None
-
-
-Batches: TypeAlias = InMemory | Stream | Spread
+Batches: TypeAlias = InMemory | Streamed
 
 
 def make_batches(
@@ -153,7 +134,6 @@ def make_batches(
     mesh: Mesh | None,
 ) -> Batches:
     """Check a trainer's arguments. With `y=None`, `x` is a re-iterable of (x, y)."""
-    require_likelihood(likelihood)
     if under_trace(
         params, None if y is None else x, y, likelihood, key, prior_precision, prior_mean
     ):
@@ -161,42 +141,17 @@ def make_batches(
             "A trainer loops on the host, so it cannot run inside jit, vmap or grad. Use its pure "
             "step there, such as jaxgp.training.map_step."
         )
-
-    def create(x: PyTree, y: Any, likelihood: Likelihood) -> Objective:
-        prior = {"prior_precision": prior_precision, "prior_mean": prior_mean}
-        create_fn = map_objective if mesh is None else unplaced_objective
-        return create_fn(apply_fn, params, x, y, likelihood, subset=subset, **prior)
-
-    batches: InMemory | Stream
-    if y is None:
+    objective, data = read_problem(
+        apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset
+    )
+    dtype, mesh = objective.network.dtype, None if mesh is None else sharding.flat_mesh(mesh)
+    if isinstance(data, Stream):
         if batch_size is not None:
             raise InputError("batch_size is for arrays; an iterable of batches sets its own.")
-        batches = Stream.create(x, likelihood, create)
-    else:
-        batches = _in_memory(create(x, y, likelihood), batch_size, key)
-    return batches if mesh is None else Spread(batches, mesh)
-
-
-def _in_memory(objective: Objective, batch_size: int | None, key: Array | None) -> InMemory:
-    if batch_size is None or checks.require_count("batch_size", batch_size) >= len(objective.y):
-        return InMemory(objective)
+        return Streamed(replace(objective, data=next(iter(data))), replace(data, mesh=mesh))
+    objective = replace(objective, data=placed(data, dtype) if mesh is None else data)
+    if batch_size is None or checks.require_count("batch_size", batch_size) >= data.rows:
+        return InMemory(objective, mesh=mesh)
     if key is None:
         raise InputError("Minibatches are drawn at random: pass key=jax.random.key(seed).")
-    return InMemory(objective, int(batch_size), tuple(jax.random.key_data(key).tolist()))
-
-
-def read_batches(source: Any, columns: frames.Columns = None) -> Iterator[tuple[PyTree, Any]]:
-    """The (x, y) pairs of a re-iterable, with x checked. Frames follow `columns`, or the first."""
-    for index, (x, y) in enumerate(pairs_of(source)):
-        name, columns = f"x of batch {index}", columns or frames.columns_of(x)
-        yield inputs.training_inputs(frames.aligned(name, x, columns), y, name), y
-
-
-def pairs_of(source: Any) -> Iterator[Any]:
-    wanted = "With y=None, x must be a re-iterable of (x, y) batches, such as a list"
-    if not isinstance(source, Iterable) or isinstance(source, Iterator | np.ndarray | Array):
-        raise InputError(f"{wanted}, but it is a {type(source).__name__}.")
-    for index, batch in enumerate(source):
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise InputError(f"{wanted}, but batch {index} is not a pair.")
-        yield batch
+    return InMemory(objective, int(batch_size), tuple(jax.random.key_data(key).tolist()), mesh)

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 
 from jaxgp.errors import NumericalError
 from jaxgp.jacobians.network import Network
-from jaxgp.linalg import sharding
+from jaxgp.linalg import backend, sharding
 from jaxgp.pytrees import PyTree
 from jaxgp.training import checkpoints
-from jaxgp.training.batches import Batches, InMemory, Spread
+from jaxgp.training.batches import Batches, InMemory
 from jaxgp.training.objective import Objective
 
 CHUNK = 100  # steps between looks at the loss, the progress bar and the checkpoint
@@ -77,7 +77,7 @@ def run(
         rows = checkpoints.digest((batches.objective.x, batches.objective.y))
         signature = np.concatenate([[steps], rows, opening])
         state, losses = checkpoints.read(checkpoint, state, signature)
-    if isinstance(batches, Spread):
+    if batches.mesh is not None:
         state = jax.device_put(state, NamedSharding(batches.mesh, sharding.WHOLE))
     take = advance(algorithm, batches, len(losses))
     saved = time.monotonic()
@@ -93,7 +93,7 @@ def run(
                 saved = time.monotonic()
     if checkpoint is not None:
         checkpoints.write(checkpoint, state, losses, signature)
-    if isinstance(batches, Spread):  # so that the result goes with arrays on any device
+    if batches.mesh is not None:  # so that the result goes with arrays on any device
         state = jax.device_put(jax.device_get(state))
     return state, np.array(losses)
 
@@ -105,9 +105,9 @@ def progress_bar(wanted: bool, iterable: Any = None, **options: Any) -> tqdm:
 
 def _fuses_well(batches: Batches) -> bool:
     """Whether steps run faster in one compiled loop than from Python."""
-    if not isinstance(batches, InMemory):
+    if not isinstance(batches, InMemory) or batches.mesh is not None:
         return False
-    if jax.default_backend() != "cpu":
+    if not backend.on_cpu():
         return True
     network, x = batches.objective.network, batches.objective.x
     if sum(leaf.size for leaf in network.leaves) * (batches.size or batches.count) > FUSED_WORK:

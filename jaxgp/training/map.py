@@ -143,7 +143,7 @@ def _accumulate(total: PyTree, weights: Leafwise, objective: Objective, rows: An
     """Each batch estimates the whole objective, so the whole is their mean weighted by size."""
     batch = objective.take(rows)
     terms = jax.value_and_grad(batch.loss)(weights)
-    return jax.tree.map(lambda whole, term: whole + term / batch.share.max(), total, terms)
+    return jax.tree.map(lambda whole, term: whole + term / batch.share, total, terms)
 
 
 def _report_divergence(fit: Fit, per_epoch: int) -> None:

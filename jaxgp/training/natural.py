@@ -19,9 +19,10 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.jacobians.blocks import Jacobian
+from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.structured import jacobian
 from jaxgp.linalg.factor import einsum
+from jaxgp.observations import Batch, Term
 from jaxgp.training.objective import Objective
 
 
@@ -120,32 +121,29 @@ def whitened_root(scale: Array, curvature: Array) -> Array:
     return jnp.linalg.cholesky(identity + jnp.outer(scale, scale) * curvature)
 
 
-def _gauss_newton(objective: Objective, weights: Array, outputs: Array) -> Array:
-    rows = _jacobian(objective, weights, objective.likelihood.root(outputs, objective.y)).dense()
-    return einsum("ncp,ncq->pq", rows, rows)
+def _gauss_newton(batch: Batch, objective: Objective, weights: Array) -> tuple[Array, ...]:
+    network = objective.network.with_weights(weights)
+    outputs, loss, gradient = _first_order(batch, network)
+    rows = jacobian(network, batch.x, batch.root(outputs)).dense()
+    return loss, gradient, einsum("ncp,ncq->pq", rows, rows)
 
 
-def _squared_gradients(objective: Objective, weights: Array, outputs: Array) -> Array:
-    residual = objective.likelihood.residual(outputs, objective.y)
-    return _jacobian(objective, weights, residual[..., None]).squared_sum()
+def _squared_gradients(batch: Batch, objective: Objective, weights: Array) -> tuple[Array, ...]:
+    network = objective.network.with_weights(weights)
+    outputs, loss, gradient = _first_order(batch, network)
+    squares = jacobian(network, batch.x, batch.residual(outputs)[..., None]).squared_sum()
+    return loss, gradient, squares
 
 
-def _jacobian(objective: Objective, weights: Array, left: Array) -> Jacobian:
-    """leftᵀJ, scaled so that its square stands for all n rows."""
-    scale = jnp.sqrt(objective.share).reshape(-1, 1, 1)
-    return jacobian(objective.network.with_weights(weights), objective.x, scale * left)
+def _first_order(batch: Batch, network: Network) -> tuple[Array, Array, Array]:
+    """The outputs, the loss and its gradient."""
+    outputs, pull_fn = network.vjp(batch.x)
+    return outputs, batch.loss(outputs), pull_fn(batch.residual(outputs))
 
 
-def _terms(curvature_fn: Callable, objective: Objective, weights: Array) -> tuple[Array, ...]:
+def _terms(term_fn: Term, objective: Objective, weights: Array) -> tuple[Array, ...]:
     """The MAP loss, g and H at `weights`."""
-
-    def data_terms(part: Objective, weights: Array) -> tuple[Array, Array, Array]:
-        outputs, pull_fn = part.network.with_weights(weights).vjp(part.x)
-        loss = (part.share * part.likelihood.nll(outputs, part.y)).sum()
-        gradient = pull_fn(part.share.reshape(-1, 1) * part.likelihood.residual(outputs, part.y))
-        return loss, gradient, curvature_fn(part, weights, outputs)
-
-    loss, gradient, curvature = objective.total(data_terms, weights)
+    loss, gradient, curvature = objective.total(term_fn, weights)
     return loss + objective.prior.penalty(weights), gradient, curvature
 
 
@@ -161,7 +159,7 @@ def _mean_over_draws(fn: Callable, draws: Array) -> tuple[Array, ...]:
 
 
 def _sampled_step(
-    curvature_fn: Callable,
+    term_fn: Term,
     objective: Objective,
     state: VariationalState,
     key: Array,
@@ -170,7 +168,7 @@ def _sampled_step(
     momentum: float,
 ) -> tuple[VariationalState, Array]:
     draws = draw_weights(objective, state, key, samples)
-    terms_fn = functools.partial(_terms, curvature_fn, objective)
+    terms_fn = functools.partial(_terms, term_fn, objective)
     loss, gradient, curvature = _mean_over_draws(terms_fn, draws)
     # KL(q ‖ prior) is the expected penalty, which `loss` holds, plus these two terms.
     root = whitened_root(objective.prior.scale, state.curvature)

@@ -1,21 +1,21 @@
 """What every trainer minimises: the summed loss of the data plus the prior's penalty."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
-from jaxgp import checks, inputs
+from jaxgp import checks
+from jaxgp.errors import InputError
 from jaxgp.jacobians.network import Leafwise, Network
 from jaxgp.jacobians.prior import Prior, check_mean, checked_precision, leafwise
-from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
-from jaxgp.linalg import sharding
-from jaxgp.pytrees import PyTree, pytree, row_count, static, take_rows
+from jaxgp.likelihoods import Likelihood
+from jaxgp.observations import Batch, Stream, Term, observe, placed
+from jaxgp.pytrees import PyTree, pytree
 
 
 @pytree
@@ -24,18 +24,27 @@ class Objective:
 
     Attributes:
         network: Holds the values of the weights that do not move.
-        share: The factor on the data term that makes a batch stand for all n rows. On a mesh
-            there is one a row, and it is zero for padding.
+        data: A `Batch`, or `Shards` on a mesh.
+        share: The factor on the data term that makes a batch stand for all n rows.
     """
 
     network: Network
     prior_precision: PyTree
     prior_mean: PyTree
-    x: PyTree
-    y: Array
-    likelihood: Likelihood
+    data: Any
     share: Array
-    mesh: Mesh | None = static(default=None)
+
+    @property
+    def x(self) -> PyTree:
+        return self.data.x
+
+    @property
+    def y(self) -> Array:
+        return self.data.y
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.data.likelihood
 
     def __call__(self, params: PyTree) -> Array:
         return self.loss(self.network.pick(params))
@@ -44,9 +53,8 @@ class Objective:
         """The unbiased estimate of this objective from some of its rows."""
         if rows is None:
             return self
-        x, y = take_rows((self.x, self.y), rows)
-        share = self.share * (len(self.y) / len(y))
-        return replace(self, x=x, y=y, likelihood=self.likelihood.take(rows), share=share)
+        data = self.data.take(rows)
+        return replace(self, data=data, share=self.share * (self.data.rows / data.rows))
 
     @property
     def prior(self) -> Prior:
@@ -76,37 +84,14 @@ class Objective:
         penalty = sum(prior.penalty(weights[i]) for i, prior in self.priors.items())
         return self.total(_data_loss, weights) + penalty
 
-    def total(self, term_fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        """`term_fn(objective, *arguments)`, a sum over rows. On a mesh each device sums its own."""
-        if self.mesh is None:
-            return term_fn(self, *arguments)
-
-        def own_part(rows: dict[str, Any], rest: Self, *arguments: PyTree) -> PyTree:
-            return term_fn(replace(rest, **rows), *arguments)
-
-        rows = self._by_row()
-        blank: dict[str, Any] = dict.fromkeys([*rows, "mesh"])
-        rest = replace(self, **blank)
-        return sharding.sum_shards(own_part, self.mesh, rows, rest, *arguments)
-
-    def spread(self, mesh: Mesh) -> Self:
-        """This objective with its rows shared out over a flat mesh."""
-        rows, dtype = len(self.y), self.network.dtype
-        share = np.where(sharding.padded_rows(rows, mesh) < rows, self.share, 0)
-        placed = (self._by_row() | {"share": share}).items()
-        return replace(
-            self, mesh=mesh, **{k: sharding.shard_rows(v, mesh, dtype) for k, v in placed}
-        )
-
-    def _by_row(self) -> dict[str, Any]:
-        per_example = isinstance(self.likelihood, Gaussian) and self.likelihood.per_example
-        names = ["x", "y", "share", *["likelihood"] * per_example]
-        return {name: getattr(self, name) for name in names}
+    def total(self, term_fn: Term, *arguments: PyTree) -> PyTree:
+        """The sum over all n rows of `term_fn(batch, objective, *arguments)`, or its estimate."""
+        sums = self.data.sum(term_fn, replace(self, data=None), *arguments, limit=math.inf)
+        return jax.tree.map(lambda part: self.share * part, sums)
 
 
-def _data_loss(objective: Objective, weights: Leafwise) -> Array:
-    losses = objective.likelihood.nll(objective.at(weights)(objective.x), objective.y)
-    return (objective.share * losses).sum()
+def _data_loss(batch: Batch, objective: Objective, weights: Leafwise) -> Array:
+    return batch.loss(objective.at(weights)(batch.x))
 
 
 def map_objective(
@@ -125,13 +110,15 @@ def map_objective(
     `objective(params)` is the loss, and `objective.take(rows)` its minibatch estimate. It is a
     pytree, so it can be passed through `jit` and `vmap`. The arguments are those of `train_map`.
     """
-    unplaced = unplaced_objective(
+    if y is None:
+        raise InputError("map_objective takes x and y as arrays. Batches are for train_map.")
+    objective, data = read_problem(
         apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset
     )
-    return replace(unplaced, x=checks.cast(unplaced.x, unplaced.network.dtype))
+    return replace(objective, data=placed(data, objective.network.dtype))
 
 
-def unplaced_objective(
+def read_problem(
     apply_fn: Callable[..., Any],
     params: PyTree,
     x: PyTree,
@@ -140,19 +127,14 @@ def unplaced_objective(
     prior_precision: PyTree,
     prior_mean: PyTree,
     subset: Any,
-) -> Objective:
-    """`map_objective`, but with x left where it is: no one device may have room for it."""
-    require_likelihood(likelihood)
-    network = Network.create(apply_fn, params, subset)
-    precision = checked_precision(prior_precision, params)
+) -> tuple[Objective, Batch | Stream]:
+    """A user's arguments, checked: an objective without its data, and that data, not yet placed."""
+    network, precision = (
+        Network.create(apply_fn, params, subset),
+        checked_precision(prior_precision, params),
+    )
     check_mean(prior_mean, params)
-    x = inputs.training_inputs(x, y)
-    dtype = checks.common_dtype(params, x)
+    network, data = observe(network, x, y, likelihood)
     mean = jax.tree.map(lambda value: value * 1.0, prior_mean)
-    network, precision, mean = checks.cast((network, precision, mean), dtype)
-    example = checks.cast(take_rows(x, slice(1)), dtype)
-    network = network.at(example)
-    likelihood, y = likelihood.prepare(y, (row_count(x), *network.output_shape(example)), dtype)
-    network.warn_of_link(example, likelihood)
-    share = jnp.ones((), dtype)
-    return Objective(network, precision, mean, x, jnp.asarray(y), likelihood, share)
+    precision, mean = checks.cast((precision, mean), network.dtype)
+    return Objective(network, precision, mean, None, jnp.ones((), network.dtype)), data

@@ -15,9 +15,10 @@ from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import memory
+from jaxgp.observations import Stream
 from jaxgp.pytrees import PyTree, pytree, static, take_rows
 from jaxgp.training import loop, natural
-from jaxgp.training.batches import Batches, Spread, Stream, make_batches
+from jaxgp.training.batches import Batches, Streamed, make_batches
 from jaxgp.training.descent import cosine
 from jaxgp.training.map import default_steps
 from jaxgp.training.natural import VariationalState
@@ -146,8 +147,9 @@ def train_variational(
     )
     if not all(np.isfinite(part).all() for part in q):
         raise NumericalError("Training diverged in its last step. Lower the rate.")
-    source = batches.inner if isinstance(batches, Spread) else batches
-    return VariationalFit(objective, q, losses, source if isinstance(source, Stream) else None)
+    return VariationalFit(
+        objective, q, losses, batches.stream if isinstance(batches, Streamed) else None
+    )
 
 
 @jax.jit

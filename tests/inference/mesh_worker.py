@@ -1,8 +1,9 @@
 """Compare results on a mesh with those on one device. `test_mesh.py` runs this in new processes.
 
-Usage: mesh_worker.py DEVICES [COORDINATOR PROCESSES INDEX]
+Usage: mesh_worker.py DEVICES [set_mesh | COORDINATOR PROCESSES INDEX]
 """
 
+import contextlib
 import sys
 
 import jax
@@ -12,7 +13,7 @@ import optax
 from numpy.testing import assert_allclose
 
 import jaxgp
-from jaxgp.inference.laplace import linearise
+from jaxgp.inference.network.dnn2gp import linearise
 
 RNG = np.random.default_rng(0)
 X, Y, NEW = RNG.normal(size=(22, 2)), RNG.normal(size=(22, 2)), RNG.normal(size=(3, 2))
@@ -69,19 +70,33 @@ def inducing_gp(mesh):
     )
 
 
+def placed_arrays(mesh):
+    """Inputs and weights that the user has put on the mesh, with no `mesh=`."""
+    x, params = X[:20], PARAMS
+    if mesh is not None:
+        x = jax.device_put(x, jax.NamedSharding(mesh, jax.P(("a", "b"))))
+        params = [jax.device_put(PARAMS[0], jax.NamedSharding(mesh, jax.P("a"))), PARAMS[1]]
+    problem = apply_fn, params, x, Y[:20], jaxgp.Gaussian(0.3)
+    posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, method="diagonal")
+    return jaxgp.RBF()(x), jax.jit(lambda x: posterior.predict(x).variance)(x)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
     works = [training, kernel_tiles, curvature_sums, iterative_draws, iterative_gp, inducing_gp]
-    if len(sys.argv) > 2:
+    works.append(placed_arrays)
+    if len(sys.argv) > 3:
         address = sys.argv[2]
         jax.distributed.initialize(
             address, int(sys.argv[3]), int(sys.argv[4]), coordinator_bind_address=address
         )
-        works.remove(inducing_gp)
+        works = works[:-2]
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
     for work in works:
-        jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), work(mesh), work(None))
+        with jax.set_mesh(mesh) if "set_mesh" in sys.argv else contextlib.nullcontext():
+            results = work(mesh)
+        jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), results, work(None))
         print(work.__name__, "agrees")

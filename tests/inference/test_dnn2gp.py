@@ -11,6 +11,7 @@ from scipy import linalg, stats
 from scipy.special import softmax
 
 import jaxgp
+from jaxgp.linalg import backend
 from tests.inference.oracle import KINDS, Dense, observed, variances
 from tests.networks import NAMES, ROWS, linearise, linearised, linen, network, normal
 
@@ -331,7 +332,7 @@ def test_a_loss_that_is_not_convex_is_refused():
 
 def test_what_cannot_fit_is_refused_with_the_alternatives():
     x, params = np.ones((1_000_000, 1)), (np.ones((1, 1000)), np.ones((1000, 1000)))
-    with pytest.raises(jaxgp.BudgetError, match=r'24 TB.*fit: "kronecker"'):
+    with pytest.raises(jaxgp.BudgetError, match=r'32.1 TB.*fit: "kronecker"'):
         jaxgp.dnn2gp(
             lambda p, x: (x @ p[0] @ p[1])[:, 0], params, x, x, jaxgp.Gaussian(), prior_precision=1
         )
@@ -380,7 +381,8 @@ def test_lowers_for_accelerators_in_full_precision(method):
         )
 
     arguments = jax.tree.map(np.float32, params), np.float32(x), np.arange(ROWS) % 3
-    exported = jax.export.export(jax.jit(variance), platforms=["cuda", "tpu"])(*arguments)
+    with backend.assuming("gpu"):
+        exported = jax.export.export(jax.jit(variance), platforms=["cuda", "tpu"])(*arguments)
     assert exported.out_avals[0].dtype == np.float32
     if method == "diagonal":  # the others hold the TPU's own factorisations
         products = [

@@ -30,11 +30,14 @@ def outputs_of(*argument_lists):
             process.kill()
 
 
-def test_four_devices_agree_with_one():
-    (output,) = outputs_of(["4"])
-    assert output.count("agrees") == 6, output
+@pytest.mark.slow
+@pytest.mark.parametrize("context", [[], ["set_mesh"]], ids=["passed", "set"])
+def test_four_devices_agree_with_one(context):
+    (output,) = outputs_of(["4", *context])
+    assert output.count("agrees") == 7, output
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"

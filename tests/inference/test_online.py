@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import jaxgp
-from jaxgp.inference.online import train_and_tune
+from jaxgp.inference.tuning.retraining import train_and_tune
 
 X, Y = np.ones((4, 1)), np.array([1.0, 1.0, 3.0, 3.0])
 DESCENT = optax.sgd(0.1)

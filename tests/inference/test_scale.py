@@ -1,18 +1,13 @@
 """The methods for large problems, on problems small enough to solve exactly."""
 
-from types import SimpleNamespace
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxgp
-from jaxgp.linalg import blocked, iterative
-from jaxgp.linalg.disk import TileFolder
-from jaxgp.linalg.factor import Cholesky, inner_square
+from jaxgp.linalg import blocked
 from tests.inference.oracle import Dense, observed, variances
 from tests.inference.test_dnn2gp import fitted
 from tests.inference.test_tuning import teacher_targets
@@ -44,7 +39,7 @@ def dense():
 
 def test_blocked_equals_dense(dense):
     posterior = jaxgp.condition(SMALL_TILES, X, Y, NOISE, method="blocked")
-    assert posterior.system.factor.tiles.shape == (10, 11, 11)
+    assert posterior.solver.system.factor.tiles.shape == (10, 11, 11)
     assert_same(posterior, dense, NEW)
     assert_allclose(posterior.covariance(NEW), dense.covariance(NEW), atol=1e-10)
     with pytest.raises(jaxgp.NumericalError, match="singular"):
@@ -55,7 +50,7 @@ def test_blocked_equals_dense(dense):
 
 def test_the_budget_picks_blocked_and_then_refuses():
     assert isinstance(
-        jaxgp.condition(KERNEL, X, Y, NOISE, memory_budget=20_000).system.factor,
+        jaxgp.condition(KERNEL, X, Y, NOISE, memory_budget=20_000).solver.system.factor,
         blocked.BlockedCholesky,
     )
     with pytest.raises(
@@ -285,15 +280,6 @@ def test_a_refitted_posterior_stays_at_its_mode_when_updated():
     assert_same(fit(np.s_[:35]).update(X[35:], Y[35:]), fit(np.s_[:]), NEW)
 
 
-def test_a_factor_takes_a_low_rank_update():
-    a, u = normal(0, 270, 270), normal(1, 270, 3)
-    matrix = a @ a.T + np.eye(270)
-    lower = jax.jit(lambda matrix, u: Cholesky.of(matrix).plus_outer(u).lower)(
-        jnp.asarray(matrix), u
-    )
-    assert_allclose(lower, np.linalg.cholesky(matrix + u @ u.T), atol=1e-10)
-
-
 def test_kernels_that_agree_on_the_first_rows_do_not_share_tiles(tmp_path):
     x = np.repeat([0.0, 1.0], 4)
     for kernel, expected in [(jaxgp.RBF(), np.exp(-0.5)), (jaxgp.Matern(nu=0.5), np.exp(-1))]:
@@ -315,29 +301,6 @@ def test_inducing_refuses_a_noise_that_rounding_swamps():
         jaxgp.condition(SMALL_TILES, X, Y, jaxgp.Gaussian(1e-30), method="inducing", inducing=X[:8])
 
 
-def test_a_large_factor_gives_its_matrix_back():
-    lower = np.tril(np.random.default_rng(0).normal(size=(1031, 1031)))
-    assert_allclose(jax.jit(Cholesky.matrix)(Cholesky(lower, 0.0)), lower @ lower.T, atol=1e-11)
-
-
-def test_a_middling_gram_matrix_is_whole():
-    columns = np.random.default_rng(0).normal(size=(5, 257))
-    assert_allclose(jax.jit(inner_square)(columns), columns.T @ columns, atol=1e-13)
-
-
-def test_a_solve_begins_no_step_that_would_pass_its_deadline(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(iterative, "time", SimpleNamespace(monotonic=lambda: clock.now))
-
-    def slow_product(vectors):
-        clock.now += 10
-        return vectors * np.arange(1.0, 41)[None]
-
-    limits = {"tolerance": 1e-12, "max_iterations": 40, "deadline": 55}
-    solve = iterative.conjugate_gradients(slow_product, np.ones((1, 40)), **limits)
-    assert (int(solve.convergence.iterations), clock.now) == (4, 50)
-
-
 def damaged(folder, pattern, *, cut):
     """Flip one bit in the middle of the data of each such file, or cut it short."""
     for file in folder.glob(f"*/{pattern}"):
@@ -355,6 +318,9 @@ def test_a_damaged_tile_is_computed_again(dense, tmp_path, cut):
     assert_allclose(jaxgp.kernel_on_disk(tmp_path, KERNEL, X), gram(X, X), atol=1e-14)
 
 
-def test_tiles_are_shared_across_rounding_but_not_across_other_values(tmp_path):
-    folder_fn = lambda sample: TileFolder.create(tmp_path, X, np.float32(sample)).path
-    assert folder_fn([1, 2]) == folder_fn([1 + 1e-6, 2]) != folder_fn([1.01, 2])
+@pytest.mark.parametrize(("method", "slack"), [("blocked", 1e-6), ("iterative", 0.2)])
+def test_large_methods_are_tuned_like_the_dense_one(dense, method, slack):
+    tuned = jaxgp.tune(jaxgp.condition(SMALL_TILES, X, Y, NOISE, method=method))
+    exact = jaxgp.condition(tuned.kernel, X, Y, tuned.likelihood)
+    assert_allclose(exact.log_evidence(), jaxgp.tune(dense).log_evidence(), rtol=0, atol=slack)
+    assert tuned.solver.method == method

@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -222,6 +223,24 @@ def test_a_fit_that_is_all_noise_draws_a_warning(offset):
         jaxgp.tune(jaxgp.condition(jaxgp.RBF(), U, y, jaxgp.Gaussian()))
 
 
+@pytest.mark.parametrize("method", ["full", "function"])
+def test_a_linearised_network_reaches_one_optimum_in_any_units_in_float32(method):
+    features = np.float32(np.tanh(U @ (4 * normal(1, 1, 5)) + normal(2, 1, 5)))
+    evidences = []
+    for unit in (1, 1e-4, 0.1, 100, 1e5):
+        problem = lambda w, x: x @ w, np.zeros(5, "f"), features, unit * WAVE, jaxgp.Gaussian()
+        with warnings.catch_warnings(action="ignore", category=jaxgp.PrecisionWarning):
+            tuned = jaxgp.tune(jaxgp.dnn2gp(*problem, prior_precision=1.0, method=method))
+        evidences.append(tuned.log_evidence() + 40 * np.log(unit))
+    assert_allclose(evidences, evidences[0], atol=0.05)
+
+
+def test_counts_that_ignore_the_inputs_draw_a_warning():
+    counts = np.random.default_rng(0).poisson(5, 40)
+    with pytest.warns(jaxgp.ConvergenceWarning, match="all noise"):
+        jaxgp.tune(jaxgp.condition(jaxgp.RBF(), U, counts, jaxgp.Poisson()))
+
+
 def test_a_network_that_learns_nothing_draws_a_warning():
     fitted = jaxgp.dnn2gp(
         line, np.array(1.0), np.ones(4), [1, -1, 3, -3], jaxgp.Gaussian(), prior_precision=1
@@ -237,6 +256,7 @@ class Hinge(jaxgp.Kernel):
 
     left: float
     right: float
+    lengthscale = property(lambda self: jnp.ones(()))  # which is no field
 
     def cross(self, a, b):
         return (
@@ -250,6 +270,6 @@ class Hinge(jaxgp.Kernel):
 
 def test_a_users_kernel_may_name_its_fields_as_it_likes():
     x, noise = np.array([[-1.0], [1.0]]), jaxgp.Gaussian(1.0)
-    posterior = jaxgp.condition(Hinge(1.0, 1.0) * 1.0, x, [2.0, 3.0], noise)
+    posterior = jaxgp.condition(Hinge(1.0, 1.0) * 1.0, x, [2.0, 6.0], noise)
     kernel = jaxgp.tune(posterior, over=["left", "right"]).kernel.left
-    assert_allclose([kernel.left, kernel.right], [2**2 - 1, 3**2 - 1], rtol=1e-3)
+    assert_allclose([kernel.left, kernel.right], [2**2 - 1, 6**2 - 1], rtol=1e-3)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgp
-from jaxgp.inference.step_gp import step_gp
-from jaxgp.inference.variational import dnn2gp_vi, variational_posterior
+from jaxgp.inference.network.step_gp import step_gp
+from jaxgp.inference.network.variational import dnn2gp_vi, variational_posterior
 from jaxgp.training import (
     VariationalFit,
     map_objective,

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +11,7 @@ from numpy.testing import assert_allclose
 from sklearn.gaussian_process import kernels as sk
 
 import jaxgp
-from jaxgp.linalg.tiling import map_rows, pairwise, sum_rows
+from jaxgp.linalg import backend
 from tests.networks import network, normal
 
 X = normal(0, 7, 2)
@@ -64,9 +63,10 @@ def test_tiles_under_jit_vmap_and_grad_on_duplicate_rows(name):
 
 @every_kernel
 def test_keeps_float32_and_lowers_for_accelerators(name):
-    exported = jax.export.export(jax.jit(lambda x: built(name)(x)), platforms=["cuda", "tpu"])(
-        np.float32(X)
-    )
+    with backend.assuming("gpu"):
+        exported = jax.export.export(jax.jit(lambda x: built(name)(x)), platforms=["cuda", "tpu"])(
+            np.float32(X)
+        )
     assert exported.out_avals[0].dtype == np.float32
 
 
@@ -99,16 +99,6 @@ def test_prior_draws_have_the_kernel_as_covariance(name):
     draws = np.asarray(built(name).sample(jax.random.key(0), x, 40_000)).reshape(40_000, -1)
     expected = built(name).blocks(x).reshape(draws.shape[1], -1)
     assert_allclose(draws.T @ draws / len(draws), expected, atol=0.035 * expected.max())
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 100])
-def test_any_tile_size_gives_one_result(size):
-    a, b = jnp.asarray(X), jnp.asarray(normal(1, 5, 2))
-    assert_allclose(pairwise(lambda u, v: u @ v.T, a, b, size), X @ np.asarray(b).T, atol=1e-14)
-    outer = pairwise(lambda u, v: jnp.tensordot(u, v, 0), a, None, size)
-    assert_allclose(outer, np.multiply.outer(X, X))
-    assert_allclose(map_rows(jnp.sin, a, size), np.sin(X))
-    assert_allclose(sum_rows(lambda rows, fresh: fresh @ rows, a, size), X.sum(0))
 
 
 @pytest.mark.parametrize(

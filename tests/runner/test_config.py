@@ -9,8 +9,8 @@ from jaxgp.runner.config import read_config
 from jaxgp.runner.examples import example_configs
 from jaxgp.runner.messages import config_keys
 from jaxgp.runner.schema import Model, Study
-from jaxgp.runner.studies import find_task, task_names
 from jaxgp.runner.sweep import expand
+from jaxgp.runner.tasks import find_task, task_names
 
 THREE_LINES = 'task = "regression"\n[data]\npath = "houses.csv"\n'
 MANUAL = Path(__file__).parents[2] / "docs/configs.md"

@@ -4,6 +4,7 @@ import importlib
 import json
 import pickle
 import pkgutil
+import shutil
 from dataclasses import replace
 
 import equinox as eqx
@@ -21,20 +22,23 @@ from jax.tree_util import Partial
 
 import jaxgp
 from jaxgp import InputError
-from jaxgp.inference.curvature.base import Curvature
-from jaxgp.inference.observations import Shards
+from jaxgp.inference.gp.solver import Solver
+from jaxgp.inference.gp.systems import NoiseSystem, System
+from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.posterior import Posterior
-from jaxgp.inference.systems import NoiseSystem, System
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.sharding import flat_mesh
 from jaxgp.models.base import Stack
+from jaxgp.observations import Shards
 from jaxgp.pytrees import pytree
 from jaxgp.storage import container, registry
 from jaxgp.storage.codec import Decoder, Encoder
-from tests.storage.specimens import GAUSSIAN, KINDS, MODEL, NEW, SAVED, X, Y, figures
+from tests.marks import quick_only
+from tests.storage import specimens
+from tests.storage.specimens import GAUSSIAN, KINDS, MODEL, NEW, OTHER_KINDS, SAVED, X, Y
 
-RELEASED = sorted(SAVED.glob("*.safetensors"))
+RELEASED = sorted(file.stem for file in SAVED.glob("*.safetensors"))
 
 
 @pytest.fixture
@@ -48,17 +52,43 @@ def assert_same_leaves(first, second):
 
 
 def test_every_kind_has_a_saved_file():
-    assert set(KINDS) <= {file.stem for file in RELEASED}
+    assert set(KINDS | OTHER_KINDS) <= set(RELEASED)
+    named = b"".join(file.read_bytes() for file in SAVED.glob("*.safetensors"))
+    assert [name for name in registry.CLASSES if f'"{name}\\"'.encode() not in named] == []
 
 
-@pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)
-def test_an_earlier_file_loads_unaided_predicts_the_same_and_saves_again(file, path):
-    posterior = jaxgp.load(file)
-    expected = json.loads(file.with_suffix(".json").read_text())
-    for name, values in figures(posterior).items():
-        np.testing.assert_allclose(values, expected[name], rtol=1e-9)
+def assert_gives(figures, file, rtol):
+    expected = json.loads((SAVED / file).read_text())
+    for name, values in expected.items():
+        atol = rtol * np.abs(values).max()
+        np.testing.assert_allclose(
+            figures[name], values, rtol, atol * (name == "covariance"), err_msg=name
+        )
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_an_earlier_file_loads_predicts_the_same_and_saves_again(name, path):
+    posterior = specimens.load(name)
+    assert_gives(specimens.figures(name, posterior), f"{name}.json", specimens.tolerance(posterior))
     jaxgp.save(path, posterior)
-    assert_same_leaves(jaxgp.load(path), posterior)
+    like = specimens.log_cosh if "convex" in name else None
+    assert_same_leaves(jaxgp.load(path, like=like), posterior)
+
+
+@pytest.mark.parametrize("name", quick_only(RELEASED, "gp-inducing", "diagonal"))
+def test_an_earlier_file_gives_the_same_evidence_covariance_update_and_tuning(name):
+    posterior = specimens.load(name)
+    figures = specimens.further_figures(name, posterior)
+    assert_gives(figures, f"{name}.further.json", specimens.tolerance(posterior))
+
+
+def test_an_earlier_checkpoint_is_resumed(tmp_path):
+    shutil.copy(SAVED / "checkpoint.npz", tmp_path)
+    with np.load(SAVED / "checkpoint.npz") as saved:
+        losses = saved["losses"]
+    resumed, whole = specimens.train(tmp_path / "checkpoint.npz"), specimens.train(None)
+    np.testing.assert_array_equal(resumed.losses[:100], losses)
+    np.testing.assert_allclose(resumed.losses, whole.losses, rtol=1e-10)
 
 
 def test_every_class_that_a_posterior_can_hold_has_a_name():
@@ -70,7 +100,7 @@ def test_every_class_that_a_posterior_can_hold_has_a_name():
         ours = [cls for cls in base.__subclasses__() if cls.__module__.startswith("jaxgp.")]
         return [cls for child in ours for cls in finest(child)] or [base]
 
-    bases = (Posterior, jaxgp.Kernel, Likelihood, Curvature, System, Moments, Stack)
+    bases = (Posterior, jaxgp.Kernel, Likelihood, Curvature, Solver, System, Moments, Stack)
     concrete = {cls for base in bases for cls in finest(base)} - {NoiseSystem}
     assert [cls for cls in concrete if not registry.class_name(cls)] == []
     assert all(registry.class_name(registry.find_class(name)) == name for name in registry.CLASSES)
@@ -79,7 +109,7 @@ def test_every_class_that_a_posterior_can_hold_has_a_name():
 def test_data_that_was_spread_over_a_mesh_is_gathered(path):
     whole = jaxgp.load(SAVED / "gp-inducing.safetensors")
     mesh = flat_mesh(jax.sharding.Mesh(np.array(jax.devices()), "rows"))
-    shards = Shards.create(whole.data.x, whole.data.y, whole.likelihood, mesh, whole.dtype)
+    shards = Shards.create(whole.data, mesh, whole.dtype)
     jaxgp.save(path, replace(whole, data=shards))
     assert_same_leaves(jaxgp.load(path), whole)
 
@@ -198,7 +228,7 @@ def test_files_that_are_not_whole_or_not_ours(path):
         (pickle.dumps({"a": 1}), "not a safetensors file"),
         (good[:-1] + bytes([good[-1] ^ 1]), "damaged"),
         (safetensors.numpy.save({"w": np.ones(2)}), "not one that jaxgp.save wrote"),
-        (good.replace(b'"version":"1"', b'"version":"2"'), "in format 2.*Upgrade jaxgp"),
+        (good.replace(b'"version":"1"', b'"version":"9"'), "in format 9.*Upgrade jaxgp"),
     ]:
         path.write_bytes(content)
         with pytest.raises(InputError, match=message):
@@ -263,12 +293,16 @@ def test_keys_and_half_precision_survive():
 
 
 def test_code_that_agrees_only_at_the_first_input_is_refused(path):
-    x, loss_fn = np.array([0.0, 1.0]), lambda f, y: ((f - y) ** 2).sum()
+    x, loss_fn = np.array([0.0, 3000.0]), lambda f, y: ((f - y) ** 2).sum()
     apply_fn, likelihood = lambda w, x: jnp.tanh(x * w), jaxgp.ConvexLikelihood(loss_fn)
-    jaxgp.save(path, jaxgp.dnn2gp(apply_fn, np.array(0.7), x, x, likelihood, prior_precision=1.0))
+    jaxgp.save(
+        path, jaxgp.dnn2gp(apply_fn, np.array(1e-3), x, x / 3000, likelihood, prior_precision=1.0)
+    )
     assert jaxgp.load(path, like=(apply_fn, loss_fn)).ok
     for like in [
         (lambda w, x: jnp.sin(3 * x * w), loss_fn),
+        (lambda w, x: jnp.sin(x * w), loss_fn),
+        (lambda w, x: jnp.tanh(jnp.abs(x) * w), loss_fn),
         (apply_fn, lambda f, y: 2 * loss_fn(f, y)),
     ]:
         with pytest.raises(InputError, match="predicts differently"):

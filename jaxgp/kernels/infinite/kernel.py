@@ -22,6 +22,7 @@ from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
 from jaxgp.kernels.infinite.interpolation import interpolate
 from jaxgp.kernels.infinite.moments import Moments, rounding
 from jaxgp.kernels.infinite.planning import Plan, plan
+from jaxgp.linalg import backend
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, isolated, map_rows
 from jaxgp.models.base import variances
@@ -256,7 +257,7 @@ class NNGP(Kernel):
 
     def _by_rows(self, x: Any) -> bool:
         """Whether pairs of positions are so many that a square tile would overflow the caches."""
-        return self._plan(x).widest > _MANY_PAIRS and jax.default_backend() == "cpu"
+        return self._plan(x).widest > _MANY_PAIRS and backend.on_cpu()
 
     def _row_by_row(self, a: Points, b: Points) -> Array:
         m = len(b.x)

@@ -26,7 +26,9 @@ GRID = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 
 @contextlib.contextmanager
 def _on_host() -> Iterator[None]:
-    cpu = jax.local_devices(backend="cpu")[0]
+    """Float64 arithmetic, at once, on the CPU unless JAX_PLATFORMS has left that out."""
+    platforms = (jax.config.values["jax_platforms"] or "cpu").split(",")
+    cpu = jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
     with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(cpu):
         yield
 

@@ -1,0 +1,179 @@
+"""Conditioning a Gaussian process on data."""
+
+import math
+import os
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxgp import checks, frames, inputs
+from jaxgp.errors import InputError, InputWarning
+from jaxgp.inference.gp.blocked import Blocked
+from jaxgp.inference.gp.dense import Dense
+from jaxgp.inference.gp.inducing import Inducing
+from jaxgp.inference.gp.iterative import Iterative
+from jaxgp.inference.gp.posterior import KernelPosterior
+from jaxgp.inference.gp.solver import Problem, Solver
+from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
+from jaxgp.kernels.base import Kernel
+from jaxgp.likelihoods import Categorical, Likelihood, require_likelihood
+from jaxgp.linalg import memory, sharding
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
+from jaxgp.observations import Batch, Observations, Shards
+from jaxgp.pytrees import PyTree, is_traced, row_count, take_rows, under_trace
+
+_METHODS = ("auto", "dense", "blocked", "iterative", "inducing")
+
+
+def condition(
+    kernel: Kernel,
+    x: PyTree,
+    y: Any,
+    likelihood: Likelihood,
+    *,
+    method: str = "auto",
+    jitter: float = 0.0,
+    inducing: Any = None,
+    key: Array | None = None,
+    rank: int = 200,
+    draws: int = 16,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+    time_limit: float | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+) -> KernelPosterior:
+    """The posterior of a zero-mean GP: exact for Gaussian noise, else Laplace's approximation.
+
+    A scalar kernel acts on each output alike.
+
+    Args:
+        x: (n, ...), or a pytree of such arrays.
+        y: (n,) or (n, ...) targets; integer labels for a classifier.
+        method: "dense" factorises the whole matrix. For Gaussian noise, "blocked" (a host-side
+            driver) holds one triangle, and "iterative" no matrix at all. "inducing" approximates,
+            in time linear in n. "auto" is "dense", or "blocked" where memory is short.
+        jitter: Added to the diagonal of the kernel matrix and kept as `posterior.jitter`. None is
+            ever added unasked.
+        inducing: For "inducing": the inputs, or how many training inputs to pick (100).
+        key: For the random choices of "inducing" and "iterative".
+        rank: The points in the preconditioner of "iterative".
+        draws: The random probes for its evidence.
+        tolerance: The relative residual at which it stops: 1e-6 in float64, 1e-3 in float32.
+        max_iterations, time_limit: Where it stops sooner, with a warning; the latter in seconds.
+        cache: A folder in which "blocked" keeps finished tiles, and from which it resumes.
+        progress: Show a progress bar for "blocked".
+        mesh: Devices to share the work of "iterative" or "inducing".
+        memory_budget: Bytes for the matrices and tiles together; by default, the device's memory.
+
+    Raises:
+        NumericalError: If the matrix is singular. Under a trace `posterior.ok` is false instead.
+        BudgetError: Before allocating, if the method cannot fit. It names those that would.
+    """
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"kernel must be a jaxgp kernel, such as RBF(), but is {kernel!r}.")
+    checks.require_choice("method", method, _METHODS)
+    checks.require_positive("jitter", jitter, zero=True)
+    require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
+    checks.require_used("inducing", inducing, method, ("inducing",))
+    checks.require_used("cache", cache, method, ("blocked",))
+    checks.require_used("mesh", mesh, method, ("iterative", "inducing"))
+    checks.require_used(
+        "jitter", jitter if is_traced(jitter) or jitter else None, method, _METHODS[:-1]
+    )
+    limits = {"tolerance": tolerance, "max_iterations": max_iterations, "time_limit": time_limit}
+    options = Options.create(key, method, rank=rank, draws=draws, **limits)
+    mesh = None if mesh is None else sharding.flat_mesh(mesh)
+
+    spread = mesh if method == "inducing" else None
+    kernel, data, shape, dtype = _prepare(kernel, x, y, likelihood, spread)
+    problem, added = Problem(kernel, data, math.prod(shape)), jnp.asarray(jitter, dtype)
+    inducing = read_inducing(inducing, data.example, data.columns)
+    # The size of "inducing" needs only the number of its inputs, which are picked if it fits.
+    unpicked = Inducing(np.empty((inducing_count(inducing, data.rows), 0)))
+    every = (
+        Dense(added),
+        Blocked(added, cache, progress),
+        Iterative(added, options, mesh=mesh),
+        unpicked,
+    )
+    solvers: dict[str, Solver] = {solver.method: solver for solver in every}
+    sizes = {name: solver.elements(problem) for name, solver in solvers.items()}
+    needs = {name: dtype.itemsize * size for name, size in sizes.items() if size is not None}
+    if method == "auto":
+        roomy = needs["dense"] <= memory.available(memory_budget) / 2
+        method = (
+            "dense" if roomy or "blocked" not in needs or under_trace(kernel, data) else "blocked"
+        )
+    if method not in needs:
+        raise InputError(
+            f'method="{method}" needs Gaussian noise, which for a scalar kernel must be the same '
+            'for all outputs. Use "dense" or "inducing".'
+        )
+    memory.require_fit(f"A GP on {data.rows:,} points", method, needs, memory_budget)
+    tiles = memory.workspace(memory_budget, needs[method])
+    stated = kernel.memory_budget != DEFAULT_MEMORY_BUDGET
+    kernel = kernel.with_budget(min(tiles, kernel.memory_budget) if stated else tiles)
+    solver, problem = solvers[method], replace(problem, kernel=kernel)
+    if method == "inducing":
+        solver = Inducing(inducing_inputs(inducing, kernel, data, options, dtype))
+    solver = replace(solver, memory_budget=memory_budget)
+    return KernelPosterior.of(problem, solver.solved(problem), shape).reported()
+
+
+def _prepare(
+    kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood, mesh: Mesh | None
+) -> tuple[Kernel, Observations, tuple[int, ...], np.dtype]:
+    columns, x = frames.columns_of(x), inputs.training_inputs(x, y)
+    y = inputs.with_rows("y", y, row_count(x))
+    kernel, prepared = kernel.prepare(x=x if mesh is None else take_rows(x, slice(4)))
+    dtype = kernel.dtype(prepared)
+    shape = _latent_shape(kernel, prepared, y, likelihood)
+    likelihood, y = likelihood.prepare(y, (row_count(x), *shape), dtype)
+    if mesh is None:
+        return kernel, Batch(prepared, y, likelihood, columns=columns), shape, dtype
+    x = jax.tree.map(
+        lambda leaf, like: leaf if checks.is_floating(leaf) else leaf.astype(like.dtype),
+        x,
+        prepared,
+    )
+    return (
+        kernel,
+        Shards.create(Batch(x, y, likelihood, columns=columns), mesh, dtype),
+        shape,
+        dtype,
+    )
+
+
+def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> tuple[int, ...]:
+    """The kernel's output shape or, for a scalar kernel of one output, what the targets need."""
+    own = kernel.output_shape(x)
+    if own is not None and (not kernel.scalar or math.prod(own) > 1):
+        return own
+    y = checks.as_array("y", checks.as_inputs("y", y))
+    if not isinstance(likelihood, Categorical):
+        return y.shape[1:] if own is None or y.size > len(y) else own
+    if likelihood.classes is not None:
+        return (checks.require_count("classes", likelihood.classes, 2),)
+    if is_traced(y):
+        raise InputError("Traced labels cannot be counted: pass Categorical(classes=...).")
+    labels = np.unique(np.asarray(y))
+    classes = max(2, int(labels[-1]) + 1)
+    if 1 < len(labels) < classes and labels[0] >= 0 and not (labels % 1).any():
+        absent = next(k for k, label in enumerate(labels) if k != label)
+        warnings.warn(
+            f"y has {len(labels)} different labels, but they imply the {classes} classes 0 to "
+            f"{classes - 1}, and class {absent} has no example. Number the labels from 0 without "
+            f"gaps, or pass Categorical(classes={classes}) if that is meant.",
+            InputWarning,
+            stacklevel=4,
+        )
+    return (classes,)

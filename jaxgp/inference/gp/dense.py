@@ -1,0 +1,94 @@
+"""The whole kernel matrix: exact for Gaussian noise, and Laplace's approximation otherwise."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.solver import Problem, Solver, solution
+from jaxgp.inference.gp.systems import System
+from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg import newton
+from jaxgp.linalg.derivatives import implicit_root
+from jaxgp.linalg.factor import add_diagonal
+from jaxgp.observations import Batch
+from jaxgp.pytrees import compiled, pytree
+
+
+@pytree
+class Dense(Solver):
+    jitter: Array
+    method: ClassVar[str] = "dense"
+
+    def elements(self, problem: Problem) -> float:
+        data = problem.data
+        return systems.system_elements(problem.kernel, data.likelihood, data.rows, problem.outputs)
+
+    @compiled
+    def solved(self, problem: Problem) -> Self:
+        data, c = problem.data, problem.outputs
+        gram, likelihood = systems.gram_matrix(problem.kernel, data.x), data.likelihood
+        if likelihood.quadratic:
+            system = systems.noise_system(gram, likelihood.noise_variance + self.jitter, c)
+            return replace(self, **solution(system, data.y))
+        size = math.prod(gram.shape[: gram.ndim // 2])
+        gram = add_diagonal(gram.reshape(size, size), self.jitter).reshape(gram.shape)
+        coefficients, converged = _mode(gram, likelihood, data.y, c)
+        f = systems.times(gram, coefficients)
+        system = systems.laplace_system(gram, likelihood, f, data.y)
+        loss = data.loss(f) + 0.5 * (coefficients * f).sum()
+        return replace(self, **solution(system, data.y, coefficients, loss, converged))
+
+    @compiled
+    def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
+        kernel, data = problem.kernel, problem.data
+        if not data.likelihood.quadratic:  # a new mode changes Λ at every old point
+            return self.solved(problem)
+        cross, gram = (
+            systems.gram_matrix(kernel, old.data.x, new.x),
+            systems.gram_matrix(kernel, new.x),
+        )
+        noise = data.likelihood.take(slice(-new.rows, None)).noise_variance + self.jitter
+        system = systems.extended_noise_system(self.system, cross, gram, noise, problem.outputs)
+        return self.solved(problem) if system is None else replace(self, **solution(system, data.y))
+
+
+def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array, Any]:
+    """The α for which f = K α minimises Σ ℓ + ½ fᵀK⁻¹f, with its implicit derivative."""
+    fixed_gram, fixed, fixed_y = lax.stop_gradient((gram, likelihood, y))
+
+    def system_at(alpha: Array) -> System:
+        f = systems.times(fixed_gram, alpha)
+        return systems.laplace_system(fixed_gram, fixed, f, fixed_y)
+
+    def solve(system: System, v: Array) -> Array:
+        """(I + Λ K)⁻¹ v."""
+        return v - system.apply(systems.times(fixed_gram, v))
+
+    def propose(alpha: Array) -> newton.Proposal:
+        descent = -fixed.residual(systems.times(fixed_gram, alpha), fixed_y) - alpha
+        move = solve(system_at(alpha), descent)
+        f, df = systems.times(fixed_gram, alpha), systems.times(fixed_gram, move)
+
+        def objective(t: Array) -> Array:
+            moved = f + t * df
+            return fixed.nll(moved, fixed_y).sum() + 0.5 * ((alpha + t * move) * moved).sum()
+
+        objectives = jax.vmap(objective)(newton.trial_lengths(gram.dtype))
+        return newton.Proposal(move, 0.5 * (descent * df).sum(), objectives)
+
+    alpha, converged = newton.minimise(
+        propose, jnp.add, jnp.zeros((len(y), c), gram.dtype), gram.dtype
+    )
+    system = system_at(alpha)
+    alpha = implicit_root(
+        lambda alpha: alpha + likelihood.residual(systems.times(gram, alpha), y),
+        alpha,
+        lambda v: solve(system, v),
+        lambda v: v - systems.times(fixed_gram, system.apply(v)),
+    )
+    return alpha, converged

@@ -1,0 +1,166 @@
+"""A GP summarised at M inducing inputs, in time linear in n (Titsias, 2009).
+
+The data meets the GP through the whitened values u at the inducing inputs, so the fit is that of a
+linear model with features φ(x) = W k(Z, x), where W k(Z, Z) Wᵀ = I. What those leave unexplained
+stays in the predictive variance, and is charged to the evidence, which for Gaussian noise is a
+lower bound.
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
+from jaxgp.inference.gp.systems import Projected
+from jaxgp.kernels.base import Kernel
+from jaxgp.linalg import newton
+from jaxgp.linalg.derivatives import implicit_root
+from jaxgp.linalg.factor import einsum, matmul, outer_square
+from jaxgp.observations import Batch, Observations
+from jaxgp.pytrees import PyTree, is_traced, pytree, row_count
+
+
+@pytree
+class _Basis:
+    kernel: Kernel
+    anchors: PyTree
+    system: Projected
+
+    def features(self, x: PyTree) -> Array:
+        """φ, (Mg, n, g)."""
+        return self.system.features(systems.gram_matrix(self.kernel, self.anchors, x))
+
+    def sum(self, term_fn: Any, data: Observations, *args: PyTree) -> PyTree:
+        size, dtype = len(self.system.whitener), self.system.whitener.dtype
+        limit = self.kernel.memory_budget / dtype.itemsize / (6 * size * self.system.outputs)
+        return data.sum(term_fn, self, *args, limit=limit)
+
+
+class _Sums(NamedTuple):
+    loss: Array
+    gradient: Array
+    curvature: Array
+    unexplained: Array  #: ½ Σ tr Λ (k − φᵀφ)
+    rows: Array
+
+
+def _latent(features: Array, u: Array) -> Array:
+    return einsum("rng,rh->ngh", features, u).reshape(features.shape[1], -1)
+
+
+def _sums_term(batch: Batch, basis: _Basis, u: Array) -> _Sums:
+    features, g = basis.features(batch.x), basis.system.outputs
+    loss, gradient = jax.value_and_grad(lambda u: batch.loss(_latent(features, u)))(u)
+    root = batch.root(_latent(features, u))[:, :g, :g]
+    weighted = einsum("rnc,nck->rnk", features, root)
+    if basis.kernel.scalar:
+        prior = (basis.kernel.variances(batch.x) * (root**2).sum((1, 2))).sum()
+    else:
+        prior = einsum("nck,ncd,ndk->", root, basis.kernel.block_variances(batch.x), root)
+    unexplained = 0.5 * u.shape[1] * (prior - (weighted**2).sum())
+    curvature = outer_square(weighted.reshape(len(u), -1))
+    return _Sums(
+        loss, gradient, curvature, unexplained, batch.weighted(jnp.ones_like(root[:, 0, 0])).sum()
+    )
+
+
+def _gradient_term(batch: Batch, basis: _Basis, u: Array) -> Array:
+    return jax.grad(lambda u: batch.loss(_latent(basis.features(batch.x), u)))(u)
+
+
+def _line_term(batch: Batch, basis: _Basis, u: Array, move: Array) -> Array:
+    features = basis.features(batch.x)
+    f, df = _latent(features, u), _latent(features, move)
+    return jax.vmap(lambda t: batch.loss(f + t * df))(newton.trial_lengths(f.dtype))
+
+
+@jax.jit
+def _newton_step(prior: Projected, sums: _Sums, u: Array) -> tuple[Array, Array]:
+    """The step, and the gain that it promises."""
+    move = -prior.observing(sums.curvature).factor.solve(sums.gradient + u)
+    return move, -0.5 * jnp.vdot(sums.gradient + u, move)
+
+
+def _mode(basis: _Basis, data: Observations, u: Array) -> tuple[Array, Array]:
+    fixed, fixed_data = lax.stop_gradient(basis), data.constant()
+
+    def propose(u: Array) -> newton.Proposal:
+        move, gain = _newton_step(fixed.system, fixed.sum(_sums_term, fixed_data, u), u)
+        penalties = jax.vmap(lambda t: 0.5 * ((u + t * move) ** 2).sum())(
+            newton.trial_lengths(u.dtype)
+        )
+        return newton.Proposal(move, gain, fixed.sum(_line_term, fixed_data, u, move) + penalties)
+
+    u, converged = newton.minimise(propose, jnp.add, u, u.dtype)
+    if is_traced(basis, data):
+        factor = fixed.system.observing(fixed.sum(_sums_term, fixed_data, u).curvature).factor
+        u = implicit_root(lambda u: basis.sum(_gradient_term, data, u) + u, u, factor.solve)
+    return u, converged
+
+
+@pytree
+class Inducing(Solver):
+    """It reads the data only through sums, so that may be spread over devices.
+
+    Attributes:
+        inputs: Z.
+        whitened: The mean of u, (Mg, c/g).
+    """
+
+    inputs: PyTree
+    whitened: Any = None
+    method: ClassVar[str] = "inducing"
+    remedy: ClassVar[str] = "raise noise_variance, take fewer inducing inputs or spread them out"
+
+    def anchors(self, data: Observations) -> PyTree:
+        return self.inputs
+
+    def elements(self, problem: Problem) -> float:
+        return 6.0 * (row_count(self.inputs) * coupled_outputs(problem)) ** 2
+
+    def solved(self, problem: Problem) -> Self:
+        data, g = problem.data, coupled_outputs(problem)
+        basis = _Basis(problem.kernel, self.inputs, _prior_system(problem.kernel, self.inputs, g))
+        whitener, ok = basis.system.whitener, jnp.asarray(True)
+        u = jnp.zeros((len(whitener), problem.outputs // g), whitener.dtype)
+        if not data.likelihood.quadratic:
+            u, ok = _mode(basis, data, u)
+        sums = basis.sum(_sums_term, data, u)
+        prior = replace(self, system=basis.system, whitened=u, evidence=-0.5 * (u**2).sum(), ok=ok)
+        return _absorbed(
+            replace(prior, coefficients=None), sums._replace(gradient=sums.gradient + u)
+        )
+
+    def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
+        if not new.likelihood.quadratic or coupled_outputs(problem) != self.system.outputs:
+            return self.solved(problem)
+        basis = _Basis(problem.kernel, self.inputs, self.system)
+        return _absorbed(self, basis.sum(_sums_term, new, self.whitened))
+
+
+@jax.jit(static_argnames="outputs")
+def _prior_system(kernel: Kernel, anchors: PyTree, outputs: int) -> Projected:
+    return Projected.prior(systems.gram_matrix(kernel, anchors), outputs)
+
+
+@jax.jit
+def _absorbed(solver: Inducing, sums: _Sums) -> Any:
+    """The solver after further sums, taken at its mode: one Newton step reaches the new one."""
+    before, u, evidence, ok = solver.system, solver.whitened, solver.evidence, solver.ok
+    system = before.observing(sums.curvature)
+    # As the noise falls, the evidence becomes a small difference of sums that grow as 1/σ².
+    size = lax.stop_gradient((jnp.abs(sums.loss) + jnp.trace(sums.curvature)) / sums.rows)
+    error = jnp.maximum(system.error, 4 * jnp.finfo(u.dtype).eps * size)
+    system = replace(system, factor=replace(system.factor, error=error))
+    move = -system.factor.solve(sums.gradient)
+    evidence -= sums.loss + sums.unexplained + 0.5 * jnp.vdot(sums.gradient, move)
+    evidence -= 0.5 * u.shape[1] * (system.log_det() - before.log_det())
+    ok &= (system.error < 1) & jnp.isfinite(evidence)
+    coefficients = matmul(system.whitener.T, u + move).reshape(len(u) // system.outputs, -1)
+    results = {"whitened": u + move, "coefficients": coefficients, "evidence": evidence}
+    return replace(solver, **checks.nan_unless(ok, results), system=system, ok=ok)

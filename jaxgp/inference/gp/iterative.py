@@ -1,0 +1,174 @@
+"""Exact GP regression by preconditioned conjugate gradients, holding no n × n array at all."""
+
+import functools
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from jaxgp import checks
+from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs, shares_one_matrix, solution
+from jaxgp.inference.gp.systems import NoiseSystem, Projected
+from jaxgp.inference.options import Options
+from jaxgp.inference.posterior import ESTIMATED_EVIDENCE
+from jaxgp.kernels.base import Kernel
+from jaxgp.linalg import sharding
+from jaxgp.linalg.derivatives import first_order_only
+from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
+from jaxgp.linalg.iterative import Convergence, Solve, conjugate_gradients
+from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, static, take_rows
+
+
+@pytree
+class Preconditioner:
+    """M = ΦᵀΦ + σ²I, with Φ the Nyström features of `rank` random training points."""
+
+    features: Array
+    noise: Array
+    factor: Cholesky
+
+    def log_det(self) -> Array:
+        return self.factor.log_det() + jnp.log(self.noise).sum()
+
+    @compiled
+    def solve(self, rows: Array) -> Array:
+        scaled = rows / self.noise[None]
+        inner = self.factor.solve(matmul(self.features, scaled.T))
+        return scaled - matmul(inner.T, self.features) / self.noise[None]
+
+    def sample(self, key: Array, count: int) -> Array:
+        rank = len(self.features)
+        signs = jax.random.rademacher(key, (count, rank + len(self.noise)), self.noise.dtype)
+        return matmul(signs[:, :rank], self.features) + signs[:, rank:] * jnp.sqrt(self.noise)[None]
+
+
+@jax.jit
+def _preconditioner(kernel: Kernel, x: PyTree, noise: Array, options: Options) -> Preconditioner:
+    n, g = noise.shape
+    anchors = take_rows(x, jax.random.permutation(options.key, n)[: options.rank])
+    features = Projected.prior(systems.gram_matrix(kernel, anchors), g).features(
+        systems.gram_matrix(kernel, anchors, x)
+    )
+    features, noise = features.reshape(-1, n * g), noise.ravel()
+    factor = Cholesky.of(add_diagonal(outer_square(features * lax.rsqrt(noise)[None]), 1))
+    return lax.stop_gradient(Preconditioner(features, noise, factor))
+
+
+@jax.jit(static_argnames="mesh")
+def _products(kernel: Kernel, x: PyTree, noise: Array, rows: Array, mesh: Mesh | None) -> Array:
+    """(K + σ²I) v for each row v. On a mesh, each device computes its own rows of K's tiles."""
+    n, g = noise.shape
+    columns = rows.T.reshape(n, g, -1)
+    if mesh is None:
+        products = kernel.apply(x, x, columns)
+    else:
+        own = take_rows(x, jnp.minimum(sharding.padded_rows(n, mesh), n - 1))
+        products = sharding.map_shards(
+            lambda own, k, x, v: k.apply(own, x, v), mesh, own, kernel, x, columns
+        )
+        products = sharding.gathered(products, mesh)[:n]
+    return (products + noise[..., None] * columns).reshape(n * g, -1).T
+
+
+@pytree
+class Implicit(NoiseSystem):
+    """K + σ²I as its ingredients. Every use of its inverse is a further solve.
+
+    Attributes:
+        log_dets: Each probe's estimate of log det(K + σ²I).
+    """
+
+    kernel: Kernel
+    x: PyTree
+    noise: Array
+    preconditioner: Preconditioner
+    options: Options
+    log_dets: Array
+    copies: ClassVar[int] = 12
+
+    @property
+    def error(self) -> Array:
+        return self.preconditioner.factor.error
+
+    def matrix_log_det(self) -> Array:
+        return self.log_dets.mean()
+
+    def run(self, rows: Array, mesh: Mesh | None = None) -> Solve:
+        product_fn = Partial(
+            functools.partial(_products, mesh=mesh), self.kernel, self.x, self.noise
+        )
+        settings = self.options.solver(rows.dtype)
+        return conjugate_gradients(
+            product_fn, rows, precondition_fn=self.preconditioner.solve, **settings
+        )
+
+    def solve(self, columns: Array) -> Array:
+        solved, convergence, _ = self.run(columns.T)
+        return checks.nan_unless(convergence.converged, solved.T)
+
+    def split(self, columns: Array) -> tuple[Array, Array]:
+        # 2bᵀx − xᵀAx errs by the square of the residual, and never overstates bᵀA⁻¹b.
+        solved = self.solve(columns)
+        return solved, 2 * columns - _products(self.kernel, self.x, self.noise, solved.T, None).T
+
+
+@pytree
+class Iterative(Solver):
+    """It estimates the log determinant from random probes, solved for beside the targets.
+
+    Attributes:
+        ending: How that solve ended.
+        mesh: The devices that share its products.
+    """
+
+    jitter: Array
+    options: Options
+    ending: Convergence | None = None
+    mesh: Mesh | None = static(default=None, saved=False)
+    method: ClassVar[str] = "iterative"
+
+    def elements(self, problem: Problem) -> float | None:
+        n, g, options = problem.data.rows, coupled_outputs(problem), self.options
+        vectors = 3.0 * min(n, options.rank) * g * g + 10 * (problem.outputs + g * options.draws)
+        return n * vectors if shares_one_matrix(problem) else None
+
+    def solved(self, problem: Problem) -> Self:
+        kernel, data, options, mesh = problem.kernel, problem.data, self.options, self.mesh
+        noise = systems.noise_rows(kernel, data.likelihood, data.y.shape) + self.jitter
+        preconditioner = _preconditioner(kernel, data.x, noise, options)
+        repeats = data.y.shape[1] // noise.shape[1]
+        system = Implicit(repeats, kernel, data.x, noise, preconditioner, options, jnp.zeros(()))
+        probes = preconditioner.sample(jax.random.fold_in(options.key, 1), options.draws)
+        targets = data.y.reshape(noise.size, repeats).T
+        solved, convergence, lanczos = system.run(jnp.concatenate([targets, probes]), mesh)
+        log_dets = (
+            preconditioner.log_det() + lanczos.quadrature(jnp.log, convergence.iterations)[repeats:]
+        )
+        if is_traced(solved):  # d log det A = E[zᵀA⁻¹ dA M⁻¹z] for z ~ N(0, M)
+            turned = _products(kernel, data.x, noise, preconditioner.solve(probes), mesh)
+            slopes = (lax.stop_gradient(solved[repeats:]) * turned).sum(1)
+            log_dets += slopes - lax.stop_gradient(slopes)
+        coefficients = solved[:repeats].T.reshape(data.y.shape)
+        system = replace(system, log_dets=log_dets)
+        return replace(self, ending=convergence, **solution(system, data.y, coefficients))
+
+    def log_evidence(self) -> Array:
+        return first_order_only(self.evidence, ESTIMATED_EVIDENCE.format("iterative", "dense"))
+
+    def trusted_evidence(self) -> Array:
+        assert self.ending is not None
+        return checks.nan_unless(self.ending.converged, super().trusted_evidence())
+
+    @property
+    def convergence(self) -> Convergence | None:
+        return self.ending
+
+    @property
+    def evidence_error(self) -> Array:
+        log_dets = self.system.log_dets
+        return 0.5 * self.system.repeats * jnp.std(log_dets, ddof=1) / len(log_dets) ** 0.5

@@ -1,0 +1,195 @@
+"""The posterior of a GP, whichever solver found it."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
+from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
+from jaxgp.inference.posterior import BLURRED_MEANS, Posterior
+from jaxgp.kernels.base import Kernel, times_identity
+from jaxgp.linalg import memory
+from jaxgp.linalg.factor import report_factorisation
+from jaxgp.linalg.iterative import Convergence
+from jaxgp.linalg.spectral import gaussian_draws
+from jaxgp.observations import Batch
+from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
+
+
+@pytree
+class Rounding:
+    """What float32 costs a kernel posterior, beyond the error of its factorisation.
+
+    Attributes:
+        kernel: The relative error of one of the kernel's values.
+        mean: That of the sum Σᵢ k(x*, xᵢ) αᵢ, (1, c). Its terms cancel if y is far from zero.
+    """
+
+    kernel: Array
+    mean: Array
+
+    @staticmethod
+    @jax.jit
+    def of(kernel: Kernel, anchors: PyTree, coefficients: Array) -> "Rounding | None":
+        """None in float64, where it never counts."""
+        if coefficients.dtype == jnp.float64:
+            return None
+        kernel, anchors, coefficients = lax.stop_gradient((kernel, anchors, coefficients))
+        variances = kernel.variances(anchors)[:, None]
+        terms = jnp.sqrt(variances.mean()) * jnp.sqrt(variances) * coefficients
+        relative = jnp.finfo(terms.dtype).eps * jnp.asarray(
+            kernel.sensitivity(anchors), terms.dtype
+        )
+        return Rounding(relative, relative * jnp.linalg.norm(terms, axis=0, keepdims=True))
+
+
+@pytree
+class KernelPosterior(Posterior):
+    """What `condition` returns. See `Posterior` for its methods.
+
+    Attributes:
+        data: The training data, a `Batch` or `Shards`, which updating and tuning read again.
+        solver: The method, with the solution that it found.
+    """
+
+    data: Any
+    solver: Solver
+    rounding: Rounding | None = None
+
+    @classmethod
+    def of(cls, problem: Problem, solver: Solver, output_shape: tuple[int, ...]) -> Self:
+        """From a solver that has solved `problem`."""
+        data = problem.data
+        return cls(
+            kernel=problem.kernel,
+            likelihood=data.likelihood,
+            ok=solver.ok,
+            example=take_rows(data.example, slice(1)),
+            output_shape=output_shape,
+            columns=data.columns,
+            data=data,
+            solver=solver,
+            rounding=Rounding.of(problem.kernel, solver.anchors(data), solver.coefficients),
+        )
+
+    @property
+    def problem(self) -> Problem:
+        data = replace(self.data, likelihood=self.likelihood)
+        return Problem(self.kernel, data, math.prod(self.output_shape))
+
+    @property
+    def anchors(self) -> PyTree:
+        """The training inputs, or the inducing inputs that stand for them."""
+        return self.solver.anchors(self.data)
+
+    @property
+    def x(self) -> PyTree:
+        return self.data.whole().x
+
+    @property
+    def y(self) -> Array:
+        return self.data.whole().y
+
+    @property
+    def jitter(self) -> Array:
+        """What was added, on request, to the diagonal of the kernel matrix."""
+        return getattr(self.solver, "jitter", jnp.zeros((), self.dtype))
+
+    @property
+    def convergence(self) -> Convergence | None:
+        """For "iterative", the residual and iterations of the solve for the mean and evidence."""
+        return self.solver.convergence
+
+    @property
+    def evidence_error(self) -> Array:
+        """The standard error of `log_evidence`, which only "iterative" estimates at random."""
+        return self.solver.evidence_error
+
+    def log_evidence(self, refit: bool = False) -> Array:
+        """log p(y | x). `refit` changes nothing here, as the posterior already sits at its mode."""
+        return self.solver.log_evidence()
+
+    def _updated(self, new: Batch) -> Self:
+        old = self.problem
+        problem = replace(
+            old, data=replace(old.data.whole(), likelihood=self.likelihood).joined(new)
+        )
+        solver, what = self.solver, f"A GP on {problem.data.rows:,} points"
+        if (elements := solver.elements(problem)) is None:
+            raise InputError(f'method="{solver.method}" needs the same noise for all outputs.')
+        needs = {solver.method: elements * self.dtype.itemsize}
+        memory.require_fit(what, solver.method, needs, solver.memory_budget)
+        return self.of(problem, solver.extended(problem, old, new), self.output_shape)
+
+    def mean(self, x: PyTree) -> Array:
+        return self.kernel.apply(x, self.anchors, self.solver.coefficients[..., None])[..., 0]
+
+    def mean_rounding(self) -> Array | float:
+        return 0.0 if self.rounding is None else self.rounding.mean
+
+    def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
+        c, relative = self.problem.outputs, self.rounding and self.rounding.kernel
+        return conditional_marginals(self.kernel, self.anchors, self.solver.system, x, c, relative)
+
+    def joint(self, x: PyTree) -> Array:
+        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x)
+        c = self.problem.outputs
+        return joint if joint.shape[1] == c else times_identity(joint[:, 0, :, 0], c)
+
+    def draw_elements(self, x: PyTree, count: int) -> float:
+        m, c = row_count(x), self.problem.outputs
+        g = coupled_outputs(self.problem)
+        return 4.0 * (m * g) ** 2 + 2.0 * m * g * g * row_count(self.anchors) + 2.0 * count * m * c
+
+    def draws(self, key: Array, x: PyTree, count: int) -> Array:
+        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x)
+        (m, g), c = joint.shape[:2], self.problem.outputs
+        draws = gaussian_draws(key, joint.reshape(m * g, m * g), count * c // g)
+        return draws.reshape(count, c // g, m, g).swapaxes(1, 2).reshape(count, m, c)
+
+    def row_limit(self, x: PyTree, *, variance: bool) -> float:
+        n, c = self.solver.coefficients.shape
+        shared = self.kernel.scalar and (not variance or self.likelihood.quadratic)
+        copies = self.solver.system.copies if variance else 4
+        return (
+            self.kernel.memory_budget
+            / self.dtype.itemsize
+            / (copies * n * (c if shared else c * c))
+        )
+
+    def reported(self) -> Self:
+        n, c = self.solver.coefficients.shape
+        size = n * (1 if self.kernel.scalar else c)
+        what = f"The kernel matrix ({size} × {size})"
+        report_factorisation(self.solver.system.doubt, what, self.solver.remedy)
+        if checks.known_false(self.ok):
+            raise NumericalError(
+                f"No finite mode or evidence was found at {self.dtype} precision. Lower the "
+                "kernel's variance, scale y down, or use float64."
+            )
+        if self.convergence is not None:
+            self.convergence.report("The solve", "Raise rank, max_iterations or noise_variance.")
+        if self.rounding is not None and checks.known_false(_resolves_its_mean(self)):
+            warnings.warn(BLURRED_MEANS, PrecisionWarning, stacklevel=3)
+        return self
+
+    def require_finite(self, finite: Array) -> None:
+        solves_again = self.convergence is not None and not checks.known_false(self.ok)
+        if solves_again and checks.known_false(finite):
+            raise NumericalError(
+                "The solves for the variances did not reach the tolerance. Condition with a larger "
+                "rank, max_iterations or tolerance, or call predict(x, variance=False)."
+            )
+        super().require_finite(finite)
+
+
+@jax.jit
+def _resolves_its_mean(posterior: KernelPosterior) -> Array:
+    return jnp.logical_not(posterior.blurs(jnp.zeros_like(posterior.solver.coefficients[:1])))

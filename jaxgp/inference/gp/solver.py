@@ -1,0 +1,129 @@
+"""The contract of a solver: one way to condition a GP on its data."""
+
+import math
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.inference.gp.systems import System
+from jaxgp.kernels.base import Kernel
+from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.factor import TRUSTED_ERROR
+from jaxgp.linalg.iterative import Convergence
+from jaxgp.observations import Batch
+from jaxgp.pytrees import PyTree, pytree, static
+
+
+@pytree
+class Problem:
+    """What is solved: a prior kernel, and observations of `outputs` latent values a row."""
+
+    kernel: Kernel
+    data: Any
+    outputs: int = static()
+
+
+@pytree
+class Solver:
+    """A method's settings and, once it has `solved` a problem, the solution.
+
+    The posterior mean is then k(x*, X) α, and the covariance k(x*, x*) − k(x*, X) R k(X, x*).
+
+    Attributes:
+        system: R.
+        coefficients: α, (n, c).
+        evidence: log p(y | x). Like α, it is NaN unless `ok`.
+        memory_budget: The one that was stated, which updates keep to as well.
+    """
+
+    system: Any = field(default=None, kw_only=True)
+    coefficients: Any = field(default=None, kw_only=True)
+    evidence: Any = field(default=None, kw_only=True)
+    ok: Any = field(default=None, kw_only=True)
+    memory_budget: float | None = static(default=None, kw_only=True)
+
+    method: ClassVar[str]
+    remedy: ClassVar[str] = "raise noise_variance, remove duplicate inputs, pass jitter="
+    """What to try when its matrix is ill-conditioned."""
+
+    def solved(self, problem: Problem) -> Self:
+        raise NotImplementedError
+
+    def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
+        """The solution of `problem`, which is the one that it has solved with `new` rows added."""
+        return self.solved(problem)
+
+    def elements(self, problem: Problem) -> float | None:
+        """The array elements that it holds beside tiles, or None if it cannot solve this."""
+        raise NotImplementedError
+
+    def anchors(self, data: Any) -> PyTree:
+        """X: the training inputs, or those that stand for them."""
+        return data.x
+
+    def log_evidence(self) -> Array:
+        return self.evidence
+
+    @property
+    def convergence(self) -> Convergence | None:
+        return None
+
+    @property
+    def evidence_error(self) -> Array:
+        return jnp.zeros_like(self.evidence)
+
+    def evidence_and_slope(
+        self, problem_fn: Callable[[PyTree], Problem], settings: PyTree
+    ) -> tuple[Array, PyTree]:
+        """The evidence of `problem_fn(settings)`, NaN if rounding spoils it, and its gradient.
+
+        `problem_fn` is a `jax.tree_util.Partial`, so that this compiles once.
+        """
+        return _evidence_and_slope(settings, problem_fn, self)
+
+    def trusted_evidence(self) -> Array:
+        return checks.nan_unless(self.system.error < TRUSTED_ERROR, self.evidence)
+
+
+@jax.jit
+@jax.value_and_grad
+def _evidence_and_slope(settings: PyTree, problem_fn: Any, solver: Solver) -> Array:
+    return solver.solved(problem_fn(settings)).trusted_evidence()
+
+
+def solution(
+    system: System,
+    y: Array,
+    coefficients: Array | None = None,
+    loss: Array | None = None,
+    converged: Any = True,
+) -> dict[str, Any]:
+    """A solver's fields, from R and, if they are not those of Gaussian noise, α and the loss.
+
+    The loss is Σ ℓ + ½ fᵀK⁻¹f at the mode f = K α.
+    """
+    if coefficients is None:
+        coefficients = system.apply(y)
+    if loss is None:
+        loss = 0.5 * ((y * coefficients).sum() + y.size * math.log(2 * math.pi))
+    evidence = -loss - 0.5 * system.log_det()
+    ok = (system.error < 1) & converged & jnp.isfinite(evidence)
+    results = checks.nan_unless(ok, {"coefficients": coefficients, "evidence": evidence})
+    return results | {"system": system, "ok": ok}
+
+
+def coupled_outputs(problem: Problem) -> int:
+    """c, or 1 where one system serves all outputs alike."""
+    likelihood: Likelihood = problem.data.likelihood
+    return 1 if problem.kernel.scalar and likelihood.alike_for_outputs else problem.outputs
+
+
+def shares_one_matrix(problem: Problem) -> bool:
+    """Whether the noise is Gaussian, and a single matrix K + σ²I serves all outputs."""
+    likelihood = problem.data.likelihood
+    return likelihood.quadratic and (not problem.kernel.scalar or likelihood.alike_for_outputs)

@@ -1,0 +1,403 @@
+"""The linear system at the heart of a function-space posterior.
+
+With Λ = L Lᵀ the curvature of the loss, the latent covariance is
+
+    k(x*, x*) − k(x*, X) R k(X, x*),    R = L B⁻¹ Lᵀ,    B = I + Lᵀ K L.
+
+Every eigenvalue of B is at least 1 and Λ is never inverted, so this holds however confident a
+classifier is. Gaussian noise may take the form L = I, B = K + σ²I instead, which allows σ² = 0.
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.kernels.base import Kernel
+from jaxgp.likelihoods import Categorical, Elementwise, Likelihood
+from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, einsum, matmul
+from jaxgp.linalg.spectral import whitening
+from jaxgp.pytrees import PyTree, compiled, pytree, static
+
+
+class System:
+    """R, factorised. `cross` is k(X, x*): (n, m) from a scalar kernel, else (n, c, m, c)."""
+
+    copies: ClassVar[int] = 4  #: of `cross`, that `reduction` holds at once
+
+    @property
+    def error(self) -> Array:
+        """The relative rounding error; NaN or at least 1 if the factorisation failed."""
+        raise NotImplementedError
+
+    @property
+    def doubt(self) -> Array:
+        """`error`, with any further rounding that can spoil a result but not make it fail."""
+        return self.error
+
+    def reduction_error(self, cross: Array) -> Array | float:
+        """The rounding error of `reduction`'s variances, if it is more than their last digit."""
+        return 0.0
+
+    def log_det(self) -> Array:
+        """log det B."""
+        raise NotImplementedError
+
+    def apply(self, v: Array) -> Array:
+        """R v, for v of shape (n, c)."""
+        raise NotImplementedError
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        """crossᵀ R cross: (m, c, m, c) if `joint`, else (m, c, c), or just its diagonal (m, c)."""
+        raise NotImplementedError
+
+
+def inner_products(columns: Array, *, joint: bool) -> Array:
+    """From (k, m, c), the sums of products over k: between all points, or within each."""
+    if joint:
+        flat = columns.reshape(len(columns), -1)
+        return matmul(flat.T, flat).reshape(columns.shape[1:] * 2)
+    return einsum("kmc,kmd->mcd", columns, columns)
+
+
+@pytree
+class Coupled(System):
+    """Any kernel and likelihood: one factor of size nc. `root` is L, (n, c, c)."""
+
+    root: Array
+    factor: Cholesky
+
+    @classmethod
+    def of(cls, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
+        return cls(root, Cholesky.of(_congruent(gram, root, noise)))
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    def push(self, v: Array) -> Array:
+        """Lᵀ v, from (n, c, ...) to (nc, k)."""
+        return _left(self.root, v)
+
+    def pull(self, v: Array) -> Array:
+        """L B⁻¹ v, from (nc, k) to (n, c, k)."""
+        return matmul(self.root, self.factor.solve(v).reshape(*self.root.shape[:2], -1))
+
+    def apply(self, v: Array) -> Array:
+        return self.pull(self.push(v))[..., 0]
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        n, c, _ = self.root.shape
+        if cross.ndim == 2:
+            pushed = (self.root.mT[:, :, None, :] * cross[:, None, :, None]).reshape(n * c, -1)
+        else:
+            pushed = self.push(cross)
+        return inner_products(self.factor.whiten(pushed).reshape(n * c, -1, c), joint=joint)
+
+    def explain(self, values: Array, key: Array | None) -> Array:
+        """R v for each v in (n, c, k); with a key, for v seen through the likelihood's noise."""
+        seen = self.push(values)
+        return self.pull(
+            seen if key is None else seen + jax.random.normal(key, seen.shape, seen.dtype)
+        )
+
+    def extended(self, cross: Array, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
+        """The system with further points, given k(X, new) and k(new, new) as blocks."""
+        beside = _left(root, self.push(cross).T.reshape(*root.shape[:2], -1)).T
+        factor = self.factor.extended(beside, _congruent(gram, root, noise))
+        return Coupled(jnp.concatenate([self.root, root]), factor)
+
+
+def _congruent(gram: Array, root: Array, noise: Any) -> Array:
+    """Lᵀ K L + noise · I."""
+    n, c, _ = root.shape
+    if gram.ndim == 2:
+        flat = root.mT.reshape(n * c, c)
+        matrix = gram[:, None, :, None] * matmul(flat, flat.T).reshape(n, c, n, c)
+    else:
+        matrix = _left(root, _left(root, gram).T.reshape(n, c, n * c))
+    return add_diagonal(matrix.reshape(n * c, n * c), jnp.ravel(noise))
+
+
+def _left(root: Array, v: Array) -> Array:
+    n, c, _ = root.shape
+    v = v.reshape(n, c, -1)
+    return (root * v if c == 1 else matmul(root.mT, v)).reshape(n * c, -1)
+
+
+@pytree
+class Independent(System):
+    """A scalar kernel and a diagonal Λ: a factor of size n for each output, or one for all.
+
+    `scale` is the diagonal of L, (g, n), with g = c or 1.
+    """
+
+    scale: Array
+    factors: Cholesky
+    repeats: Array  #: c / g
+
+    @classmethod
+    def of(cls, gram: Array, scale: Array, noise: Array, outputs: int) -> "Independent":
+        def factor(s: Array, diagonal: Array) -> Cholesky:
+            return Cholesky.of(add_diagonal(s[:, None] * gram * s[None, :], diagonal))
+
+        repeats = jnp.asarray(outputs // len(scale), gram.dtype)
+        return cls(scale, jax.vmap(factor)(scale, noise), repeats)
+
+    @property
+    def error(self) -> Array:
+        return self.factors.error.max()
+
+    def log_det(self) -> Array:
+        return self.repeats * jax.vmap(Cholesky.log_det)(self.factors).sum()
+
+    def solve(self, v: Array) -> Array:
+        """Each group's R applied to its own columns, (g, n, k)."""
+        scale = self.scale[..., None]
+        return scale * jax.vmap(Cholesky.solve)(self.factors, scale * v)
+
+    def apply(self, v: Array) -> Array:
+        return (
+            self.solve(v[None])[0] if len(self.scale) == 1 else self.solve(v.T[..., None])[..., 0].T
+        )
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        """As the contract says, but with g in the place of c."""
+        white = jax.vmap(Cholesky.whiten)(self.factors, self.scale[..., None] * cross[None])
+        if not joint:
+            return (white**2).sum(1).T
+        identity = jnp.eye(len(white), dtype=white.dtype)
+        return matmul(white.mT, white).transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
+
+
+@pytree
+class Projected(System):
+    """R = Wᵀ (I − A⁻¹) W on M inducing inputs, with W k(Z, Z) Wᵀ = I and A = I + Σᵢ φᵢ Λᵢ φᵢᵀ.
+
+    The features φ = W k(Z, x) have Mg rows, for g outputs that are coupled.
+
+    Attributes:
+        uncertainty: The relative rounding error of each feature's square, which is large where
+            inducing inputs nearly repeat each other. None in a file that did not keep it.
+    """
+
+    whitener: Array
+    factor: Cholesky
+    outputs: int = static()
+    uncertainty: Array | None = None
+
+    @classmethod
+    def prior(cls, gram: Array, outputs: int) -> "Projected":
+        """Before any data, from k(Z, Z)."""
+        if gram.ndim == 2:
+            whitener, uncertainty = whitening(gram)
+            whitener = jnp.kron(whitener, jnp.eye(outputs, dtype=gram.dtype))
+            uncertainty = jnp.repeat(uncertainty, outputs)
+        else:
+            whitener, uncertainty = whitening(gram.reshape(len(gram) * outputs, -1))
+        identity = jnp.eye(len(whitener), dtype=gram.dtype)
+        return cls(whitener, Cholesky(identity, jnp.zeros((), gram.dtype)), outputs, uncertainty)
+
+    @compiled
+    def observing(self, curvature: Array) -> "Projected":
+        """With more terms in the sum. It costs (Mg)³, whatever the data so far."""
+        return replace(self, factor=Cholesky.of(self.factor.matrix() + curvature))
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    @property
+    @compiled
+    def doubt(self) -> Array:
+        if self.uncertainty is None:
+            return self.error
+        learnt = self._learnt()
+        share = jnp.vdot(self.uncertainty, learnt) / learnt.sum().clip(1)
+        return jnp.maximum(self.error, share.clip(max=LARGEST_DOUBT))
+
+    def reduction_error(self, cross: Array) -> Array | float:
+        if self.uncertainty is None:
+            return 0.0
+        # An unresolved feature stands for finer ones too, which rounding has hidden altogether.
+        learnt = self._learnt()
+        weights = jnp.where(
+            self.uncertainty < 1, self.uncertainty * learnt, 100 * learnt.clip(max=0.1)
+        )
+        return einsum("r,rmg->mg", weights, self.features(cross) ** 2)
+
+    def _learnt(self) -> Array:
+        """The share of each feature's prior variance that the data takes away. None, no harm."""
+        return 1 - 1 / (self.factor.lower**2).sum(1)
+
+    def features(self, cross: Array) -> Array:
+        """φ, (Mg, m, g)."""
+        size, g = len(self.whitener), self.outputs
+        if cross.ndim == 2:
+            return einsum("rzg,zm->rmg", self.whitener.reshape(size, -1, g), cross)
+        return matmul(self.whitener, cross.reshape(size, -1)).reshape(size, -1, g)
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        features = self.features(cross)
+        left = self.factor.whiten(features.reshape(len(features), -1)).reshape(features.shape)
+        return _squeezed(inner_products(features, joint=joint) - inner_products(left, joint=joint))
+
+    def explain(self, values: Array, key: Array | None) -> Array:
+        """R v for each v in (M, c, k); with a key, what makes a prior draw a posterior one."""
+        u = matmul(self.whitener, values.reshape(len(self.whitener), -1))
+        left = (
+            self.factor.solve(u)
+            if key is None
+            else self.factor.colour(jax.random.normal(key, u.shape, u.dtype))
+        )
+        return matmul(self.whitener.T, u - left).reshape(values.shape)
+
+
+def _squeezed(reduction: Array) -> Array:
+    """(m, 1, 1) as (m, 1), the form for outputs that are independent and alike."""
+    return reduction[:, 0] if reduction.shape[1:] == (1, 1) and reduction.ndim == 3 else reduction
+
+
+@pytree
+class NoiseSystem(System):
+    """R = (K + σ²I)⁻¹ for a large n, where a subclass says how to solve with that matrix.
+
+    Attributes:
+        repeats: The outputs that share the matrix: c for a scalar kernel, and otherwise 1.
+    """
+
+    repeats: int = static()
+
+    def matrix_log_det(self) -> Array:
+        raise NotImplementedError
+
+    def solve(self, columns: Array) -> Array:
+        raise NotImplementedError
+
+    def split(self, columns: Array) -> tuple[Array, Array]:
+        """Two arrays whose product aᵀb is columnsᵀ R columns."""
+        raise NotImplementedError
+
+    def log_det(self) -> Array:
+        return self.repeats * self.matrix_log_det()
+
+    def apply(self, v: Array) -> Array:
+        return self.solve(v.reshape(-1, self.repeats)).reshape(v.shape)
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        g = 1 if cross.ndim == 2 else cross.shape[1]
+        a, b = (
+            part.reshape(len(part), -1, g) for part in self.split(cross.reshape(len(cross) * g, -1))
+        )
+        return _squeezed(einsum("kmc,kld->mcld" if joint else "kmc,kmd->mcd", a, b))
+
+
+def noise_rows(kernel: Kernel, likelihood: Any, shape: tuple[int, ...]) -> Array:
+    """The noise variance for each row of a `NoiseSystem`'s matrix, (n, 1) or (n, c)."""
+    return jnp.broadcast_to(likelihood.noise_variance, (shape[0], 1 if kernel.scalar else shape[1]))
+
+
+@pytree
+class Softmax(System):
+    """A scalar kernel and the whole softmax Λ, from c + 1 factors of size n and not one of size nc.
+
+    Λ = diag π − ππᵀ is a diagonal less one rank a point. With E the `Independent` system for
+    diag π, R = E − E (Σ_c E_c)⁻¹ E (Rasmussen and Williams, 2006, section 3.5).
+    """
+
+    classes: Independent
+    total: Cholesky
+
+    @classmethod
+    def of(cls, gram: Array, f: Array) -> "Softmax":
+        scale = jnp.exp(0.5 * jax.nn.log_softmax(f)).T
+        classes = Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
+
+        def add(total: Array, group: tuple[Cholesky, Array]) -> tuple[Array, None]:
+            half = group[0].whiten(jnp.diag(group[1]))
+            return total + matmul(half.T, half), None
+
+        total = jax.lax.scan(add, jnp.zeros_like(gram), (classes.factors, scale))[0]
+        return cls(classes, Cholesky.of(total))
+
+    @property
+    def error(self) -> Array:
+        return jnp.maximum(self.classes.error, self.total.error)
+
+    def log_det(self) -> Array:
+        return self.classes.log_det() + self.total.log_det()
+
+    def apply(self, v: Array) -> Array:
+        first = self.classes.apply(v)
+        shared = self.total.solve(first.sum(1, keepdims=True))
+        return first - self.classes.apply(jnp.broadcast_to(shared, v.shape))
+
+    def reduction(self, cross: Array, *, joint: bool) -> Array:
+        solved = self.classes.solve(cross[None]).transpose(1, 2, 0)
+        white = self.total.whiten(solved.reshape(len(cross), -1)).reshape(solved.shape)
+        identity = jnp.eye(solved.shape[-1], dtype=solved.dtype)
+        if joint:
+            own = einsum("nm,nkc->mck", cross, solved)[..., None] * identity[None, :, None, :]
+        else:
+            own = (cross[..., None] * solved).sum(0)[..., None] * identity[None]
+        return own - inner_products(white, joint=joint)
+
+
+def gram_matrix(kernel: Kernel, x1: PyTree, x2: PyTree = None) -> Array:
+    """The kernel in the form that systems take: k for a scalar kernel, else its blocks."""
+    return kernel.matrix(x1, x2) if kernel.scalar else kernel.block_matrix(x1, x2)
+
+
+def times(gram: Array, v: Array) -> Array:
+    """K v, (n, c), for either form of K."""
+    return matmul(gram, v) if gram.ndim == 2 else einsum("ncmd,md->nc", gram, v)
+
+
+def noise_system(gram: Array, noise: Array, c: int) -> System:
+    """R = (K + σ²I)⁻¹, for a noise variance that broadcasts to (n, c)."""
+    n = len(gram)
+    if gram.ndim == 4:
+        identity = jnp.broadcast_to(jnp.eye(c, dtype=gram.dtype), (n, c, c))
+        return Coupled.of(gram, identity, jnp.broadcast_to(noise, (n, c)))
+    noise = jnp.broadcast_to(noise, (n, noise.shape[-1] if noise.ndim else 1)).T
+    return Independent.of(gram, jnp.ones_like(noise), noise, c)
+
+
+def extended_noise_system(system: Any, cross: Array, gram: Array, noise: Array, c: int) -> Any:
+    """A `noise_system` with further points, or None if their noise no longer lets outputs share."""
+    k = len(gram)
+    if isinstance(system, Coupled):
+        identity = jnp.broadcast_to(jnp.eye(c, dtype=gram.dtype), (k, c, c))
+        return system.extended(cross, gram, identity, jnp.broadcast_to(noise, (k, c)))
+    g = len(system.scale)
+    if noise.ndim and noise.shape[1] > g:
+        return None
+    corners = jax.vmap(add_diagonal, (None, 0))(gram, jnp.broadcast_to(noise, (k, g)).T)
+    factors = jax.vmap(Cholesky.extended, (0, None, 0))(system.factors, cross, corners)
+    return replace(system, scale=jnp.ones(factors.lower.shape[:2], gram.dtype), factors=factors)
+
+
+def laplace_system(gram: Array, likelihood: Likelihood, f: Array, y: Array) -> System:
+    """R for the likelihood's curvature at f, in the cheapest form that is exact."""
+    if gram.ndim == 2 and isinstance(likelihood, Elementwise):
+        scale = likelihood.scale(f).T
+        return Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
+    if gram.ndim == 2 and isinstance(likelihood, Categorical):
+        return Softmax.of(gram, f)
+    return Coupled.of(gram, likelihood.root(f, y))
+
+
+def system_elements(kernel: Kernel, likelihood: Likelihood, n: int, c: int) -> float:
+    """The array elements held while a system is built: the matrix, its factor and one temporary."""
+    if not (kernel.scalar and isinstance(likelihood, Elementwise | Categorical)):
+        return 3.0 * (n * c) ** 2
+    c = 1 if likelihood.alike_for_outputs else c
+    return (1.0 + 2 * c) * n**2

@@ -1,0 +1,39 @@
+"""The forms in which a DNN2GP posterior can hold the Gauss-Newton matrix H = Σᵢ JᵢᵀΛᵢJᵢ."""
+
+from jaxgp.inference.network.curvature.base import Curvature, Problem
+from jaxgp.inference.network.curvature.diagonal import Diagonal, Kronecker
+from jaxgp.inference.network.curvature.full import Full
+from jaxgp.inference.network.curvature.function import Function
+from jaxgp.inference.network.curvature.inducing import Inducing
+from jaxgp.inference.network.curvature.lowrank import LowRank
+from jaxgp.inference.network.curvature.matrix_free import MatrixFree
+from jaxgp.inference.options import Options
+from jaxgp.linalg import memory
+
+METHODS: dict[str, type[Curvature]] = {
+    "function": Function,
+    "full": Full,
+    "kronecker": Kronecker,
+    "diagonal": Diagonal,
+    "lowrank": LowRank,
+    "inducing": Inducing,
+    "matrix_free": MatrixFree,
+}
+
+
+def workspace(problem: Problem, options: Options, choices: tuple[str, ...] = tuple(METHODS)) -> int:
+    """The bytes left for tiles beside the method's arrays, or a refusal that names `choices`."""
+
+    def need(method: str) -> float:
+        # However small a tile is, it holds a few c × c roots of one example's curvature.
+        elements = METHODS[method].elements(problem, options) + 3.0 * problem.outputs**2
+        return problem.network.dtype.itemsize * elements
+
+    held, budget = need(options.method), options.memory_budget
+    if held > memory.available(budget):
+        what = (
+            f"A posterior for {problem.network.size:,} weights, {problem.rows:,} examples and "
+            f"{problem.outputs:,} outputs"
+        )
+        memory.require_fit(what, options.method, {name: need(name) for name in choices}, budget)
+    return memory.workspace(budget, held)

@@ -1,0 +1,114 @@
+"""The leading eigenvectors of the prior-whitened H, found from products with H alone."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inference.gp.systems import inner_products
+from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.options import Options
+from jaxgp.inference.posterior import cancellation
+from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
+from jaxgp.linalg.spectral import eigh_psd
+from jaxgp.observations import Observations
+from jaxgp.pytrees import PyTree, compiled, pytree
+
+_EXTRA_VECTORS = 10
+_POWER_STEPS = 2
+
+
+@pytree
+class LowRank(Curvature):
+    """H ≈ WᵀW with W of shape (rank, p), and the factor of I + W Δ⁻¹ Wᵀ.
+
+    W comes from a randomised Nyström sketch, which never exceeds H: variances err on the large
+    side, and are exact once `rank` reaches that of H.
+    """
+
+    rows: Array
+    factor: Cholesky
+
+    @classmethod
+    def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
+        scale = model.prior().scale[None]
+        size = min(options.rank + _EXTRA_VECTORS, model.network.size)
+        images = white_noise(model, options.key, size)
+        for _ in range(1 + _POWER_STEPS * (size < model.network.size)):
+            probes = _orthonormal(images)
+            products = model.curvature_products(data, scale * probes)
+            images = scale * products
+        return cls.of(model, _nystrom(probes, products, scale, options.rank))
+
+    @classmethod
+    def of(cls, model: LinearModel, rows: Array) -> Self:
+        return cls(rows, _factorise(model, rows))
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        return 6.0 * problem.network.size * min(options.rank + _EXTRA_VECTORS, problem.network.size)
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    def rescaled(self, model: LinearModel, factor: Array) -> Self:
+        return self.of(model, jnp.sqrt(factor) * self.rows)
+
+    @compiled
+    def solve(self, model: LinearModel, vectors: Array) -> Array:
+        return self._condition(model, vectors / model.prior().precision[None], 0)
+
+    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
+        prior_key, noise_key = jax.random.split(key)
+        draws = model.prior().scale[None] * white_noise(model, prior_key, count)
+        noise = jax.random.normal(noise_key, (len(self.rows), count), draws.dtype)
+        return self._condition(model, draws, noise)
+
+    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
+        prior = model.kernel.block_variances(x)
+        explained = inner_products(self._explained(model, x), joint=False)
+        return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
+
+    def joint(self, model: LinearModel, x: PyTree) -> Array:
+        return model.kernel.block_matrix(x) - inner_products(self._explained(model, x), joint=True)
+
+    def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
+        return model.row_limit(x, jacobian=True, passes=len(self.rows), extra=1)
+
+    def _explained(self, model: LinearModel, x: PyTree) -> Array:
+        columns = model.directional(x, self.rows / model.prior().precision[None])
+        return self.factor.whiten(columns.reshape(len(columns), -1)).reshape(columns.shape)
+
+    def _condition(self, model: LinearModel, vectors: Array, noise: Array | int) -> Array:
+        weights = self.factor.solve(matmul(self.rows, vectors.T) + noise)
+        return vectors - matmul(weights.T, self.rows) / model.prior().precision[None]
+
+
+@jax.jit
+def _factorise(model: LinearModel, rows: Array) -> Cholesky:
+    gram = outer_square(rows * model.prior().scale[None])
+    factor, values = Cholesky.of(add_diagonal(gram, 1)), jax.lax.stop_gradient(jnp.diagonal(gram))
+    # Every eigenvalue is uncertain by this much, which matters if the rank reaches down that far.
+    lost = jnp.finfo(gram.dtype).eps * values.max() / 2
+    return factor.doubted(lost / (1 + values.min()))
+
+
+@jax.jit
+def _orthonormal(rows: Array) -> Array:
+    """Any basis gives a valid sketch, so none of the derivative passes through the choice."""
+    return jnp.linalg.qr(jax.lax.stop_gradient(rows).T)[0].T
+
+
+@jax.jit(static_argnames="rank")
+def _nystrom(probes: Array, products: Array, scale: Array, rank: int) -> Array:
+    """The leading rows of (Q H Qᵀ)^(−1/2) Q H, for the probes Q, dropping what is only rounding."""
+    values, vectors = eigh_psd(matmul(scale * probes, products.T))
+    kept = values > 2 * jnp.finfo(values.dtype).eps * values[-1]
+    rows = matmul(vectors.T, products) * jax.lax.rsqrt(jnp.where(kept, values, jnp.inf))[:, None]
+    return matmul(eigh_psd(outer_square(scale * rows))[1][:, -rank:].T, rows)

@@ -1,0 +1,412 @@
+"""The DNN2GP posterior: a Gaussian over a network's weights, seen as a GP over its outputs."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.errors import ConvergenceWarning, InputError, InputWarning, NumericalError
+from jaxgp.inference.network import modes
+from jaxgp.inference.network.curvature import METHODS, workspace
+from jaxgp.inference.network.curvature.base import Curvature, Problem
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.options import Options
+from jaxgp.inference.posterior import ESTIMATED_EVIDENCE, Posterior
+from jaxgp.inference.prediction import SampledPrediction
+from jaxgp.kernels.finite import JacobianKernel
+from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg import memory, sharding
+from jaxgp.linalg.derivatives import first_order_only
+from jaxgp.linalg.factor import einsum, report_factorisation
+from jaxgp.linalg.iterative import Convergence
+from jaxgp.linalg.tiling import map_rows, tiles
+from jaxgp.observations import Batch, Observations, Stream, refuse_data
+from jaxgp.observations.stream import survey
+from jaxgp.pytrees import PyTree, compiled, is_traced, owned, pytree, row_count, take_rows
+
+_DRAW_COPIES = 6  # weight vectors that each draw holds at once
+_SURPRISING = 5  # times the pull that rows are expected to have
+
+
+class TransformedData(NamedTuple):
+    """The data of the linear model whose posterior this is: ỹ = J w + ε, with ε ~ N(0, Λ⁻¹).
+
+    Attributes:
+        precision: Λ, (n, c, c).
+        weighted_targets: Λỹ = Λ J w − r, (n, c), which is finite for every likelihood.
+        targets: ỹ, (n, c), for a Gaussian likelihood. For others Λ has no safe inverse: None.
+    """
+
+    precision: Array
+    weighted_targets: Array
+    targets: Array | None
+
+
+@pytree
+class NetworkPosterior(Posterior):
+    """What `dnn2gp` returns: N(w, Σ) with Σ⁻¹ = H + Δ, and its GP. See also `Posterior`.
+
+    Attributes:
+        shift: w less the trained weights. None until `refit` or `tune` moves it.
+        loss: Σ ℓ at w.
+        loss_gradient: Σ Jᵀr at w.
+        x: The training inputs. None, like `y`, after batches or a mesh: the methods that read
+            the data then take the stream again as `data`.
+    """
+
+    kernel: JacobianKernel
+    prior_mean: PyTree
+    shift: Array | None
+    curvature: Curvature
+    loss: Array
+    loss_gradient: Array
+    x: PyTree
+    y: Array | None
+    rows: Array
+    options: Options
+
+    @classmethod
+    def fit(
+        cls,
+        model: LinearModel,
+        data: Observations,
+        options: Options,
+        output_shape: tuple[int, ...],
+        curvature: Curvature | None = None,
+    ) -> Self:
+        """The posterior at the model's weights, fitting a curvature unless one is given."""
+        if curvature is None:
+            method = METHODS[options.method]
+            curvature, (loss, gradient) = method.fit_with_loss(model, data, options)
+        else:
+            loss, gradient = model.loss_and_gradient(data)
+        x, y = (data.x, data.y) if isinstance(data, Batch) else (None, None)
+        return cls(
+            kernel=model.kernel,
+            likelihood=data.likelihood,
+            ok=_ok(curvature, loss, gradient),
+            example=take_rows(data.example, slice(1)),
+            output_shape=output_shape,
+            columns=data.columns,
+            prior_mean=model.prior_mean,
+            shift=model.shift,
+            curvature=curvature,
+            loss=loss,
+            loss_gradient=gradient,
+            x=x,
+            y=y,
+            rows=jnp.asarray(data.rows),
+            options=options,
+        )
+
+    def refitted(
+        self, model: LinearModel, data: Observations, curvature: Curvature | None = None
+    ) -> Self:
+        """A posterior like this one for another model or data, with `curvature` if it is known."""
+        if curvature is None:
+            curvature = self.curvature.refitted(model, data, self.options)
+        return self.fit(model, data, self.options, self.output_shape, curvature)
+
+    def _updated(self, new: Batch) -> Any:
+        if self.y is not None or not is_traced(self.rows):
+            rows = new.rows + (int(self.rows) if self.y is None else len(self.y))
+            # The inducing inputs stay as they are, so they need no more room.
+            grown = Problem(self.kernel.network, new.x, rows, math.prod(self.output_shape), 0)
+            workspace(grown, self.options, (self.method,))
+        curvature = None
+        if not self.options.hessian:
+            curvature = self.curvature.updated(self.model, new, self.rows)
+        if self.y is None:
+            if curvature is None:
+                raise InputError(
+                    f'Updating method="{self.method}" reads the old rows again, and this posterior '
+                    "did not keep them. Call dnn2gp with all the batches."
+                )
+            likelihood = self.likelihood.joined(self.rows, new.likelihood, new.rows)
+            return self._unmoved(replace(self._plus(new, curvature), likelihood=likelihood))
+        data = self.observations(None).whole().joined(new)
+        if curvature is None:
+            posterior = self.refitted(self.model, data)
+        else:
+            posterior = replace(
+                self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
+            )
+        return self._unmoved(posterior) if self.shift is None else modes.at_mode(posterior, data)
+
+    def _unmoved(self, updated: Self) -> Self:
+        """`updated`, which keeps this mean, with a warning if its new rows contradict that."""
+        distance, expected = _surprise(self, updated)
+        if checks.known_false(~(distance > _SURPRISING * expected)):
+            warnings.warn(
+                "update keeps the network's mean, but the new rows would move it by about "
+                f"{float(distance):.0f} standard deviations, so the error bars near them are now "
+                "too narrow. Call refit() on the result, or train the network again.",
+                InputWarning,
+                stacklevel=4,
+            )
+        return updated
+
+    def _plus(self, new: Batch, curvature: Curvature) -> Self:
+        loss, gradient = self.model.loss_and_gradient(new)
+        loss, gradient = self.loss + loss, self.loss_gradient + gradient
+        ok, rows = _ok(curvature, loss, gradient), self.rows + new.rows
+        return replace(
+            self, curvature=curvature, ok=ok, loss=loss, loss_gradient=gradient, rows=rows
+        )
+
+    @property
+    def convergence(self) -> Convergence | None:
+        """For "matrix_free", the residual and iterations of the solves for its draws."""
+        return self.curvature.ending
+
+    @property
+    def evidence_error(self) -> Array:
+        """The standard error of `log_evidence`, which only "matrix_free" estimates at random."""
+        return 0.5 * self.curvature.log_det_error()
+
+    @property
+    def method(self) -> str:
+        return self.options.method
+
+    @property
+    def prior_precision(self) -> PyTree:
+        """Δ, in the form in which it was given."""
+        return owned(self.kernel.prior_precision)
+
+    @property
+    def params(self) -> PyTree:
+        """The weights at which the network is linearised."""
+        return owned(self.kernel.network.params)
+
+    @property
+    def weight_mean(self) -> PyTree:
+        """w, shaped like `params`, from which it differs after refitting."""
+        return self.kernel.network.with_weights(self.model.weights()).params
+
+    @compiled
+    def weight_covariance(self) -> Array:
+        """Σ as a (p, p) matrix over the active weights, flattened in the order of the leaves."""
+        return checks.nan_unless(self.ok, self.curvature.covariance(self.model))
+
+    @property
+    def model(self) -> LinearModel:
+        return LinearModel(self.kernel, self.prior_mean, self.shift)
+
+    # Evidence.
+
+    def log_evidence(self, refit: bool = False, *, data: Any = None) -> Array:
+        """−Σ ℓ − ½ wᵀΔw − ½ log det B, plus the stationarity gap if `refit`.
+
+        For a Gaussian likelihood and an exact method, the refitted value is the GP's marginal
+        likelihood of the transformed targets.
+        """
+        return self._evidence() + self.stationarity_gap(data=data) if refit else self._evidence()
+
+    def stationarity_gap(self, *, data: Any = None) -> Array:
+        """½ gᵀΣg, in nats, with g the gradient of the training objective: zero at a minimiser."""
+        return -0.5 * jnp.vdot(self.gradient(), self._step_to_mode(data))
+
+    @compiled
+    def _evidence(self) -> Array:
+        penalty = self.model.prior().penalty(self.model.weights())
+        evidence = -self.loss - penalty - 0.5 * self.curvature.log_det()
+        if self.curvature.pool:
+            evidence = first_order_only(evidence, ESTIMATED_EVIDENCE.format(self.method, "full"))
+        return checks.nan_unless(self.ok, evidence)
+
+    @compiled
+    def gradient(self) -> Array:
+        """g = Σ Jᵀr + Δw, (p,), with zeros for frozen weights."""
+        return checks.nan_unless(self.ok, self.model.gradient(self.loss_gradient))
+
+    # The linear model.
+
+    def gp_mean(self, x: PyTree, *, data: Any = None) -> Array:
+        """The GP mean of the transformed targets, J(x)(w − Σg). It is not the network's output."""
+        return self.finite(self._gp_mean(self.inputs(x), self._step_to_mode(data)))
+
+    @compiled
+    def _gp_mean(self, x: PyTree, step: Array) -> Array:
+        return self.shaped(self.model.directional(x, (self.model.weights() + step)[None])[0])
+
+    def transformed_data(self, *, data: Any = None) -> TransformedData:
+        """The data set on which GP regression with `kernel` gives this posterior."""
+        return self._transformed(self.observations(data).whole())
+
+    @compiled
+    def _transformed(self, batch: Batch) -> TransformedData:
+        f, linear = (
+            self.means(batch.x),
+            self.model.directional(batch.x, self.model.weights()[None])[0],
+        )
+        precision = einsum("nck,ndk->ncd", batch.root(f), batch.root(f))
+        weighted = einsum("ncd,nd->nc", precision, linear) - batch.residual(f)
+        targets = linear - (f - batch.y) if self.likelihood.quadratic else None
+        return checks.nan_unless(self.ok, TransformedData(precision, weighted, targets))
+
+    def refit(self, *, data: Any = None) -> "NetworkPosterior":
+        """The posterior at the linearised model's own mode, where the stationarity gap is zero."""
+        if self.options.hessian:
+            raise InputError("The true Hessian has no linearised model to refit: pass refit=False.")
+        return modes.at_mode(self, self.observations(data)).reported()
+
+    def _step_to_mode(self, data: Any) -> Array:
+        direct = data is None and self.curvature.direct
+        return -modes.solve(self, None if direct else self.observations(data), self.gradient())
+
+    # Weight draws.
+
+    def sample_weights(self, key: Array, count: int = 1) -> PyTree:
+        """Draws from N(w, Σ), shaped like `params` with a leading axis of `count`."""
+        self.require_finite(self.ok)
+        count, size = self.draw_count(count), sum(leaf.size for leaf in self.model.network.leaves)
+        remedy = "Take fewer at a time, or call sample_network, which keeps none."
+        memory.require_room(f"Drawing {count:,} networks", 2.0 * count * size, self.dtype, remedy)
+        return _sample_weights(self, key, count)
+
+    def sample_network(self, key: Array, x: PyTree, count: int = 1) -> Array:
+        """The nonlinear network's outputs under weight draws, (count, m, ...)."""
+        count = self.draw_count(count)
+        return self.finite(_sample_network(self, key, self.inputs(x), count))
+
+    def predict_network(
+        self, key: Array, x: PyTree, count: int = 100, *, likelihood: Likelihood | None = None
+    ) -> SampledPrediction:
+        """DNN-Laplace: the prediction of the nonlinear network under `count` weight draws.
+
+        It is usual to draw from method="diagonal". Draws from the full Σ wander along directions
+        that only the linearised network ignores, so their outputs scatter even on the data.
+        """
+        draws = self.sample_network(key, x, count)
+        return SampledPrediction(draws, self.observing(self.inputs(x), likelihood))
+
+    def draw_count(self, count: int) -> int:
+        count = super().draw_count(count)
+        if (pool := self.curvature.pool) and count > pool:
+            warnings.warn(
+                f"This posterior holds {pool} exact draws, so these {count} are "
+                f"random combinations of them. For more exact ones, fit it with draws={count}.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return count
+
+    def offsets(self, key: Array, count: int) -> Array:
+        """Draws from N(0, Σ), (count, p)."""
+        return self.curvature.sample(self.model, key, count)
+
+    def map_offsets(self, fn: Callable[[Array], Array], key: Array, count: int) -> Array:
+        """`fn(offsets(key, count))`, drawn in groups with keys of their own if all do not fit."""
+        each = _DRAW_COPIES * self.model.network.size * self.dtype.itemsize
+        size, starts = tiles(count, max(self.kernel.memory_budget / each, self.curvature.pool or 1))
+        if len(starts) == 1:
+            return fn(self.offsets(key, count))
+        groups = lax.map(
+            lambda key: fn(self.offsets(key, size)), jax.random.split(key, len(starts))
+        )
+        return groups.reshape(-1, *groups.shape[2:])[:count]
+
+    # What `Posterior` asks for.
+
+    def mean(self, x: PyTree) -> Array:
+        return self.model(x)
+
+    def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
+        return self.curvature.marginals(self.model, x)
+
+    def joint(self, x: PyTree) -> Array:
+        return self.curvature.joint(self.model, x)
+
+    def draws(self, key: Array, x: PyTree, count: int) -> Array:
+        return self.map_offsets(functools.partial(self.model.directional, x), key, count)
+
+    def draw_elements(self, x: PyTree, count: int) -> float:
+        return 2.0 * count * row_count(x) * math.prod(self.output_shape)
+
+    def row_limit(self, x: PyTree, *, variance: bool) -> float:
+        if variance:
+            return self.curvature.row_limit(self.model, x, self.kernel.outputs(x))
+        return self.model.row_limit(x, passes=1)
+
+    # Data and failure.
+
+    def observations(self, data: Any) -> Observations:
+        """The training data: the arrays that were kept, or the stream given again."""
+        if self.y is not None:
+            refuse_data(data)
+            return Batch(self.x, self.y, self.likelihood, columns=self.columns)
+        if data is None:
+            raise InputError(
+                "This posterior was fitted from batches or on a mesh, so it did not keep its data. "
+                "Pass the batches again as data=, or arrays as data=[(x, y)]."
+            )
+        sizes = survey(data, self.columns)[2]
+        rows = sum(sizes)
+        if not is_traced(self.rows) and rows != int(self.rows):
+            raise InputError(f"data has {rows} rows, but the posterior was fitted to {self.rows}.")
+        layout = self.example, self.output_shape, self.dtype, sizes, self.columns
+        return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss))
+
+    def reported(self) -> Self:
+        """This posterior, after raising or warning if its arithmetic went wrong."""
+        if checks.known_false(jnp.isfinite(self.loss) & jnp.isfinite(self.loss_gradient).all()):
+            raise NumericalError(
+                f"The loss or its gradient is not finite at {self.dtype} precision. Check that "
+                "training did not diverge, and the scale of x."
+            )
+        if self.options.hessian and checks.known_false(self.ok):
+            raise NumericalError(
+                "The true Hessian plus the prior precision is indefinite here, so it defines no "
+                "Gaussian. Train closer to a minimum, raise prior_precision, or drop hessian=True."
+            )
+        if self.convergence is not None:
+            advice = "Variances err towards the prior's. Raise max_iterations or time_limit."
+            self.convergence.report("The solve for the draws", advice)
+        remedy = "standardise x, raise prior_precision or noise_variance"
+        if not self.likelihood.quadratic:
+            remedy = "raise prior_precision, check that the loss is convex in the outputs"
+        report_factorisation(
+            self.curvature.doubt, f'The curvature of method="{self.method}"', remedy
+        )
+        return self
+
+
+@jax.jit
+def _ok(curvature: Curvature, loss: Array, gradient: Array) -> Array:
+    return (curvature.error < 1) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
+
+
+@jax.jit
+def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array, Array]:
+    """How far the new rows pull the mean, and how far rows that the network fits would.
+
+    Both are in posterior standard deviations. The square of the second is the number of weights
+    that the new rows determine, which the rise in the log determinant bounds.
+    """
+    pull = after.loss_gradient - before.loss_gradient
+    learnt = after.curvature.log_det() - before.curvature.log_det()
+    return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample_weights(posterior: NetworkPosterior, key: Array, count: int) -> PyTree:
+    weights = posterior.model.weights()[None] + posterior.offsets(key, count)
+    params_fn = jax.vmap(lambda w: posterior.kernel.network.with_weights(w).params)
+    return params_fn(checks.nan_unless(posterior.ok, weights))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sample_network(posterior: NetworkPosterior, key: Array, x: PyTree, count: int) -> Array:
+    model = posterior.model
+
+    def outputs(offset: Array) -> Array:
+        return map_rows(model.network.with_weights(model.weights() + offset), x, model.row_limit(x))
+
+    return posterior.shaped(posterior.map_offsets(functools.partial(lax.map, outputs), key, count))

@@ -1,0 +1,142 @@
+"""One step of VOGGN or OGGN as GP regression (Khan et al. 2019, theorem 2)."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.tree_util import Partial
+
+from jaxgp import checks
+from jaxgp.inference.gp.systems import Coupled, times
+from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.structured import jacobian
+from jaxgp.kernels.finite import JacobianKernel, jacobian_kernel
+from jaxgp.linalg import memory
+from jaxgp.linalg.factor import einsum, matmul, outer_square, report_factorisation
+from jaxgp.pytrees import PyTree, pytree
+from jaxgp.training.natural import VariationalState, draw_weights, require_rank, whitened_root
+from jaxgp.training.objective import Objective
+
+
+@pytree
+class StepGP:
+    """The GP of the linear model ỹᵢₛ = Jₛ(xᵢ) w + noise, with w ~ N(m, V). See `step_gp`.
+
+    As a function of x it is J(x) w, with J taken at the step's old mean.
+
+    Attributes:
+        prior_weights: m, (p,).
+        prior_root: R with V = R Rᵀ, (p, p).
+        draws: The weights at which each Jₛ is taken, (samples, p).
+        precision: The inverse of each observation's noise, βΛ / samples, (samples, n, c, c).
+        weighted_targets: `precision` times ỹ, (samples, n, c). Unlike ỹ it is always finite.
+        weight_mean: The posterior mean of w, which is the next iterate's.
+        weight_covariance: The posterior covariance of w, which is the next iterate's.
+    """
+
+    network: Network
+    prior_weights: Array
+    prior_root: Array
+    draws: Array
+    precision: Array
+    weighted_targets: Array
+    weight_mean: Array
+    weight_covariance: Array
+
+    @property
+    def kernel(self) -> JacobianKernel:
+        """The prior kernel J(x) V J(x')ᵀ."""
+        apply_fn = Partial(_whitened_network, self.network, self.prior_root)
+        return jacobian_kernel(apply_fn, jnp.zeros_like(self.prior_weights))
+
+    def prior_mean(self, x: PyTree) -> Array:
+        """J(x) m, (m, c)."""
+        return einsum("mcp,p->mc", self._jacobian(x), self.prior_weights)
+
+    def mean(self, x: PyTree) -> Array:
+        """The posterior mean, (m, c)."""
+        return einsum("mcp,p->mc", self._jacobian(x), self.weight_mean)
+
+    def covariance(self, x: PyTree) -> Array:
+        """The joint posterior covariance, (m, c, m, c)."""
+        rows = self._jacobian(x)
+        return einsum("mcp,pq,ndq->mcnd", rows, self.weight_covariance, rows)
+
+    def _jacobian(self, x: PyTree) -> Array:
+        x = checks.cast(checks.as_inputs("x", x), self.network.dtype)
+        return jacobian(self.network.at(x), x).dense()
+
+
+def step_gp(
+    objective: Objective,
+    state: VariationalState,
+    rate: float | Array,
+    *,
+    key: Array | None = None,
+    samples: int = 1,
+    memory_budget: int | None = None,
+) -> StepGP:
+    """The GP whose posterior is the next iterate of `voggn_step` or, without a key, `oggn_step`.
+
+    Its prior blends the present iterate N(μ, Σ) with the weights' prior N(m₀, Δ⁻¹):
+
+        V⁻¹ = (1 − β) Σ⁻¹ + βΔ,    m = μ − β V Δ (μ − m₀).
+
+    It is solved in function space, at a cost of (samples · n · c)³.
+    """
+    require_rank(state, 2)
+    draws = state.mean[None] if key is None else draw_weights(objective, state, key, samples)
+    size = len(draws) * len(objective.y) * math.prod(objective.network.output_shape(objective.x))
+    need = 3.0 * size * (size + len(state.mean)) * state.mean.dtype.itemsize
+    memory.require_fit(
+        f"A GP of {size:,} observations", "function", {"function": need}, memory_budget
+    )
+    gp, error = _solve(objective, state, jnp.asarray(rate, draws.dtype), draws)
+    report_factorisation(
+        error, "The step's kernel matrix", "keep rate in (0, 1], or raise prior_precision"
+    )
+    return gp
+
+
+@jax.jit
+def _solve(
+    objective: Objective, state: VariationalState, rate: Array, draws: Array
+) -> tuple[StepGP, Array]:
+    prior = objective.prior
+    factor = whitened_root(prior.scale, (1 - rate) * state.curvature)
+    root = solve_triangular(factor, jnp.diag(prior.scale), lower=True).T
+    start = state.mean - rate * matmul(root, matmul(root.T, prior.gradient(state.mean)))
+
+    parts = jax.vmap(functools.partial(_observe, objective, rate / len(draws)))(draws)
+    rows, noise_root, residual = (part.reshape(-1, *part.shape[2:]) for part in parts)
+    precision = matmul(noise_root, noise_root.mT)
+    targets = einsum("ncd,ndp,p->nc", precision, rows, state.mean) - residual
+
+    features = einsum("ncp,pq->ncq", rows, root)
+    gram = einsum("ncp,mdp->ncmd", features, features)
+    system = Coupled.of(gram, noise_root)
+    surprise = targets - einsum("ncd,ndp,p->nc", precision, rows, start)
+    cross = einsum("ncq,pq->ncp", features, root)  # the covariance of the outputs with w
+    mean = start + einsum("ncp,nc->p", cross, surprise - system.apply(times(gram, surprise)))
+    covariance = outer_square(root) - outer_square(system.factor.whiten(system.push(cross)).T)
+    precision, targets = (a.reshape(len(draws), -1, *a.shape[1:]) for a in (precision, targets))
+    network = objective.network.with_weights(state.mean)
+    return StepGP(network, start, root, draws, precision, targets, mean, covariance), system.error
+
+
+def _observe(objective: Objective, share: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """J, L and r at one draw, with the likelihood raised to the power `share`."""
+    network, share = objective.network.with_weights(weights), share * objective.share
+    arguments = network(objective.x), objective.y
+    return (
+        jacobian(network, objective.x).dense(),
+        jnp.sqrt(share) * objective.likelihood.root(*arguments),
+        share * objective.likelihood.residual(*arguments),
+    )
+
+
+def _whitened_network(network: Network, root: Array, offset: Array, x: PyTree) -> Array:
+    return network.with_weights(network.weights() + matmul(root, offset))(x)

@@ -1,0 +1,279 @@
+"""The evidence of a DNN2GP posterior as a function of its prior precision and noise.
+
+There are three routes, from cheapest to most general:
+
+1. One eigendecomposition, after which a candidate costs time linear in its size. This serves an
+   exact method with one factor on the prior and one on the noise, while H stays fixed in shape.
+2. Rescaling the curvature, with no new sums over the data.
+3. Fitting it again, when Λ moves with the mode or the noise differs between outputs.
+
+The matrix-free method has only a noisy estimate of its evidence, and takes fixed-point steps.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference.network import modes
+from jaxgp.inference.network.posterior import NetworkPosterior
+from jaxgp.inference.tuning import search, spectral, starts
+from jaxgp.inference.tuning.search import Factors
+from jaxgp.jacobians.network import spread
+from jaxgp.linalg.factor import TRUSTED_ERROR
+from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
+from jaxgp.observations import Observations, Stream, refuse_data
+from jaxgp.pytrees import PyTree
+
+_MAX_RESTARTS = 3
+_FAR = 5.0  # a log factor beyond which a start is in other units than the data
+_ENOUGH_ROWS = 10  # to tell a constant and noise from a trend
+_NOTHING_LEARNT = 0.01  # log det B, below which the data has left the prior as it was
+
+
+class NetworkTuner:
+    """What `tune` needs of a DNN2GP posterior: its values, their factors, and the objective."""
+
+    def __init__(
+        self, posterior: NetworkPosterior, data: Any, *, refit: bool, per_layer: bool | None
+    ) -> None:
+        if posterior.y is not None:
+            refuse_data(data)
+        if per_layer:
+            precision = spread("prior_precision", posterior.prior_precision, posterior.params)
+            posterior = replace(
+                posterior, kernel=replace(posterior.kernel, prior_precision=precision)
+            )
+        self.posterior, self.refit, self._data = posterior, refit, data
+        self.gaussian = posterior.likelihood.quadratic
+        self.values: dict[str, PyTree] = {"prior_precision": posterior.prior_precision}
+        one = jnp.zeros((), posterior.dtype)
+        each = jax.tree.map(lambda _: one, posterior.prior_precision)
+        self.factors: dict[str, PyTree] = {"prior_precision": one if per_layer is False else each}
+        for name, (value, tunable) in posterior.likelihood.hyperparameters().items():
+            self.values[name], self.factors[name] = value, tunable
+        if refit:
+            self.posterior = posterior.refit(data=data)
+        self.shift = self.posterior.shift  # the last mode, from which the next search starts
+
+    def best(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, tuple[str, ...]]:
+        """The tuned posterior, or None if no evidence could be computed; and any doubts."""
+        if self.posterior.curvature.pool:
+            if grid or jnp.size(start.get("noise_variance", 0)) > 1:
+                raise InputError(
+                    'method="matrix_free" is tuned by fixed-point steps: no grid, and one noise.'
+                )
+            found = search.fixed_point(self._mackay_step, start)
+            return self.result(found.factors), found.doubts
+        has_data = self.posterior.y is not None or self._data is not None
+        far = has_data and self._starts_far_off()
+        tuned, found = self._climb(start, grid)
+        for attempt in range(_MAX_RESTARTS if has_data and not grid else 0):
+            if (restart := self._restart(tuned, found, start, far and not attempt)) is None:
+                break
+            self.posterior, self.shift = restart, restart.shift
+            other, again = self._climb(start, grid)
+            if other is None or not (again.value > found.value + 0.01 or self._is_stale(found)):
+                break
+            tuned, found = other, again
+        return tuned, found.doubts
+
+    def is_all_noise(self, tuned: NetworkPosterior) -> bool:
+        if tuned.curvature.log_det() < _NOTHING_LEARNT:
+            return True
+        if tuned.y is None or len(tuned.y) < _ENOUGH_ROWS or not self.refit:
+            return False
+        evidence, outputs = float(tuned.log_evidence()), math.prod(tuned.output_shape)
+        return starts.is_all_noise(evidence, tuned.likelihood, tuned.y, outputs)
+
+    def _in_units(self, posterior: NetworkPosterior) -> tuple[Any, Any]:
+        """A kernel and a likelihood whose variances suit the targets."""
+        data = self._observations(posterior)
+        first = next(iter(data)) if isinstance(data, Stream) else data
+        power, (likelihood, *_) = starts.signal_and_noise(posterior.likelihood, first.y)
+        return starts.in_units(posterior.kernel, starts.sample_of(data.example), power), likelihood
+
+    def _starts_far_off(self) -> bool:
+        """Without refitting the evidence has one peak, so only then can the start matter."""
+        if not (self.refit and self.gaussian):
+            return False
+        kernel, likelihood = self._in_units(self.posterior)
+        pairs = (
+            (kernel.prior_precision, likelihood),
+            (self.posterior.prior_precision, self.posterior.likelihood),
+        )
+        logs = jax.tree.leaves(jax.tree.map(search.log_ratio, *pairs))
+        return max(np.abs(part).max() for part in logs) > _FAR
+
+    def _climb(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, search.Found]:
+        found = search.maximise(*self._objective(start), grid, self.posterior.dtype)
+        return self.result(found.factors) if np.isfinite(found.value) else None, found
+
+    def _is_stale(self, found: search.Found) -> bool:
+        """Whether H grew so much beside the prior that what rounding took from it now matters."""
+        growth = sum(-min(map(np.min, jax.tree.leaves(logs))) for logs in found.factors.values())
+        return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(1e-4)
+
+    def _restart(self, tuned: Any, found: search.Found, start: Factors, far: bool) -> Any:
+        """A new fit to search on from, if this search began too far from the data's units."""
+        movable = self.refit and self.gaussian and "prior_precision" in start
+        if movable and (far or (tuned is not None and self.is_all_noise(tuned))):
+            kernel, likelihood = self._in_units(tuned := tuned or self.posterior)
+            likelihood = likelihood if "noise_variance" in start else tuned.likelihood
+            tuned = replace(tuned, kernel=kernel, likelihood=likelihood)
+        elif tuned is None or not self._is_stale(found):
+            return None
+        data = self._observations(tuned)
+        restart = tuned.refitted(tuned.model, data)
+        if not restart.ok:
+            return None
+        return modes.at_mode(restart, data) if self.refit else restart
+
+    def _mackay_step(self, factors: Factors) -> Factors:
+        candidate: Any = self.result(factors)
+        products = candidate.model.curvature_products(
+            self._observations(candidate), candidate.curvature.draws
+        )
+        self.shift = candidate.shift
+        return _mackay_changes(candidate, products, factors)
+
+    def _objective(self, start: Factors) -> tuple[search.Objective, Factors]:
+        """The cheapest one that serves, and the factors to climb it from."""
+        single = all(
+            sum(leaf.size for leaf in jax.tree.leaves(logs)) == 1 for logs in start.values()
+        )
+        curvature = self.posterior.curvature
+        factor = curvature.whitened()
+        usable = factor is not None and len(factor.lower) <= LARGEST_EIGENPROBLEM
+        if single and usable and (not self.refit or (curvature.exact and self.gaussian)):
+            reads_targets = self.refit and not curvature.direct
+            y = self._observations(self.posterior).whole().y if reads_targets else None
+            spectrum = spectral.spectrum_of(self.posterior, y, self.refit)
+            start = spectral.scanned(spectrum, start) if self.refit else start
+            return lambda factors: spectral.objective(factors, spectrum), start
+        return self._general_objective, start
+
+    def result(self, factors: Factors) -> NetworkPosterior:
+        candidate = self._candidate(factors, self.shift)
+        return modes.at_mode(candidate, self._observations(candidate)) if self.refit else candidate
+
+    def _observations(self, candidate: NetworkPosterior) -> Observations:
+        return candidate.observations(self._data)
+
+    def _candidate(self, factors: Factors, shift: Array | None) -> NetworkPosterior:
+        """The posterior with other hyperparameters, at the given weights."""
+        base = self.posterior
+        candidate, noise_factor = _with_factors(base, factors), factors.get("noise_variance")
+        model, curvature = replace(candidate.model, shift=shift), None
+        if (self.gaussian or not self.refit) and (noise_factor is None or noise_factor.size == 1):
+            log_noise = (
+                jnp.zeros((), base.dtype) if noise_factor is None else noise_factor.reshape(())
+            )
+            curvature = base.curvature.rescaled(model, jnp.exp(-log_noise))
+            if curvature is not None and not self.refit:
+                return _rescaled(replace(candidate, curvature=curvature), base, log_noise)
+        return base.refitted(model, self._observations(candidate), curvature)
+
+    def _general_objective(self, factors: Factors) -> tuple[Array, Factors]:
+        def evidence(factors: Factors, shift: Array | None) -> Array:
+            candidate = self._candidate(factors, shift)
+            return checks.nan_unless(
+                candidate.curvature.error < TRUSTED_ERROR, candidate.log_evidence()
+            )
+
+        if not self.refit:
+            return jax.value_and_grad(evidence)(factors, self.shift)
+        try:
+            mode = self.result(factors)
+        except NumericalError:
+            return jnp.asarray(jnp.nan), factors
+        if not mode.ok:
+            return jnp.asarray(jnp.nan), factors
+        self.shift = mode.shift
+        if self.gaussian:  # the mode maximises the rest, so its own movement adds no slope
+            return jax.value_and_grad(evidence)(factors, mode.shift)
+        # Λ follows the mode, whose derivative is −Σ ∂g/∂θ.
+        value, (direct, in_mode) = jax.value_and_grad(evidence, (0, 1))(factors, mode.shift)
+        pull = modes.solve(mode, self._observations(mode), in_mode, rough=1e-4)
+        return value, jax.tree.map(
+            jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
+        )
+
+
+@jax.jit
+def _scaled_values(posterior: NetworkPosterior, factors: Factors) -> tuple[PyTree, Any]:
+    precision = posterior.prior_precision
+    if "prior_precision" in factors:
+        logs = jax.tree.broadcast(factors["prior_precision"], precision)
+        precision = jax.tree.map(search.scaled, precision, logs)
+    return precision, search.scaled_likelihood(posterior.likelihood, factors)
+
+
+def _with_factors(posterior: NetworkPosterior, factors: Factors) -> NetworkPosterior:
+    """New hyperparameters, with every sum still that of the old ones."""
+    precision, likelihood = _scaled_values(posterior, factors)
+    return replace(
+        posterior,
+        kernel=replace(posterior.kernel, prior_precision=precision),
+        likelihood=likelihood,
+    )
+
+
+def _loss_change(squares: Array, half: Array, log_noise: Array) -> Array:
+    return squares * jnp.expm1(-log_noise) + half * log_noise
+
+
+def _rescaled(
+    candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Array
+) -> NetworkPosterior:
+    squares, half = spectral.loss_parts(base)
+    return replace(
+        candidate,
+        ok=candidate.ok & (candidate.curvature.error < 1),
+        loss=base.loss + _loss_change(squares, half, log_noise),
+        loss_gradient=base.loss_gradient * jnp.exp(-log_noise),
+    )
+
+
+@jax.jit
+@jax.grad
+def _prior_slope(factors: Factors, posterior: NetworkPosterior, shift: Array, pull: Array) -> Array:
+    model = replace(_with_factors(posterior, factors).model, shift=shift)
+    return jnp.vdot(model.prior().gradient(model.weights()), pull)
+
+
+@jax.jit
+def _mackay_changes(posterior: Any, products: Array, factors: Factors) -> Factors:
+    """MacKay's updates δ ← γ / ‖w‖² and σ² ← ‖y − f‖² / (nc − γ), as changes of the log factors.
+
+    γ = E[zᵀHz] counts the weights that the data determines, from the draws z.
+    """
+    prior, weights = posterior.model.prior(), posterior.model.weights()
+    determined = (posterior.curvature.draws * products).mean(0)
+
+    def by_factor(values: Array) -> PyTree:
+        """`values`, summed over the weights that each factor scales."""
+
+        def total(factors: Factors) -> Array:
+            precision = _with_factors(posterior, factors).model.prior().precision
+            return jnp.vdot(values, jnp.log(jnp.where(prior.free, precision, 1)))
+
+        return jax.grad(total)(factors)["prior_precision"]
+
+    def change(gamma: Array, size: Array) -> Array:
+        return jnp.where(size > 0, jnp.log(jnp.maximum(gamma, size / 10) / size), 0)
+
+    changes = {}
+    if "prior_precision" in factors:
+        sizes = by_factor(prior.offset(weights) * prior.gradient(weights))
+        changes["prior_precision"] = jax.tree.map(change, by_factor(determined), sizes)
+    if "noise_variance" in factors:
+        squares, half = spectral.loss_parts(posterior)
+        changes["noise_variance"] = -change(2 * half - determined.sum(), 2 * squares)
+    return changes

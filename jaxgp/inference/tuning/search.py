@@ -1,0 +1,173 @@
+"""Maximising an objective over positive hyperparameters, on a grid or by quasi-Newton steps."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.likelihoods import Likelihood
+from jaxgp.pytrees import PyTree
+
+Factors = dict[str, PyTree]
+"""For each hyperparameter, the logarithms of the factors that multiply its present value."""
+
+Objective = Callable[[Factors], tuple[Any, Factors]]
+"""The log evidence and its gradient. NaN marks a point where the arithmetic cannot be trusted."""
+
+_MAX_ITERATIONS = 200
+_MAX_ROUNDS = 30
+_MAX_RESTARTS = 4
+_STEEP = 0.5  # nats for each factor of e; a search that ends on such a slope has not converged
+
+
+class Axis(NamedTuple):
+    """One hyperparameter's grid: the values, and the log factors that reach them."""
+
+    values: np.ndarray
+    factors: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, values: Any, present: PyTree) -> "Axis":
+        """A hyperparameter that is one number takes the values; any other is multiplied by them."""
+        values = np.unique(np.asarray(checks.as_array(f"grid[{name!r}]", values), float))
+        checks.require_positive(f"grid[{name!r}]", values)
+        if not values.size:
+            raise InputError(f"grid[{name!r}] has no values.")
+        flat = np.asarray(ravel_pytree(present)[0], float)
+        if flat.size == 1:
+            checks.require_positive(f"To be tuned on a grid, {name}", flat)
+        return cls(values, np.log(values / (flat[0] if flat.size == 1 else 1)))
+
+
+def scaled(value: Array, log_factor: Array) -> Array:
+    """value · exp(log_factor), where an infinite value stays out of the derivative."""
+    finite = jnp.isfinite(value)
+    return jnp.where(finite, jnp.where(finite, value, 0) * jnp.exp(log_factor), value)
+
+
+def log_ratio(new: Any, old: Any) -> np.ndarray:
+    """The log factor from `old` to `new`: zero where there is none, as for 0 and inf."""
+    with np.errstate(all="ignore"):
+        logs = np.log(np.asarray(new, float) / np.asarray(old, float))
+    return np.where(np.isfinite(logs), logs, 0).astype(old.dtype)
+
+
+def scaled_likelihood(likelihood: Likelihood, factors: Factors) -> Likelihood:
+    tuned = likelihood.hyperparameters().items()
+    values: dict[str, Any] = {
+        k: scaled(value, factors[k]) for k, (value, _) in tuned if k in factors
+    }
+    return replace(likelihood, **values)
+
+
+class Found(NamedTuple):
+    """How a search ended: its factors, the value there, and what the user should be told."""
+
+    factors: Factors
+    value: float
+    doubts: tuple[str, ...] = ()
+
+
+def maximise(
+    objective_fn: Objective, start: Factors, grid: Mapping[str, Axis], dtype: Any
+) -> Found:
+    """The best factors: over the grid for the names in it, and freely from `start` for the rest."""
+    free = {name: factors for name, factors in start.items() if name not in grid}
+    results = []
+    for point in itertools.product(*(range(len(axis.values)) for axis in grid.values())):
+        fixed = {
+            name: jax.tree.map(lambda leaf, v=axis.factors[k]: np.full_like(leaf, v), start[name])
+            for (name, axis), k in zip(grid.items(), point, strict=True)
+        }
+        results.append((*_climb(objective_fn, free, fixed, dtype), point))
+    value, factors, slope, point = max(
+        results, key=lambda result: np.nan_to_num(result[0], nan=-np.inf)
+    )
+    doubts = [
+        f"The best {name}, {axis.values[k]:g}, is at the edge of its grid. Extend the grid."
+        for (name, axis), k in zip(grid.items(), point, strict=True)
+        if len(axis.values) > 1 and k in (0, len(axis.values) - 1)
+    ]
+    if slope > _STEEP:
+        doubts.append(
+            f"Tuning stopped while the evidence was still rising, by {slope:.2g} nats for each "
+            "factor of e. It may have no maximum (as for noiseless data), or need more precision."
+        )
+    return Found(factors, value, tuple(doubts))
+
+
+class _Point(NamedTuple):
+    value: float
+    place: np.ndarray
+    gradient: np.ndarray
+
+
+def _climb(
+    objective_fn: Objective, free: Factors, fixed: Factors, dtype: Any
+) -> tuple[float, Factors, float]:
+    """The highest value found, its factors, and the slope there if it is short of a peak."""
+    leaves, structure = jax.tree.flatten(free)
+    stops = np.cumsum([leaf.size for leaf in leaves], dtype=int)
+    origin = np.concatenate([np.zeros(0), *map(np.ravel, leaves)])
+    best = _Point(-np.inf, origin, 0 * origin)
+
+    def factors_at(place: np.ndarray) -> Factors:
+        parts = zip(np.split(place.astype(dtype), stops), leaves, strict=False)
+        return jax.tree.unflatten(structure, [a.reshape(leaf.shape) for a, leaf in parts]) | fixed
+
+    def evaluate(place: np.ndarray) -> _Point:
+        value, gradients = objective_fn(factors_at(place))
+        slopes = map(np.ravel, jax.tree.leaves({name: gradients[name] for name in free}))
+        return _Point(float(value), place.copy(), np.concatenate([np.zeros(0), *slopes]))
+
+    def negative(place: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best
+        point = evaluate(place)
+        if not np.isfinite(point.value) or not np.isfinite(point.gradient).all():
+            # A finite wall, unlike an infinite one, lets the line search step back.
+            return (abs(best.value) + 100 if np.isfinite(best.value) else 0.0), 0 * origin
+        best = point if point.value >= best.value else best
+        return -point.value, -point.gradient
+
+    if leaves:
+        ftol, gtol = (1e-9, 1e-7) if np.dtype(dtype) == np.float64 else (1e-6, 1e-3)
+        options = {"maxiter": _MAX_ITERATIONS, "ftol": ftol, "gtol": gtol}
+        # From a poor start the values span many orders of magnitude, and L-BFGS's memory of them
+        # makes it stop early. So it starts afresh for as long as that pays.
+        for _ in range(_MAX_RESTARTS):
+            before = best.value
+            scipy.optimize.minimize(
+                negative, best.place, jac=True, method="L-BFGS-B", options=options
+            )
+            if np.abs(best.gradient).max() < _STEEP / 10 or not best.value > before + 0.1:
+                break
+    else:
+        negative(origin)
+    slope = np.abs(best.gradient).max(initial=0)
+    # Beside a sharp peak a steep slope is worth nothing, and a small step uphill already descends.
+    if slope > _STEEP and evaluate(best.place + 0.02 * best.gradient / slope).value < best.value:
+        slope = 0.0
+    return best.value, factors_at(best.place), slope
+
+
+def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Found:
+    """Add `change_fn(factors)` until no factor moves by more than 1%."""
+    factors = start
+    for _ in range(_MAX_ROUNDS):
+        changes = change_fn(factors)
+        factors = jax.tree.map(jnp.add, factors, changes)
+        if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < 0.01:
+            return Found(factors, 0.0)
+    doubt = (
+        f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value still moving by {largest:.0%}."
+    )
+    return Found(factors, 0.0, (doubt,))

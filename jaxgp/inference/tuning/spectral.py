@@ -1,0 +1,117 @@
+"""A network's evidence under one factor on its prior and one on its noise, from H's eigenvalues."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.inference.network.posterior import NetworkPosterior
+from jaxgp.inference.tuning.search import Factors
+from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal
+from jaxgp.linalg.spectral import eigenvalues, eigh_psd
+
+_SPECTRAL_NAMES = ("prior_precision", "noise_variance")
+_SCAN = np.arange(-40.0, 41.0)  # log factors at which the spectral objective is tried
+
+
+@jax.jit
+def loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
+    """The two numbers that say how the loss follows the noise: it is squares + half · log 2πσ².
+
+    `squares` is Σ (y − f)² / 2σ², and `half` is half the number of targets. A likelihood that has
+    no noise gives its whole loss, and zero.
+    """
+    likelihood: Any = posterior.likelihood
+    if not likelihood.quadratic:
+        return posterior.loss, jnp.zeros_like(posterior.loss)
+    half = posterior.rows.astype(posterior.dtype) * math.prod(posterior.output_shape) / 2
+    return posterior.loss - half * jnp.log(2 * jnp.pi * likelihood.noise_variance).mean(), half
+
+
+class _Spectrum(NamedTuple):
+    """All that the evidence needs to follow one factor on the prior and one on the noise."""
+
+    eigenvalues: Array  #: of Δ^(−1/2) H Δ^(−1/2)
+    projections: Array | None  #: the squares of Δ^(1/2) w along their vectors, if refitting
+    loss: Array
+    squares: Array  #: see `loss_parts`
+    half: Array
+    penalty: Array
+
+    @property
+    def resolution(self) -> Array:
+        """The eigenvalues are known to about this, as they were found beside the identity."""
+        return jnp.finfo(self.eigenvalues.dtype).eps * (1 + self.eigenvalues.max())
+
+
+def spectrum_of(posterior: NetworkPosterior, y: Any, refit: bool) -> _Spectrum:
+    if refit:
+        values, projections = _projections(posterior, y)
+    else:
+        values, projections = eigenvalues(_whitened_curvature(posterior)), None
+        # Only the true Hessian may have negative ones.
+        values = values if posterior.options.hessian else jnp.maximum(values, 0)
+    squares, half = loss_parts(posterior)
+    return _Spectrum(values, projections, posterior.loss, squares, half, _penalty(posterior))
+
+
+@jax.jit
+def _penalty(posterior: NetworkPosterior) -> Array:
+    return posterior.model.prior().penalty(posterior.model.weights())
+
+
+@jax.jit
+def _whitened_curvature(posterior: NetworkPosterior) -> Array:
+    factor: Any = posterior.curvature.whitened()
+    return add_diagonal(factor.matrix(), -1)
+
+
+@jax.jit
+def _projections(posterior: NetworkPosterior, y: Any) -> tuple[Array, Array]:
+    values, vectors = eigh_psd(_whitened_curvature(posterior))
+    return values, posterior.curvature.mode_projections(posterior.model, values, vectors, y)
+
+
+@jax.jit
+@jax.value_and_grad
+def objective(factors: Factors, spectrum: _Spectrum) -> Array:
+    zero = jnp.zeros_like(spectrum.loss)
+    logs = (jax.tree.leaves(factors.get(name, zero))[0].reshape(()) for name in _SPECTRAL_NAMES)
+    return _spectral_evidence(spectrum, *logs)
+
+
+def _spectral_evidence(spectrum: _Spectrum, log_prior: Array, log_noise: Array) -> Array:
+    """With the prior precision times α and the noise precision times τ."""
+    alpha, tau, values = jnp.exp(log_prior), jnp.exp(-log_noise), spectrum.eigenvalues
+    constants = spectrum.loss - spectrum.squares + spectrum.half * log_noise
+    rest = -constants - 0.5 * jnp.log1p(tau / alpha * values).sum()
+    if spectrum.projections is None:
+        return rest - tau * spectrum.squares - alpha * spectrum.penalty
+    # At the new mode, as a sum of terms of one sign. Large factors would magnify any cancellation.
+    values = jnp.maximum(values, spectrum.resolution)
+    residuals = spectrum.projections / values  # the squared errors along each direction
+    beyond = jnp.maximum(spectrum.squares - residuals.sum() / 2, 0)
+    within = (residuals * (1 + values) * ((1 + values) / (1 / tau + values / alpha))).sum() / 2
+    return rest - tau * beyond - within
+
+
+def scanned(spectrum: _Spectrum, start: Factors) -> Factors:
+    """The best factors on a coarse grid. A refitted evidence can have several peaks."""
+    axes = (_SCAN if name in start else np.zeros(1) for name in _SPECTRAL_NAMES)
+    points = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2).astype(spectrum.loss.dtype)
+    best = dict(zip(_SPECTRAL_NAMES, points[int(_best_point(spectrum, points))], strict=True))
+    return {
+        name: jax.tree.map(functools.partial(np.add, best[name]), logs)
+        for name, logs in start.items()
+    }
+
+
+@jax.jit
+def _best_point(spectrum: _Spectrum, points: Array) -> Array:
+    values = jax.lax.map(lambda point: _spectral_evidence(spectrum, *point), points)
+    resolved = jnp.exp(-points.sum(1)) * spectrum.resolution < TRUSTED_ERROR
+    return jnp.where(resolved & jnp.isfinite(values), values, -jnp.inf).argmax()

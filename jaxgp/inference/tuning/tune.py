@@ -1,0 +1,100 @@
+"""`tune`: what was asked for, and what to tell of the result."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
+from jaxgp.inference.gp.posterior import KernelPosterior
+from jaxgp.inference.network.posterior import NetworkPosterior
+from jaxgp.inference.posterior import Posterior
+from jaxgp.inference.tuning import search
+from jaxgp.inference.tuning.kernel import KernelTuner
+from jaxgp.inference.tuning.network import NetworkTuner
+from jaxgp.observations import refuse_data
+from jaxgp.pytrees import PyTree, under_trace
+
+P = TypeVar("P", bound=Posterior)
+
+
+def tune(
+    posterior: P,
+    *,
+    over: str | Sequence[str] | None = None,
+    grid: Mapping[str, Any] | Sequence[float] | None = None,
+    data: Any = None,
+    refit: bool = True,
+    per_layer: bool | None = None,
+) -> P:
+    """The posterior whose hyperparameters maximise the evidence.
+
+    This is a host-side driver: it runs L-BFGS on their logarithms, from their present values and
+    from values in the units of the data. A variance of zero and a precision of `inf` stay as they
+    are. A fit that ends as noise alone draws a `ConvergenceWarning`.
+
+    Args:
+        over: The names to tune: "noise_variance", "prior_precision", or a kernel's fields, such as
+            "lengthscale". By default those of `grid`, or else all.
+        grid: Values to try for some names, in place of a free search. A hyperparameter that is not
+            one number is multiplied by them. A best value at the edge draws a warning.
+        data: The batches again, for a posterior that was fitted from a stream.
+        refit: Move a DNN2GP posterior to the linearised model's mode for every candidate, so its
+            mean changes. Without, it keeps the network's mean, which is far cheaper for a large
+            network with an approximate curvature.
+        per_layer: Fit one prior precision for each array of weights (True) or one factor for them
+            all (False). By default, one for each value in the prior as it was given.
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(f"tune takes a posterior, but got a {type(posterior).__name__}.")
+    if under_trace(posterior):
+        raise InputError(
+            "tune runs on the host. Under a trace, differentiate log_evidence instead."
+        )
+    posterior.require_finite(posterior.ok)
+    tuner: Any
+    if isinstance(posterior, NetworkPosterior):
+        tuner = NetworkTuner(posterior, data, refit=refit, per_layer=per_layer)
+    else:
+        assert isinstance(posterior, KernelPosterior)
+        refuse_data(data)
+        tuner = KernelTuner(posterior)
+    names, axes = _chosen(tuner.values, over, grid)
+    start = jax.tree.map(
+        lambda shape: np.zeros(shape.shape, posterior.dtype), {k: tuner.factors[k] for k in names}
+    )
+    tuned, doubts = tuner.best(start, axes)
+    if tuned is None:
+        raise NumericalError(
+            f"The evidence cannot be computed at {posterior.dtype} precision from this start. "
+            "Raise the noise variance or the prior precision, or use float64."
+        )
+    if tuner.is_all_noise(tuned):
+        doubts += (
+            "Tuning ended on a fit that is all noise: it explains the targets no better than a "
+            "model that ignores the inputs. Check that y belongs to x, tune more of the "
+            "hyperparameters, or try another kernel or network.",
+        )
+    for doubt in doubts:
+        warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
+    return tuned.reported()
+
+
+def _chosen(
+    values: dict[str, PyTree], over: Any, grid: Any
+) -> tuple[list[str], dict[str, search.Axis]]:
+    names = [over] if isinstance(over, str) else None if over is None else list(over)
+    if grid is not None and not isinstance(grid, Mapping):
+        if len(names or values) != 1:
+            raise InputError(f"grid must map names among {list(values)} to the values to try.")
+        grid = {next(iter(names or values)): grid}
+    names = (
+        list(dict.fromkeys([*(names or ()), *(grid or ())]))
+        if names is not None or grid
+        else list(values)
+    )
+    if not names or not values.keys() >= set(names):
+        raise InputError(f"over and grid take names among {list(values)}, but got {names}.")
+    return names, {name: search.Axis.of(name, grid[name], values[name]) for name in grid or ()}

@@ -1,0 +1,79 @@
+"""Running a kernel's public calls: compiled, refused if too large, and checked to be finite."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxgp import checks
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.linalg import memory, sharding
+from jaxgp.linalg.spectral import gaussian_draws
+from jaxgp.pytrees import PyTree, row_count
+
+_SMALLER = "Take fewer rows at a time, or use kernel.matvec or kernel_on_disk."
+
+
+def evaluate(method: str, kernel: Any, *batches: PyTree, mesh: Mesh | None = None) -> Array:
+    """The kernel's pure `method` on prepared batches, with the first one's rows over `mesh`."""
+    mesh = None if mesh is None else sharding.flat_mesh(mesh)
+    first, last, devices = batches[0], batches[-1], 1 if mesh is None else mesh.size
+    if method.endswith("matrix"):
+        c = kernel.outputs(first) if method == "block_matrix" else 1
+        n, m = c * row_count(first), c * row_count(last)
+        what = f"A kernel matrix of {n:,} × {m:,}"
+        memory.require_room(what, n * m, kernel.dtype(first), _SMALLER, devices)
+    if mesh is None:
+        return _finite(*_evaluate(method, kernel, *batches))
+    if row_count(first) % devices:
+        raise InputError(
+            f"x1 has {row_count(first)} rows, which {devices} devices cannot share equally. Pass a "
+            f"multiple of {devices}."
+        )
+    return _finite(*_evaluate_on(mesh, method, kernel, first, last))
+
+
+def sample(kernel: Any, key: Array, x: PyTree, count: int) -> Array:
+    n, c = row_count(x), kernel.outputs(x)
+    elements = 4.0 * (n * (1 if kernel.scalar else c)) ** 2 + 2.0 * count * n * c
+    what = f"Drawing {count:,} functions at {n:,} points"
+    memory.require_room(what, elements, kernel.dtype(x), "Take fewer points.")
+    return _finite(*_sample(kernel, key, x, count))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate_on(
+    mesh: Mesh, method: str, kernel: Any, x1: PyTree, x2: PyTree
+) -> tuple[Array, Array]:
+    result = sharding.map_shards(
+        lambda own, k, x2: getattr(k, method)(own, x2), mesh, x1, kernel, x2
+    )
+    return result, jnp.isfinite(result).all()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(method: str, kernel: Any, *batches: PyTree) -> tuple[Array, Array]:
+    result = getattr(kernel, method)(*batches)
+    return result, jnp.isfinite(result).all()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sample(kernel: Any, key: Array, x: PyTree, count: int) -> tuple[Array, Array]:
+    n, c = row_count(x), kernel.outputs(x)
+    if kernel.scalar:
+        draws = gaussian_draws(key, kernel.matrix(x), count * c).reshape(count, c, n).mT
+    else:
+        draws = gaussian_draws(key, kernel.block_matrix(x).reshape(n * c, n * c), count)
+    return draws.reshape(count, n, c), jnp.isfinite(draws).all()
+
+
+def _finite(result: Array, ok: Array) -> Array:
+    if checks.known_false(ok):
+        raise NumericalError(
+            f"The kernel is not finite in {result.dtype} although its inputs are. Scale the inputs "
+            "or the variances down, or use a wider floating type for more precision and range."
+        )
+    return result

@@ -1,0 +1,136 @@
+"""Rows that are held as arrays, and sums over them a tile at a time."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import frames
+from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.tiling import slice_rows, sum_rows, tiles
+from jaxgp.pytrees import PyTree, join_rows, pytree, static, take_rows, under_trace
+
+Term = Callable[..., PyTree]
+"""`term_fn(batch, *args)`, a batch's share of a sum. It is compiled by identity: define it once."""
+
+
+@pytree
+class Batch:
+    """Prepared rows.
+
+    Attributes:
+        fresh: False for a row that is padding, or that another tile has counted. None for all true.
+        numbers: Each row's place in the whole data set. None for 0, 1, 2, …
+        columns: The names of x's columns, if it was a data frame.
+    """
+
+    x: PyTree
+    y: Array
+    likelihood: Likelihood
+    fresh: Array | None = None
+    numbers: Array | None = None
+    columns: frames.Columns = static(default=None)
+
+    @property
+    def rows(self) -> int:
+        return len(self.y)
+
+    @property
+    def example(self) -> PyTree:
+        """Inputs from which the shape of one can be read."""
+        return self.x
+
+    def row_numbers(self) -> Array:
+        return jnp.arange(self.rows, dtype=jnp.int32) if self.numbers is None else self.numbers
+
+    def weighted(self, values: Array) -> Array:
+        """`values`, with zeros in the rows that must not count."""
+        if self.fresh is None:
+            return values
+        return values * self.fresh.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+
+    def loss(self, f: Array) -> Array:
+        return self.weighted(self.likelihood.nll(f, self.y)).sum()
+
+    def residual(self, f: Array) -> Array:
+        return self.weighted(self.likelihood.residual(f, self.y))
+
+    def root(self, f: Array) -> Array:
+        return self.weighted(self.likelihood.root(f, self.y))
+
+    def thin_root(self, f: Array) -> Array:
+        return self.weighted(self.likelihood.thin_root(f, self.y))
+
+    def joined(self, other: "Batch") -> "Batch":
+        x, y = join_rows((self.x, self.y), (other.x, other.y))
+        likelihood = self.likelihood.joined(self.rows, other.likelihood, other.rows)
+        return replace(self, x=x, y=y, likelihood=likelihood)
+
+    def take(self, rows: Any) -> "Batch":
+        x, y = take_rows((self.x, self.y), rows)
+        return Batch(x, y, self.likelihood.take(rows))
+
+    # What all observations have.
+
+    def constant(self) -> Self:
+        """These observations, passing no derivative."""
+        return jax.lax.stop_gradient(self)
+
+    def whole(self) -> "Batch":
+        return self
+
+    def inputs_at(self, numbers: Array) -> PyTree:
+        return take_rows(self.x, numbers)
+
+    def sum(self, term_fn: Term, *args: PyTree, limit: float) -> PyTree:
+        """Σ `term_fn(tile, *args)` over tiles of at most `limit` rows.
+
+        Outside a trace the tiles are called from Python: XLA's CPU loops run convolutions slower.
+        """
+        size, starts = tiles(self.rows, limit)
+        if len(starts) == 1:
+            return _term(term_fn, self, args)
+        if under_trace(self, args):
+            return scanned_sum(term_fn, size, self, args)
+        places = enumerate(starts.tolist())
+        return total(_tile_term(term_fn, size, self, at, k * size, args) for k, at in places)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _term(term_fn: Term, batch: Batch, args: tuple[PyTree, ...]) -> PyTree:
+    return term_fn(batch, *args)
+
+
+def _rows_term(term_fn: Term, batch: Batch, rows: Array, fresh: Array, args: Any) -> PyTree:
+    x, y, numbers = slice_rows((batch.x, batch.y, batch.row_numbers()), rows[0], len(rows))
+    fresh = fresh if batch.fresh is None else fresh & batch.fresh[rows]
+    return term_fn(Batch(x, y, batch.likelihood.take(rows), fresh, numbers), *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _tile_term(
+    term_fn: Term, size: int, batch: Batch, start: int, first_new: int, args: Any
+) -> PyTree:
+    rows = start + jnp.arange(size)
+    return _rows_term(term_fn, batch, rows, rows >= first_new, args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def scanned_sum(term_fn: Term, size: int, batch: Batch, args: Any) -> PyTree:
+    """`Batch.sum` as one compiled loop."""
+    tile_fn = functools.partial(_rows_term, term_fn, batch, args=args)
+    return sum_rows(tile_fn, jnp.arange(batch.rows), size)
+
+
+@jax.jit
+def _add(a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(jnp.add, a, b)
+
+
+def total(terms: Iterable[PyTree]) -> PyTree:
+    """Their sum. Waiting for the one before keeps a tile in flight, and no queue in memory."""
+    return functools.reduce(lambda so_far, term: _add(jax.block_until_ready(so_far), term), terms)

@@ -1,0 +1,96 @@
+"""Calibration of LeNet's posteriors on MNIST, and how well they tell Fashion-MNIST from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+import jaxgp
+from jaxgp.runner.folder import Run
+from jaxgp.runner.lazy import jax, plots
+from jaxgp.runner.schema import Count
+from jaxgp.studies._lenet import LeNetStudy, Trained, images
+
+Method = Literal["last_layer", "diagonal", "kronecker", "lowrank", "vogn"]
+
+
+class Config(LeNetStudy):
+    unfamiliar: Literal["fashion-mnist", "mnist"] = "fashion-mnist"
+    methods: Annotated[list[Method], Field(min_length=1)] = ["last_layer", "kronecker", "vogn"]
+    """`last_layer` is exact for the read-out's weights. No exact form fits for all the weights."""
+    rank: Count = 20
+    """Of `lowrank`."""
+    draws: Count = 20
+    """Networks drawn for DNN-VI."""
+
+
+def run(config: Config, run: Run) -> None:
+    lenet = Trained.create(config, run)
+    unfamiliar = images(config.unfamiliar, "test", config.data.test).x
+    if unfamiliar.shape[1:] != lenet.test.x.shape[1:]:
+        raise jaxgp.InputError(f"{config.unfamiliar} and {config.data.name} differ in image size.")
+    results: dict[str, Any] = {}
+    for method in run.progress(["network", *config.methods], "methods"):
+        results |= run.step(method, partial(_evaluate, config, lenet, unfamiliar, method))
+
+    scores = {name: result["scores"] for name, result in results.items()}
+    run.metrics(scores)
+    caption = f"Scores on {config.data.name}, and the AUROC of entropy against {config.unfamiliar}"
+    run.table("scores", [{"method": name} | score for name, score in scores.items()], caption)
+    _draw(run, config, results)
+
+
+def _evaluate(config: Config, lenet: Trained, unfamiliar: Any, method: str) -> dict[str, Any]:
+    results = {}
+    for name, prior_precision, predict_fn in _predictors(config, lenet, method):
+        inside, outside = predict_fn(lenet.test.x), predict_fn(unfamiliar).entropy
+        scores = {"prior_precision": float(prior_precision)}
+        for score in ("accuracy", "nll", "ece"):
+            scores[score] = float(getattr(jaxgp.metrics, score)(inside, lenet.test.y))
+        scores["auroc"] = float(jaxgp.metrics.auroc(inside.entropy, outside))
+        results[name] = {"scores": scores, "entropies": [inside.entropy, outside]}
+    return results
+
+
+def _predictors(config: Config, lenet: Trained, method: str) -> Iterator[tuple[str, Any, Any]]:
+    """A name, a prior precision and a function of the images, for each use of one fit."""
+    key = jax.random.key(config.seed)
+    if method == "network":
+        logits_fn = partial(jax.jit(lenet.model.apply), lenet.params)
+        plain = partial(jaxgp.Prediction.certain, likelihood=jaxgp.Categorical())
+        yield method, config.map.prior_precision, lambda x: plain(logits_fn(x))
+    elif method == "vogn":
+        posterior, prior = jaxgp.variational_posterior(lenet.vogn), config.vogn.prior_precision
+        yield "vogn, linearised", prior, posterior.predict
+        yield "vogn, sampled", prior, lambda x: posterior.predict_network(key, x, config.draws)
+    else:
+        if method == "last_layer":
+            posterior = lenet.laplace(config, "full", subset="last_layer")
+        elif method == "lowrank":
+            posterior = lenet.laplace(config, method, rank=config.rank, key=key)
+        else:
+            posterior = lenet.laplace(config, method)
+        tuned = jaxgp.tune(posterior, refit=False)
+        yield method, tuned.prior_precision, tuned.predict
+
+
+def _draw(run: Run, config: Config, results: dict[str, Any]) -> None:
+    caption = "The entropy of the predicted class probabilities on familiar and unfamiliar images."
+    columns = -(-len(results) // 2)
+    layout = {"size": (3 * columns, 4.8), "sharex": True, "sharey": True}
+    bins = np.linspace(0, np.log(config.data.classes), 31)
+    with run.figure("entropy", caption, 2, columns, **layout) as axes:
+        for ax, (name, result) in zip(axes.flat, results.items(), strict=False):
+            inside, outside = result["entropies"]
+            ax.hist(inside, bins, color=plots.COLORS[0], alpha=0.6, label=config.data.name)
+            ax.hist(outside, bins, color=plots.COLORS[1], histtype="step", label=config.unfamiliar)
+            ax.set(title=name, yscale="log")
+        for ax in axes.flat[len(results) :]:
+            ax.set_axis_off()
+        axes.flat[0].legend()
+        axes.flat[0].figure.supxlabel("entropy in nats", size="medium")
+        axes.flat[0].figure.supylabel("images", size="medium")
