@@ -1,6 +1,8 @@
 """Settings for every test: 64-bit mode, no implicit rank promotion, and seeded property tests."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -31,6 +33,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Compiling takes most of the time here, and the arrays are tiny.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("optimised"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Linux gives a process 65,530 memory maps, and XLA crashes once its code has used them up."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

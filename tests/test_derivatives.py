@@ -42,7 +42,7 @@ def test_a_limit_s_mixed_derivative_at_equal_inputs(name):
     point_fn = lambda t: radius_fn(t) * jnp.array([[jnp.cos(t), jnp.sin(t)]])
     k = lambda s, t: kernel(point_fn(s), point_fn(t))[0, 0]
     expected = (k(h, h) - 2 * k(h, -h) + k(-h, -h)) / (4 * h * h)
-    assert_allclose(jax.jit(jax.grad(jax.grad(k), 1))(0.0, 0.0), expected, rtol=2e-4)
+    assert_allclose(jax.jit(jax.jacfwd(jax.grad(k), 1))(0.0, 0.0), expected, rtol=2e-4)
 
 
 def gp(likelihood, y, **options):

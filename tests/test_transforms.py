@@ -64,13 +64,11 @@ def subject(name):
     return calls, jaxgp.load(SAVED / f"{kind}.safetensors")
 
 
-SUBJECTS = [f"kernel:{name}" for name in KERNELS] + [f"posterior:{name}" for name in KINDS]
-# A kernel has no part in how a posterior changes, and "blocked" is updated from the host.
-SUBJECTS += [
-    f"changed:{name}"
-    for name in KINDS
-    if name not in ("nngp", "ntk", "monte-carlo", "linear-regression", "gp-blocked")
-]
+# A posterior treats all kernels alike, so these add nothing to the kernels' own cases.
+POSTERIORS = [name for name in KINDS if name not in ("nngp", "ntk", "monte-carlo")]
+SUBJECTS = [f"kernel:{name}" for name in KERNELS] + [f"posterior:{name}" for name in POSTERIORS]
+SUBJECTS += [f"changed:{name}" for name in POSTERIORS if name != "gp-blocked"]  # a host driver
+SUBJECTS.remove("changed:linear-regression")  # which is "full"
 every_subject = pytest.mark.parametrize(
     "name", quick_only(SUBJECTS, "kernel:rbf", "posterior:gp-bernoulli", "posterior:diagonal")
 )

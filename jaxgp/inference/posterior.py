@@ -227,13 +227,14 @@ def cancellation(variances: Array, relative: Any = None) -> Array:
 
 def _same_noise(new: Any, old: Any) -> bool:
     """Whether a Gaussian likelihood is known to repeat the one noise that all old rows share."""
-    if new is None or old.per_example or new is old or is_traced(new, old):
-        return new is old and not old.per_example
-    given, present = checks.as_array("noise_variance", new.noise_variance), old.noise_variance
-    fits = given.size == 1 or (given.size == np.size(present) and given.shape[-1] == given.size)
-    return fits and bool(
-        (np.asarray(given, present.dtype).ravel() == np.ravel(np.asarray(present))).all()
-    )
+    if new is None or old.per_example:
+        return False
+    if is_traced(new, old):
+        return new is old
+    present = np.asarray(old.noise_variance)
+    given = np.asarray(checks.as_array("noise_variance", new.noise_variance), present.dtype)
+    by_output = given.shape in (present.shape, present.shape[1:])
+    return (given.size == 1 or by_output) and bool((given.ravel() == present.ravel()).all())
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -151,12 +151,10 @@ class Kernel(Owner):
         (first, x), *rest = batches.items()
         columns = frames.columns_of(x)
         alone = [other for other in batches.values() if not inputs.is_array_list(other)]
-        if inputs.is_array_list(x):
-            x = (
-                inputs.new_inputs(first, x, checks.as_inputs("x2", alone[0]))
-                if alone
-                else self.listed(first, x)
-            )
+        if inputs.is_array_list(x) and alone:
+            x = inputs.new_inputs(first, x, checks.as_inputs("x2", alone[0]))
+        elif inputs.is_array_list(x):
+            x = self.listed(first, x)
         x = checks.as_inputs(first, x)
         later = {name: inputs.new_inputs(name, other, x, columns, first) for name, other in rest}
         return self._prepared(others, {first: x} | later)

@@ -213,7 +213,7 @@ def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, An
     elif _wraps_the_users(value):
         result = _capture_function(value, each)
     else:
-        result = value, (kind, value if _is_hashable(value) else _Identity(value))
+        result = value, (kind, value if _compares_by_value(value) else _Identity(value))
     seen[id(value)] = *result, value  # holding the value keeps its id from being used again
     return result
 
@@ -255,7 +255,9 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(sorted(set(read(code))))
 
 
-def _is_hashable(value: Any) -> bool:
+def _compares_by_value(value: Any) -> bool:
+    if hasattr(value, "__array__"):  # whose == gives an array
+        return isinstance(value, np.generic)
     try:
         hash(value)
     except TypeError:

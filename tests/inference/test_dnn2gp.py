@@ -332,7 +332,7 @@ def test_a_loss_that_is_not_convex_is_refused():
 
 def test_what_cannot_fit_is_refused_with_the_alternatives():
     x, params = np.ones((1_000_000, 1)), (np.ones((1, 1000)), np.ones((1000, 1000)))
-    with pytest.raises(jaxgp.BudgetError, match=r'32.1 TB.*fit: "kronecker"'):
+    with pytest.raises(jaxgp.BudgetError, match=r'24 TB.*fit: "kronecker"'):
         jaxgp.dnn2gp(
             lambda p, x: (x @ p[0] @ p[1])[:, 0], params, x, x, jaxgp.Gaussian(), prior_precision=1
         )

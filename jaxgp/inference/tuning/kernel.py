@@ -50,9 +50,8 @@ class KernelTuner:
         if not np.isfinite(found.value):
             return None, found.doubts
         problem = problem_fn(found.factors)
-        return self.posterior.of(
-            problem, solver.solved(problem), self.posterior.output_shape
-        ), found.doubts
+        tuned = KernelPosterior.of(problem, solver.solved(problem), self.posterior.output_shape)
+        return tuned, found.doubts
 
     def is_all_noise(self, tuned: Any) -> bool:
         evidence, outputs = float(tuned.log_evidence()), tuned.problem.outputs

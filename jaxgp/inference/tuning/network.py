@@ -35,6 +35,10 @@ _MAX_RESTARTS = 3
 _FAR = 5.0  # a log factor beyond which a start is in other units than the data
 _ENOUGH_ROWS = 10  # to tell a constant and noise from a trend
 _NOTHING_LEARNT = 0.01  # log det B, below which the data has left the prior as it was
+_STALE = (
+    "The hyperparameters moved so far that rounding in the first fit may have misled the search. "
+    "Pass the batches as data=, or fit again from the tuned values and tune that."
+)
 
 
 class NetworkTuner:
@@ -79,10 +83,13 @@ class NetworkTuner:
                 break
             self.posterior, self.shift = restart, restart.shift
             other, again = self._climb(start, grid)
-            if other is None or not (again.value > found.value + 0.01 or self._is_stale(found)):
+            # A search from far off can misjudge its own value, so the results are compared.
+            if other is None or not (
+                tuned is None or self._is_stale(found) or _is_better(other, tuned)
+            ):
                 break
             tuned, found = other, again
-        return tuned, found.doubts
+        return tuned, found.doubts + (_STALE,) * (not has_data and self._is_stale(found, 1e-2))
 
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
         if tuned.curvature.log_det() < _NOTHING_LEARNT:
@@ -115,10 +122,15 @@ class NetworkTuner:
         found = search.maximise(*self._objective(start), grid, self.posterior.dtype)
         return self.result(found.factors) if np.isfinite(found.value) else None, found
 
-    def _is_stale(self, found: search.Found) -> bool:
-        """Whether H grew so much beside the prior that what rounding took from it now matters."""
-        growth = sum(-min(map(np.min, jax.tree.leaves(logs))) for logs in found.factors.values())
-        return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(1e-4)
+    def _is_stale(self, found: search.Found, tolerance: float = 1e-4) -> bool:
+        """Whether the factors magnify what rounding took from the sums that they rescale.
+
+        The squared errors were added to the loss's constants, and a factorised H to the identity.
+        """
+        factorised = self.posterior.curvature.whitened() is not None
+        names = ["noise_variance", *["prior_precision"] * factorised]
+        growth = -sum(min(map(np.min, jax.tree.leaves(found.factors.get(k, 0.0)))) for k in names)
+        return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(tolerance)
 
     def _restart(self, tuned: Any, found: search.Found, start: Factors, far: bool) -> Any:
         """A new fit to search on from, if this search began too far from the data's units."""
@@ -204,6 +216,10 @@ class NetworkTuner:
         return value, jax.tree.map(
             jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
         )
+
+
+def _is_better(new: NetworkPosterior, old: NetworkPosterior) -> bool:
+    return not old.ok or bool(new.log_evidence() > old.log_evidence() + 0.01)
 
 
 @jax.jit

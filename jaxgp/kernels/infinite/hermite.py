@@ -121,9 +121,14 @@ class Expansion:
         return 2 * missed / np.maximum(mass + self.constant**2, np.finfo(float).tiny)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
     """E[f(u) f(v)], for variances and covariances laid out as `Moments.moments` takes them."""
+    return _sum_series(f, pairs, q1, q2, k)
 
+
+@_product_mean.defjvp
+def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
     def with_slope_at_one(q1: Array, q2: Array, k: Array) -> Array:
         # Where ρ = 1 the series is not summed. Its slope in k is then E[f'²], by Price's theorem.
         s1, s2, same = _deviations(f, pairs, q1, q2, k)
@@ -131,33 +136,15 @@ def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) ->
         slope = pairs.spread(f.mean_square_slope(lax.stop_gradient(f.deviation(q1))), 0)
         return _sum_series(f, pairs, q1, q2, k) + jnp.where(same, slope * gap, 0)
 
-    return _entrywise(functools.partial(_sum_series, f, pairs), with_slope_at_one, pairs)(q1, q2, k)
+    # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
+    # only, so three forward passes give every partial derivative.
+    def along(direction: Array) -> tuple[Array, Array]:
+        seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
+        return jax.jvp(with_slope_at_one, primals, seeds)
 
-
-def _entrywise(value_fn: Callable[..., Array], fn: Callable[..., Array], pairs: Pairs) -> Any:
-    """`value_fn(q1, q2, k)` with the derivatives of `fn`, of any order and in reverse mode too.
-
-    Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
-    only, so three forward passes give every partial derivative.
-    """
-
-    def with_partials(*primals: Array) -> Array:
-        def along(direction: Array) -> tuple[Array, Array]:
-            seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
-            return jax.jvp(fn, primals, seeds)
-
-        values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
-        return jnp.concatenate([values[:1], partials])
-
-    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        value, *partials = _entrywise(with_partials, with_partials, pairs)(*primals)
-        steps = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
-        lifted = (jnp.expand_dims(step, range(value.ndim - step.ndim)) for step in steps)
-        return value, sum(map(jnp.multiply, partials, lifted), jnp.zeros_like(value))
-
-    wrapped = jax.custom_jvp(lambda q1, q2, k: value_fn(q1, q2, k))
-    wrapped.defjvp(rule)
-    return wrapped
+    values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
+    dq1, dq2, dk = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
+    return values[0], partials[0] * dq1 + partials[1] * dq2 + partials[2] * dk
 
 
 def _deviations(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> tuple[Array, ...]:

@@ -31,9 +31,7 @@ def workspace(problem: Problem, options: Options, choices: tuple[str, ...] = tup
 
     held, budget = need(options.method), options.memory_budget
     if held > memory.available(budget):
-        what = (
-            f"A posterior for {problem.network.size:,} weights, {problem.rows:,} examples and "
-            f"{problem.outputs:,} outputs"
-        )
+        what = f"A posterior for {problem.network.size:,} weights and {problem.rows:,} examples"
+        what += f" of {problem.outputs:,} outputs" * (problem.outputs > 1)
         memory.require_fit(what, options.method, {name: need(name) for name in choices}, budget)
     return memory.workspace(budget, held)
