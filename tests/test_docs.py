@@ -9,6 +9,7 @@ import pytest
 from matplotlib import pyplot
 
 from jaxgp.runner.config import read_config
+from tests.marks import quick_only
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +20,9 @@ def blocks(page, language):
     text = page.read_text(encoding="utf-8")
     matches = re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     return ["\n" * text.count("\n", 0, match.start(1)) + match[1] for match in matches]
+
+
+EXAMPLES = {page.name: page for page in PAGES if blocks(page, "python")}
 
 
 def pages_with(language):
@@ -40,10 +44,10 @@ def new_session(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pages_with("python")
+@pytest.mark.parametrize("name", quick_only(EXAMPLES, "README.md", "inputs.md", "saving.md"))
 @pytest.mark.usefixtures("new_session")
-def test_examples_run(page):
-    namespace = {"__name__": __name__}
+def test_examples_run(name):
+    page, namespace = EXAMPLES[name], {"__name__": __name__}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), namespace)
 

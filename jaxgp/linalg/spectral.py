@@ -36,15 +36,10 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     return (values, vectors), (jnp.diagonal(rotated), turn)
 
 
-def eigenvalue_errors(matrix: Array, values: Array, vectors: Array) -> Array:
-    """How far rounding may have moved each of `eigh_psd`'s values, as a share of the largest.
-
-    A Rayleigh quotient shows what the decomposition lost. The matrix's own entries add the rest.
-    """
+def rayleigh_errors(matrix: Array, values: Array, vectors: Array) -> Array:
+    """What `eigh_psd` lost of each eigenvalue, as a share of the largest, by Rayleigh quotients."""
     matrix, values, vectors = jax.lax.stop_gradient((matrix, values, vectors))
-    quotients = (vectors * matmul(matrix, vectors)).sum(0)
-    entries = jnp.finfo(matrix.dtype).eps * matmul(jnp.diagonal(matrix), vectors**2)
-    return (jnp.abs(quotients - values) + entries) / jnp.where(values[-1] > 0, values[-1], 1)
+    return ((vectors * matmul(matrix, vectors)).sum(0) - values) / (values[-1] + 1e-30)
 
 
 @jax.custom_jvp

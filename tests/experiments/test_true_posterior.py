@@ -42,6 +42,7 @@ def test_integrating_out_the_readout_gives_its_gp(width):
     assert_allclose(variance, np.diag(k[6:, 6:] - cross.T @ np.linalg.solve(noisy, cross)), 1e-9)
 
 
+@pytest.mark.slow
 def test_the_chains_of_one_unit_agree_with_quadrature():
     model = PRIOR._replace(noise_variance=1.0)
     run = lambda key: nuts.chain(key, model, X, Y, NEW, width=1, warmup=200, draws=2000)

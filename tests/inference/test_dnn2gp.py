@@ -58,6 +58,7 @@ def test_exact_methods_equal_dense_numpy(kind, method):
 
 
 @pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.slow
 def test_any_network_in_function_space_and_on_the_diagonal(name):
     posterior, dense, x = fitted(name=name, method="function")
     assert_allclose(
@@ -339,6 +340,7 @@ def test_what_cannot_fit_is_refused_with_the_alternatives():
 
 
 @pytest.mark.parametrize("method", ["function", "kronecker"])
+@pytest.mark.slow
 def test_under_jit_vmap_and_grad(method):
     apply_fn, params, x = network("mlp")
     likelihood, y = observed("categorical", ROWS, 3)

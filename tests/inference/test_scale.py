@@ -110,6 +110,7 @@ def test_iterative_equals_dense_within_its_stated_errors(dense):
     assert abs(posterior.log_evidence() - dense.log_evidence()) < 4 * posterior.evidence_error < 8
 
 
+@pytest.mark.slow
 def test_iterative_is_differentiable():
     def evidence(lengthscale, **options):
         return jaxgp.condition(jaxgp.RBF(lengthscale, 2.0), X, Y, NOISE, **options).log_evidence()
@@ -139,6 +140,7 @@ def test_failure_to_converge_is_never_silent():
 
 
 @pytest.mark.parametrize("method", ["blocked", "iterative", "inducing"])
+@pytest.mark.slow
 def test_large_methods_take_correlated_outputs(method):
     apply_fn, params, x = network("mlp")
     (f, jacobian, weights), y = linearised("mlp"), normal(0, ROWS, 3)
@@ -167,6 +169,7 @@ def test_inducing_regression_is_titsias_bound():
     )
 
 
+@pytest.mark.slow
 def test_inducing_at_every_point_is_exact_for_a_classifier_and_for_tuning():
     x, (likelihood, y) = X[:12], observed("categorical", 12, 3)
     exact, sparse = (
@@ -212,6 +215,7 @@ def test_matrix_free_approaches_the_exact_posterior():
     assert_allclose(posterior.evidence_error, np.sqrt((logs**2).sum() / 2 / 4096), rtol=0.1)
 
 
+@pytest.mark.slow
 def test_matrix_free_streams_and_tunes():
     apply_fn, params, x = network("mlp")
     y, options = teacher_targets("gaussian"), {"prior_precision": 0.7, "draws": 4096}
@@ -246,6 +250,7 @@ def test_updating_a_gp_equals_conditioning_on_everything(method):
     assert_same(updated, jaxgp.condition(SMALL_TILES, X, Y, NOISE, **options), NEW)
 
 
+@pytest.mark.slow
 def test_updating_with_other_noise_and_with_labels():
     updated = jaxgp.condition(KERNEL, X[:35], Y[:35], NOISE).update(
         X[35:], Y[35:], likelihood=jaxgp.Gaussian(0.5)

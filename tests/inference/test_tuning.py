@@ -99,12 +99,14 @@ def assert_is_the_maximum(posterior, kind, method, refit):
         ("categorical", "kronecker", {"refit": False, "per_layer": True, "stream": True}),
     ],
 )
+@pytest.mark.slow
 def test_network_tuning_reaches_the_maximum(kind, method, options):
     posterior, refit = tuned(kind, method, **options), options.get("refit", True)
     assert_is_the_maximum(posterior, kind, method, refit)
     assert np.allclose(posterior.predict(network("mlp")[2]).mean, linearised("mlp")[0]) != refit
 
 
+@pytest.mark.slow
 def test_frozen_weights_stay_frozen():
     apply_fn, params, x = network("mlp")
     precision = {"params": {"layers_0": np.inf, "layers_2": 0.7}}
@@ -202,6 +204,7 @@ def test_other_kernels_reach_one_optimum_in_any_units(kernel):
     assert_allclose(tuned_in_units(kernel, x, y, x_unit, 1e4)[1], expected, atol=0.05)
 
 
+@pytest.mark.slow
 def test_many_inputs_do_not_strand_the_search():
     x = normal(0, 60, 3) @ normal(1, 3, 200)
     y = np.sin(x[:, 0] / 2) + 0.1 * normal(2, 60)
@@ -224,6 +227,7 @@ def test_a_fit_that_is_all_noise_draws_a_warning(offset):
 
 
 @pytest.mark.parametrize("method", ["full", "function"])
+@pytest.mark.slow
 def test_a_linearised_network_reaches_one_optimum_in_any_units_in_float32(method):
     features = np.float32(np.tanh(U @ (4 * normal(1, 1, 5)) + normal(2, 1, 5)))
     evidences = []

@@ -48,6 +48,7 @@ def test_is_a_covariance_and_its_forms_agree(name, seed):
 
 
 @every_kernel
+@pytest.mark.slow
 def test_tiles_under_jit_vmap_and_grad_on_duplicate_rows(name):
     kernel = built(name)
 

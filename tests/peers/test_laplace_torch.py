@@ -24,6 +24,7 @@ STRUCTURES = {"full": "full", "function": "full", "diagonal": "diag", "kronecker
 @pytest.mark.parametrize("method", STRUCTURES)
 @pytest.mark.parametrize("task", LIKELIHOODS)
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
 def test_covariance_and_evidence_equal_the_recorded_ones(kind, task, method):
     case = RECORDED[f"{kind} {task}"]
     params = jax.tree.map(np.array, case["params"], is_leaf=lambda node: isinstance(node, list))

@@ -118,6 +118,7 @@ def test_classification_keeps_the_users_labels(houses, capsys):
     np.testing.assert_allclose(total, 1, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_same_numbers_in_other_processes(capsys, monkeypatch):
     settings = (*FIXED_RBF, "repeats=2", "sweep.noise_variance=[1000, 2000]")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -13,6 +13,8 @@ from jaxgp.data import Dataset
 from jaxgp.runner.execute import run_config
 from jaxgp.studies import _lenet
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 BRIEF = "batch_size=32", "map.epochs=15", "vogn.epochs=2", "data.train=300", "data.test=100"
 

@@ -14,6 +14,8 @@ from jaxgp.data import Dataset
 from jaxgp.runner.execute import run_config
 from jaxgp.studies import _lee
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = "data.train=100", "data.test=300"
 

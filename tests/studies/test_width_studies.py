@@ -8,6 +8,8 @@ import jaxgp
 from jaxgp.data import load_dataset
 from jaxgp.runner.execute import run_config
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 

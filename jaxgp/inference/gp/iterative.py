@@ -1,8 +1,9 @@
 """Exact GP regression by preconditioned conjugate gradients, holding no n × n array at all."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -138,6 +139,17 @@ class Iterative(Solver):
         return n * vectors if shares_one_matrix(problem) else None
 
     def solved(self, problem: Problem) -> Self:
+        return self._with_probes(problem)[0]
+
+    def evidence_and_slope(
+        self, problem_fn: Callable[[PyTree], Problem], settings: PyTree
+    ) -> tuple[Array, PyTree]:
+        """From a plain solve. A traced one pays for `max_iterations` in its log determinant."""
+        solved, *probes = self._with_probes(problem_fn(settings))
+        return solved.trusted_evidence(), _slope(settings, problem_fn, solved, *probes)
+
+    def _with_probes(self, problem: Problem) -> tuple[Self, Array, Array]:
+        """The solution, the probes z, and A⁻¹z for A = K + σ²I."""
         kernel, data, options, mesh = problem.kernel, problem.data, self.options, self.mesh
         noise = systems.noise_rows(kernel, data.likelihood, data.y.shape) + self.jitter
         preconditioner = _preconditioner(kernel, data.x, noise, options)
@@ -155,7 +167,8 @@ class Iterative(Solver):
             log_dets += slopes - lax.stop_gradient(slopes)
         coefficients = solved[:repeats].T.reshape(data.y.shape)
         system = replace(system, log_dets=log_dets)
-        return replace(self, ending=convergence, **solution(system, data.y, coefficients))
+        fields = solution(system, data.y, coefficients)
+        return replace(self, ending=convergence, **fields), probes, solved[repeats:]
 
     def log_evidence(self) -> Array:
         return first_order_only(self.evidence, ESTIMATED_EVIDENCE.format("iterative", "dense"))
@@ -172,3 +185,17 @@ class Iterative(Solver):
     def evidence_error(self) -> Array:
         log_dets = self.system.log_dets
         return 0.5 * self.system.repeats * jnp.std(log_dets, ddof=1) / len(log_dets) ** 0.5
+
+
+@jax.jit
+@jax.grad
+def _slope(
+    settings: PyTree, problem_fn: Any, solved: Iterative, probes: Array, answers: Array
+) -> Array:
+    """d evidence = ½ αᵀ dA α − ½ d log det A, from one product with A."""
+    problem, system = problem_fn(settings), solved.system
+    noise = systems.noise_rows(problem.kernel, problem.data.likelihood, problem.data.y.shape)
+    alpha = solved.coefficients.reshape(noise.size, -1).T
+    left = jnp.concatenate([alpha, -system.repeats / len(probes) * answers])
+    right = jnp.concatenate([alpha, system.preconditioner.solve(probes)])
+    return 0.5 * (left * _products(problem.kernel, problem.data.x, noise, right, solved.mesh)).sum()

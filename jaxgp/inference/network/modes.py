@@ -120,13 +120,15 @@ def _gaussian_mode(posterior: P, data: Observations) -> P:
         gradient = posterior.gradient()
         step = -solve(posterior, data, gradient)
         posterior = _moved(posterior, data, step, keep_curvature=True)
-        if under_trace(step) or not posterior.curvature.doubt < TRUSTED_ERROR:  # which is reported
+        if under_trace(step):
             return posterior
         length = math.sqrt(abs(float(jnp.vdot(gradient, step))))  # in standard deviations
         error = (
             1.0 if attempt else max(10 * _tolerance(posterior), float(posterior.curvature.error))
         )
         if not length * error > TRUSTED_SHIFT:
+            return posterior
+        if not posterior.curvature.doubt(posterior.model) < TRUSTED_ERROR:  # which is reported
             return posterior
     if length > 3 * TRUSTED_SHIFT:  # which is shared among all the directions that it moves in
         warnings.warn(

@@ -373,7 +373,7 @@ class NetworkPosterior(Posterior):
         if not self.likelihood.quadratic:
             remedy = "raise prior_precision, check that the loss is convex in the outputs"
         report_factorisation(
-            self.curvature.doubt, f'The curvature of method="{self.method}"', remedy
+            self.curvature.doubt(self.model), f'The curvature of method="{self.method}"', remedy
         )
         return self
 

@@ -80,6 +80,7 @@ def compare(limit, fn, slope_fn, kinks, variances, tolerances):
 
 
 @pytest.mark.parametrize("activation", NUMERICAL, ids=lambda a: getattr(a, "__name__", a))
+@pytest.mark.slow
 def test_the_series_meets_its_stated_error(activation):
     fn, slope_fn, kinks, largest, *tolerances = NUMERICAL[activation]
     compare(

@@ -40,6 +40,7 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_wide_flax_networks_agree_within_monte_carlo_error(name):
     shape, layers = NETWORKS[name]
     model, rng = nn.Sequential([*layers, nn.Dense(1)]), np.random.default_rng(0)
@@ -96,6 +97,7 @@ def test_only_the_covariances_needed_are_carried(model, pairs):
     assert plan(nngp_kernel(model).architecture.layers, (28, 28)).widest <= pairs
 
 
+@pytest.mark.slow
 def test_a_pooled_kernel_stays_within_its_budget_and_equals_the_untiled_one():
     kernel, budget = ntk_kernel(ConvNet((1,), readout="global_avg")), 256 * 10**6
     x = np.random.default_rng(0).normal(size=(200, 8, 8, 1))
@@ -106,6 +108,7 @@ def test_a_pooled_kernel_stays_within_its_budget_and_equals_the_untiled_one():
     np.testing.assert_allclose(np.asarray(compiled(x))[np.ix_(rows, rows)], untiled, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_series_over_many_pairs_of_positions_equals_the_closed_form():
     # Enough pairs to be taken a row at a time, with columns that do not fill a register.
     x = np.random.default_rng(0).normal(size=(5, 10, 10, 1))

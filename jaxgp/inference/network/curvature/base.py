@@ -63,8 +63,7 @@ class Curvature:
         """The relative rounding error; NaN or at least 1 if the factorisation failed."""
         return jnp.zeros_like(self.log_det()) * self.log_det()
 
-    @property
-    def doubt(self) -> Array:
+    def doubt(self, model: LinearModel) -> Array:
         """`error`, with any further rounding that can spoil a result but not make it fail."""
         return self.error
 

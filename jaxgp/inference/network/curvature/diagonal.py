@@ -6,6 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.errors import InputError
@@ -16,10 +17,10 @@ from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer
 from jaxgp.jacobians.network import Leafwise
 from jaxgp.linalg.factor import LARGEST_DOUBT, inner_square, matmul, outer_square
-from jaxgp.linalg.spectral import eigenvalue_errors, eigh_psd, without_repeats
+from jaxgp.linalg.spectral import eigh_psd, rayleigh_errors, without_repeats
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.observations import Batch, Observations, Term
-from jaxgp.pytrees import PyTree, compiled, one_row, pytree, static
+from jaxgp.pytrees import PyTree, compiled, is_traced, one_row, pytree, static
 from jaxgp.tracing.discovery import Layout
 
 
@@ -107,8 +108,7 @@ class Basis:
     """The eigenvectors of one layer's two Kronecker factors, as columns, and A's eigenvalues.
 
     Attributes:
-        errors: How far rounding may have moved each eigenvalue of A and of G, as shares of the
-            largest. None in a file that did not keep them.
+        errors: The `rayleigh_errors` of A and of G. None in a file that did not keep them.
     """
 
     inputs: Array
@@ -117,19 +117,25 @@ class Basis:
     layout: Layout = static()
     errors: tuple[Array, Array] | None = None
 
-    def error(self, values: Array, precision: Array) -> Array:
-        """The relative error of a variance, given this layer's flat eigenvalues and precisions.
+    def doubt(self, values: np.ndarray, precision: float) -> float:
+        """The relative error of a variance, given this layer's flat eigenvalues and its prior.
 
         It is a mean over the eigenvectors: for inputs like the training ones, or for a random one.
         """
-        if self.errors is None:
-            return jnp.zeros((), values.dtype)
-        values, (of_a, of_g) = self.layout.to_matrix(values), self.errors
-        moved = of_a[:, None] * values[-1:, :] + values[:, -1:] * of_g[None, :]
-        variances = 1 / (values + precision[0])
-        seen, unseen = (values + moved) * variances, variances * values[-1:, :] / values[-1, -1]
-        means = [jnp.vdot(w, moved * variances) / w.sum() for w in (seen, unseen)]
-        return jnp.nan_to_num(jnp.maximum(*means))
+        values = self.layout.to_matrix(values).astype(float)
+        if self.errors is None or not values[-1, -1] > 0:
+            return 0.0
+        a, g = values[:, -1], values[-1]
+
+        def moved(spectrum: np.ndarray, vectors: Array, lost: Array) -> np.ndarray:
+            squares = np.asarray(vectors) ** 2  # each entry of the factor was rounded as well
+            diagonal = squares @ (spectrum / spectrum[-1]).astype(squares.dtype)
+            return np.abs(np.asarray(lost)) + np.finfo(squares.dtype).eps * (diagonal @ squares)
+
+        of_a, of_g = map(moved, (a, g), (self.inputs, self.units), self.errors)
+        errors, variances = np.outer(of_a, g) + np.outer(a, of_g), 1 / (values + precision)
+        seen, unseen = (values + errors) * variances, variances * g[None]
+        return max(np.vdot(w, errors * variances) / (w.sum() or 1) for w in (seen, unseen))
 
 
 @pytree
@@ -142,7 +148,6 @@ class Kronecker(Diagonal):
     """
 
     bases: tuple[Basis, ...]
-    rounding: Array | None = None
 
     @classmethod
     def fit_with_loss(
@@ -158,7 +163,7 @@ class Kronecker(Diagonal):
         sums, loss = _sum(_factor_term, model, data)
         layouts = tuple(layer.layout for layer in shapes.layers)
         values, bases = _diagonalise(layouts, model, *sums, data.rows)
-        return cls(values, model.prior().precision, bases)._with_rounding(model), loss
+        return cls(values, model.prior().precision, bases), loss
 
     @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
@@ -177,17 +182,19 @@ class Kronecker(Diagonal):
         others = {leaf: added + values[leaf] for leaf, added in others.items()}
         layouts = tuple(basis.layout for basis in self.bases)
         values, bases = _diagonalise(layouts, model, factors, others, rows + new.rows)
-        return replace(self, values=values, bases=bases)._with_rounding(model)
+        return replace(self, values=values, bases=bases)
 
-    def rescaled(self, model: LinearModel, factor: Array) -> Self:
-        return super().rescaled(model, factor)._with_rounding(model)
-
-    @property
-    def doubt(self) -> Array:
-        return self.error + (0 if self.rounding is None else self.rounding)
-
-    def _with_rounding(self, model: LinearModel) -> Self:
-        return replace(self, rounding=_rounding(self, model))
+    def doubt(self, model: LinearModel) -> Array:
+        """Found in NumPy, since only the host reports it and compiling it would take a second."""
+        if is_traced(error := self.error):
+            return error
+        sizes = model.network.sizes
+        starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]), strict=False))
+        values, precision, worst = np.asarray(self.values), np.asarray(self.precision), 0.0
+        for basis in self.bases:
+            start, size = starts[basis.layout.weight], sizes[basis.layout.weight]
+            worst = max(worst, basis.doubt(values[start : start + size], precision[start]))
+        return error + np.asarray(min(worst, LARGEST_DOUBT), error.dtype)
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
@@ -221,14 +228,6 @@ class Kronecker(Diagonal):
         return model.network.join(parts)
 
 
-@jax.jit
-def _rounding(curvature: Kronecker, model: LinearModel) -> Array:
-    curvature = jax.lax.stop_gradient(curvature)
-    values, precision = map(model.network.split, (curvature.values, curvature.precision))
-    errors = [b.error(values[b.layout.weight], precision[b.layout.weight]) for b in curvature.bases]
-    return jnp.asarray(errors, curvature.values.dtype).max(initial=0).clip(max=LARGEST_DOUBT)
-
-
 def _times(array: Array, matrix: Array) -> Array:
     return matmul(array.reshape(-1, len(matrix)), matrix).reshape(array.shape)
 
@@ -260,7 +259,7 @@ def _diagonalise(
     for layout, (inputs, units) in zip(layouts, factors, strict=True):
         inputs = inputs / rows
         (a, input_basis), (g, unit_basis) = eigh_psd(inputs), eigh_psd(units)
-        errors = eigenvalue_errors(inputs, a, input_basis), eigenvalue_errors(units, g, unit_basis)
+        errors = rayleigh_errors(inputs, a, input_basis), rayleigh_errors(units, g, unit_basis)
         a = without_repeats(a)
         values[layout.weight] = layout.to_flat(jnp.outer(a, g))
         if layout.bias is not None:

@@ -47,8 +47,7 @@ class Function(Curvature):
     def error(self) -> Array:
         return self.system.error
 
-    @property
-    def doubt(self) -> Array:
+    def doubt(self, model: LinearModel) -> Array:
         return self.system.doubt
 
     def log_det(self) -> Array:
