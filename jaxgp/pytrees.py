@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
+from jax.sharding import AxisType
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
@@ -73,17 +74,18 @@ def untyped(leaf: Any) -> Any:
     """An array without the sharding that a mesh of explicit axes writes into its type.
 
     With such a type, JAX refuses every product, slice and loop whose result's sharding it would
-    have to guess. Outside `jax.set_mesh` the array stays where it is, on automatic axes. Inside,
+    have to guess. Outside `jax.set_mesh` the array moves to automatic axes. Inside,
     where it must keep to that mesh, every device gets a whole copy.
     """
     if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
         return leaf
-    if is_traced(leaf) or not jax.sharding.get_abstract_mesh().empty:
-        sharding = jax.typeof(leaf).sharding
-        return jax.reshard(leaf, sharding.update(spec=jax.P()) if is_traced(leaf) else jax.P())
-    mesh = leaf.sharding.mesh  # type: ignore[attr-defined]
-    automatic = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
-    return jax.device_put(leaf, jax.NamedSharding(automatic, leaf.sharding.spec))  # type: ignore[attr-defined]
+    if not jax.sharding.get_abstract_mesh().empty:
+        return jax.reshard(leaf, jax.P())
+    sharding: Any = jax.typeof(leaf).sharding if is_traced(leaf) else leaf.sharding
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    if is_traced(leaf):
+        return jax.reshard(leaf, jax.NamedSharding(mesh, jax.P()))
+    return jax.device_put(leaf, jax.NamedSharding(mesh, sharding.spec))
 
 
 def owned(tree: PyTree) -> PyTree:

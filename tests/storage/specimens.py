@@ -187,7 +187,8 @@ def further_figures(name, posterior):
 
 def train(checkpoint):
     """A run whose checkpoint is kept as it was after the first 100 of its steps."""
-    problem = MODEL.apply, params(), X, Y, GAUSSIAN
+    start = load("diagonal").params  # fresh ones differ in their last digit between JAX releases
+    problem = MODEL.apply, start, X, Y, GAUSSIAN
     return jaxgp.train_map(
         *problem, steps=150, batch_size=2, key=jax.random.key(0), checkpoint=checkpoint
     )

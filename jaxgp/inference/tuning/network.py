@@ -89,7 +89,8 @@ class NetworkTuner:
             ):
                 break
             tuned, found = other, again
-        return tuned, found.doubts + (_STALE,) * (not has_data and self._is_stale(found, 1e-2))
+        misled = not has_data and self._is_stale(found, tolerance=1e-2)
+        return tuned, (*found.doubts, _STALE) if misled else found.doubts
 
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
         if tuned.curvature.log_det() < _NOTHING_LEARNT:
