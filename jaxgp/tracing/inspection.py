@@ -50,6 +50,8 @@ def final_link(program: Program) -> str | None:
         return operation
 
     last = maker(program.results[0]) if len(program.results) == 1 else None
+    if last is not None and last.name == "custom_jvp_call":  # as softmax is from JAX 0.12
+        return final_link(last.body())
     if last is None or last.name != "div":
         return last and {"logistic": "sigmoid", "exp": "exp"}.get(last.name)
     summing = (*_RESHAPING, "broadcast_in_dim", "reduce_sum", "add")

@@ -87,6 +87,11 @@ class Operation(NamedTuple):
         derivative = jax.make_jaxpr(lambda *values: jax.jvp(self.__call__, values, values))(*avals)
         return all(map(_is_elementwise, _open(derivative).eqns))
 
+    def body(self) -> "Program":
+        """What a call computes, leaving aside any derivative rule that it has."""
+        avals = [var.aval for var in self.equation.invars]
+        return Program(self.__call__, *avals, inlined=_TRANSPARENT | {self.name})
+
     def size(self) -> int:
         """The array elements that it makes, those of any loop or call inside included."""
         return _size(self.equation)
