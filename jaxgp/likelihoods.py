@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
+from jax.scipy.special import entr, gammaln
+from jax.scipy.stats import multivariate_normal, norm
 from jax.typing import DTypeLike
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
+from jaxgp.linalg.scalar import log_expectation
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, is_traced, pytree, static
 from jaxgp.tracing.snapshot import Snapshot
@@ -29,12 +31,17 @@ class Likelihood(Owner):
     Attributes:
         columns: If the training targets were a data frame, the names by which later ones are read.
         link: The function that it applies to the outputs, if any.
-        quadratic: Whether Λ is the same for every f, so that one Newton step reaches a mode.
+        quadratic: Whether Λ is the same for every f, so that one Newton step reaches a mode. Such a
+            likelihood has a `noise_variance`.
+        form: What Λ looks like: "diagonal", "softmax" or "full".
+        classifies: Whether its mean is a probability. It then has `probit` and `entropy`.
     """
 
     columns: frames.Columns = static(default=None, kw_only=True, repr=False)
     link: ClassVar[str | None] = None
     quadratic: ClassVar[bool] = False
+    form: ClassVar[str] = "full"
+    classifies: ClassVar[bool] = False
 
     def prepare(
         self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike, rows: int | None = None
@@ -110,10 +117,33 @@ class Likelihood(Owner):
             "variance, or log_prob."
         )
 
+    def log_predictive(self, y: Array, f: Array, variance: Array, covariance: Any) -> Array:
+        """log E[exp(−ℓ)] for outputs N(f, covariance), (n,). None stands for independent ones."""
+        if self.classifies:
+            return -self.nll(self.probit(f, variance, covariance), y)
+
+        def integrate(f: Array, variance: Array, y: Array) -> Array:
+            return log_expectation(lambda u: self.nll(u[None, None], y[None])[0], f, variance)
+
+        if f.shape[1] == 1:
+            return jax.vmap(integrate)(f[:, 0], variance[:, 0], y)
+        if self.form == "diagonal":  # each output's own marginal
+            return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
+        raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
+
+    def probit(self, f: Array, variance: Array, covariance: Any) -> Array:
+        """Logits shrunk so that their plain probabilities approximate the integrated ones."""
+        return f / jnp.sqrt(1 + np.pi / 8 * variance)
+
+    def entropy(self, probabilities: Array) -> Array:
+        return entr(probabilities).sum(-1)
+
 
 @pytree
 class Elementwise(Likelihood):
     """A likelihood under which the outputs are independent, so that Λ is diagonal."""
+
+    form: ClassVar[str] = "diagonal"
 
     def scale(self, f: Array) -> Array:
         """The diagonal of L, (n, c)."""
@@ -193,12 +223,20 @@ class Gaussian(Elementwise):
     def moments(self, f: Array) -> tuple[Array, Array]:
         return f, jnp.broadcast_to(jnp.asarray(self.noise_variance, f.dtype), f.shape)
 
+    def log_predictive(self, y: Array, f: Array, variance: Array, covariance: Any) -> Array:
+        noise = self.moments(f)[1]
+        if covariance is None:
+            return norm.logpdf(y, f, jnp.sqrt(variance + noise)).sum(-1)
+        total = covariance + jax.vmap(jnp.diag)(noise)
+        return jnp.asarray(jax.vmap(multivariate_normal.logpdf)(y, f, total))
+
 
 @pytree
 class Bernoulli(Elementwise):
     """Labels 0 and 1, with P(y = 1) = sigmoid(f): one logit a label."""
 
     link: ClassVar[str] = "sigmoid"
+    classifies: ClassVar[bool] = True
 
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return _whole_numbers(super().targets(y, output_shape, dtype), 2, "the labels 0 and 1")
@@ -212,6 +250,9 @@ class Bernoulli(Elementwise):
 
     def moments(self, f: Array) -> tuple[Array, Array]:
         return jax.nn.sigmoid(f), self.scale(f) ** 2
+
+    def entropy(self, probabilities: Array) -> Array:
+        return (entr(probabilities) + entr(1 - probabilities)).sum(-1)
 
 
 @pytree
@@ -243,6 +284,8 @@ class Categorical(Likelihood):
 
     classes: int | None = static(default=None)
     link: ClassVar[str] = "softmax"
+    form: ClassVar[str] = "softmax"
+    classifies: ClassVar[bool] = True
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         outputs = _without_ones(output_shape[1:])
@@ -285,6 +328,12 @@ class Categorical(Likelihood):
     def moments(self, f: Array) -> tuple[Array, Array]:
         probabilities = jax.nn.softmax(f)
         return probabilities, probabilities * (1 - probabilities)
+
+    def probit(self, f: Array, variance: Array, covariance: Any) -> Array:
+        # The softmax ignores a shift of all logits, so that shift's variance must not count.
+        shared = variance / f.shape[-1] if covariance is None else covariance.mean(-1)
+        variance = jnp.maximum(variance - 2 * shared + shared.mean(-1, keepdims=True), 0)
+        return super().probit(f - f.mean(-1, keepdims=True), variance, None)
 
 
 @pytree

@@ -9,7 +9,7 @@ import jaxgp
 PACKAGE = Path(jaxgp.__file__).parent
 LAYERS = [
     {"checks", "errors", "files", "frames", "inputs", "pytrees", "version"},
-    {"linalg"},
+    {"archive", "linalg"},
     {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},
     {"observations", "kernels"},

@@ -13,6 +13,7 @@ from jaxgp import checks
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.infinite import nngp_kernel
+from jaxgp.linalg.memory import Account
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
 from jaxgp.models.base import Stack, layer_variances
@@ -79,7 +80,7 @@ def sample_deep_gp(
     variances = layer_variances(model, _weighted(layers), weight_variance, bias_variance)
     stretches = _stretches(layers, _cuts(layers, bottlenecks), variances, memory_budget)
     dtype = checks.common_dtype(x)
-    at_once = max(1, memory_budget // (16 * len(x) ** 2 * dtype.itemsize))
+    at_once = int(Account(memory_budget, dtype).rows(16 * len(x) ** 2))
     draws = _draws(
         stretches, jax.random.split(key, count), checks.cast(x, dtype).astype(dtype), at_once
     )

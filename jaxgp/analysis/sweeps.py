@@ -12,7 +12,7 @@ from jaxgp import checks, frames, inputs
 from jaxgp.analysis import metrics
 from jaxgp.errors import InputError
 from jaxgp.inference.network.dnn2gp import dnn2gp
-from jaxgp.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, Poisson
+from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.models.width import with_width
 from jaxgp.pytrees import PyTree, take_rows
 from jaxgp.training.loop import progress_bar
@@ -133,8 +133,8 @@ def _checked_values(over: str, values: Any, likelihood: Likelihood) -> np.ndarra
 
 def _error(posterior: Any, x: PyTree, y: Any) -> float:
     outputs, likelihood = posterior.predict(x, variance=False).mean, posterior.likelihood
-    if isinstance(likelihood, Bernoulli | Poisson):
+    if likelihood.form == "diagonal" and not likelihood.quadratic:
         outputs = likelihood.moments(outputs)[0]
-    if isinstance(likelihood, Bernoulli | Categorical):
+    if likelihood.classifies:
         return 1 - float(metrics.accuracy(outputs, y))
     return float(metrics.rmse(outputs, y)) ** 2

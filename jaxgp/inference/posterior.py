@@ -15,7 +15,7 @@ from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels.base import Kernel
-from jaxgp.likelihoods import Gaussian, Likelihood, require_likelihood
+from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory
 from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
 from jaxgp.linalg.tiling import map_rows
@@ -106,7 +106,7 @@ class Posterior:
         self.require_finite(self.ok)
         x = self.inputs(x)
         if likelihood is not None and not all(
-            isinstance(v, Gaussian) for v in (likelihood, self.likelihood)
+            getattr(one, "quadratic", False) for one in (likelihood, self.likelihood)
         ):
             raise InputError(
                 "update takes a likelihood only to give Gaussian noise to a regression."

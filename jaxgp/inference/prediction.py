@@ -5,16 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.scipy.special import entr, logsumexp, ndtr, ndtri
-from jax.scipy.stats import multivariate_normal, norm
+from jax.scipy.special import logsumexp, ndtr, ndtri
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.likelihoods import Bernoulli, Categorical, Elementwise, Gaussian, Likelihood
+from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.factor import einsum
-from jaxgp.linalg.scalar import bisect, log_expectation
+from jaxgp.linalg.scalar import bisect
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, compiled, is_traced, pytree
 
@@ -48,16 +46,12 @@ class _Predictive(Owner):
             raise InputError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
         tails = (1 - level) / 2, (1 + level) / 2
         likelihood = None if latent else self._observed()
-        if not (latent or isinstance(likelihood, Elementwise)):
-            raise InputError(
-                f"{type(likelihood).__name__} has no interval for y. Pass latent=True."
-            )
-        if isinstance(likelihood, Gaussian):
-            return self._quantile(tails[0], self.aleatoric), self._quantile(
-                tails[1], self.aleatoric
-            )
-        lower, upper = (self._quantile(tail, None) for tail in tails)
-        if likelihood is None:
+        if likelihood is not None and likelihood.form != "diagonal":
+            name = type(likelihood).__name__
+            raise InputError(f"{name} has no interval for y. Pass latent=True.")
+        noise = self.aleatoric if likelihood is not None and likelihood.quadratic else None
+        lower, upper = (self._quantile(tail, noise) for tail in tails)
+        if likelihood is None or likelihood.quadratic:
             return lower, upper
         return likelihood.moments(lower)[0], likelihood.moments(upper)[0]
 
@@ -83,10 +77,10 @@ class _Predictive(Owner):
         return self.likelihood
 
     def _classifier(self) -> Likelihood:
-        if not isinstance(self.likelihood, Bernoulli | Categorical):
+        if not self._observed().classifies:
             name = type(self._observed()).__name__
             raise InputError(f"Class probabilities need Bernoulli or Categorical, not {name}.")
-        return self.likelihood
+        return self._observed()
 
 
 @pytree
@@ -119,7 +113,7 @@ class Prediction(_Predictive):
         if self.likelihood is None:
             return self._variance().reshape(self.mean.shape)
         likelihood, f = self.likelihood, self._flat(self.mean)
-        if isinstance(likelihood, Elementwise):
+        if likelihood.form == "diagonal":
             slope = jax.jvp(lambda f: likelihood.moments(f)[0], (f,), (jnp.ones_like(f),))[1]
             return (slope**2 * self._variance()).reshape(self.mean.shape)
         slope = jax.vmap(jax.jacfwd(lambda f: likelihood.moments(f[None])[0][0]))(f)
@@ -136,7 +130,8 @@ class Prediction(_Predictive):
     @compiled
     def probabilities(self) -> Array:
         """Class probabilities by the centred probit rule. For one logit, that of the label 1."""
-        return self._classifier().moments(self._probit())[0].reshape(self.mean.shape)
+        likelihood = self._classifier()
+        return likelihood.moments(likelihood.probit(*self._latent()))[0].reshape(self.mean.shape)
 
     def monte_carlo(self, key: Array, count: int = 1000) -> "SampledPrediction":
         """The same prediction as `count` draws a point, for what has no closed form."""
@@ -163,36 +158,12 @@ class Prediction(_Predictive):
             return jax.vmap(jnp.diag)(self._variance())
         return self.output_covariance
 
-    def _probit(self) -> Array:
-        """Logits shrunk so that their plain probabilities approximate the integrated ones."""
-        f, variance = self._flat(self.mean), self._variance()
-        if isinstance(self.likelihood, Categorical):
-            # The softmax ignores a shift of all logits, so that shift's variance must not count.
-            shared = self._covariance().mean(-1)
-            f = f - f.mean(-1, keepdims=True)
-            variance = jnp.maximum(variance - 2 * shared + shared.mean(-1, keepdims=True), 0)
-        return f / jnp.sqrt(1 + np.pi / 8 * variance)
+    def _latent(self) -> tuple[Array, Array, Array | None]:
+        return self._flat(self.mean), self._variance(), self.output_covariance
 
     @compiled
     def _log_prob(self, y: Array) -> Array:
-        likelihood, f, variance = self._observed(), self._flat(self.mean), self._variance()
-        if isinstance(likelihood, Bernoulli | Categorical):
-            return -likelihood.nll(self._probit(), y)
-        if isinstance(likelihood, Gaussian):
-            noise = likelihood.moments(f)[1]
-            if self.output_covariance is None:
-                return norm.logpdf(y, f, jnp.sqrt(variance + noise)).sum(-1)
-            total = self.output_covariance + jax.vmap(jnp.diag)(noise)
-            return jnp.asarray(jax.vmap(multivariate_normal.logpdf)(y, f, total))
-
-        def integrate(f: Array, variance: Array, y: Array) -> Array:
-            return log_expectation(lambda u: likelihood.nll(u[None, None], y[None])[0], f, variance)
-
-        if f.shape[1] == 1:
-            return jax.vmap(integrate)(f[:, 0], variance[:, 0], y)
-        if isinstance(likelihood, Elementwise):  # each output's own marginal
-            return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
-        raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
+        return self._observed().log_predictive(y, *self._latent())
 
     @compiled
     def _quantile(self, probability: float, noise: Array | None) -> Array:
@@ -269,5 +240,4 @@ class SampledPrediction(_Predictive):
 
 @jax.jit
 def _entropy(likelihood: Likelihood, probabilities: Array) -> Array:
-    rest = entr(1 - probabilities) if isinstance(likelihood, Bernoulli) else 0
-    return (entr(probabilities) + rest).sum(-1)
+    return likelihood.entropy(probabilities)

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.kernels import evaluation
-from jaxgp.linalg import backend
+from jaxgp.linalg import backend, memory
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
 from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static
@@ -229,9 +229,7 @@ class Kernel(Owner):
                 return matmul(self.matrix(tile, x2), v.reshape(m, -1)).reshape(-1, *v.shape[1:])
             return einsum("ncmd,mdk->nck", self.block_matrix(tile, x2), v)
 
-        return map_rows(
-            strip_fn, x1, self._budget_elements(x1) / (4 * m * (1 if self.scalar else c * c))
-        )
+        return map_rows(strip_fn, x1, self.account(x1).rows(4 * m * (1 if self.scalar else c * c)))
 
     def variances(self, x: PyTree) -> Array:
         return map_rows(lambda t: self.diagonal(self.features(t)), x, self.row_limit(x))
@@ -242,20 +240,19 @@ class Kernel(Owner):
     def row_limit(self, x: PyTree) -> float:
         """How many rows can have their features and diagonal computed at once."""
         footprint = self.footprint(x)
-        elements = footprint.pair + footprint.point + self._feature_size(x)
-        return self._budget_elements(x) / 2 / elements
+        return self.account(x).rows(2 * (footprint.pair + footprint.point + self._feature_size(x)))
 
     def dtype(self, x: PyTree) -> Any:
         return jnp.result_type(jnp.float32, *filter(checks.is_floating, jax.tree.leaves((self, x))))
 
-    def _budget_elements(self, x: PyTree) -> float:
-        return self.memory_budget / self.dtype(x).itemsize
+    def account(self, x: PyTree) -> memory.Account:
+        return memory.Account(self.memory_budget, self.dtype(x))
 
     def _feature_size(self, x: PyTree) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.features, one_row(x))))
 
     def _tiled(self, fn: Callable[..., Array], x1: PyTree, x2: PyTree, c: int) -> Array:
-        footprint, budget = self.footprint(x1), self._budget_elements(x1)
+        footprint, budget = self.footprint(x1), self.account(x1).elements
         size, pair = self._feature_size(x1), footprint.pair + 3 * (c * c - 1)
         limit = min(math.sqrt(budget / 2 / pair), self.row_limit(x1) / 2)
         if backend.on_cpu():

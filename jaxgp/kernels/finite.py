@@ -63,8 +63,7 @@ class JacobianKernel(Kernel):
     def features(self, x: PyTree) -> Jacobian:
         network = self.network.at(x)
         if self.method == "jacfwd":
-            elements = self.memory_budget / 4 / network.dtype.itemsize
-            return structured.forward_jacobian(network, x, elements)
+            return structured.forward_jacobian(network, x, self.account(x).elements / 4)
         if self.method == "jacrev":
             return structured.reverse_jacobian(network, x)
         return structured.jacobian(network, x).compact()
@@ -78,8 +77,7 @@ class JacobianKernel(Kernel):
     def apply(self, x1: PyTree, x2: PyTree, v: Array) -> Array:
         """J(x1) Δ⁻¹ J(x2)ᵀ v, from a backward and a forward pass."""
         network = self.network.at(x1)
-        forward = structured.cost(network, x1).forward
-        limit = self.memory_budget / network.dtype.itemsize / ((1 + 2 * v.shape[-1]) * forward)
+        limit = self.account(x1).rows((1 + 2 * v.shape[-1]) * structured.cost(network, x1).forward)
         weights = network.pull(x2, v, limit) * network.join(self.weight_variances())[None]
         return network.push(x1, weights, limit)
 

@@ -1,11 +1,11 @@
-"""Refusing, before it allocates, work that cannot fit."""
+"""The account of memory: what a method holds, what is left for tiles, and when to refuse."""
 
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -50,32 +50,43 @@ def device_memory() -> float:
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
 
 
-def workspace(memory_budget: float | None, held: float) -> int:
-    """The bytes to give to tiles when `held` bytes of matrices are kept.
+class Account(NamedTuple):
+    """A budget in bytes, or None for the default. Code states its needs in elements of `dtype`."""
 
-    A CPU gains nothing from large tiles. An accelerator needs them to stay busy, and gets a power
-    of two, so that a little more or less free memory does not compile everything again.
-    """
-    spare = max(1, available(memory_budget) - held)
-    largest = DEFAULT_MEMORY_BUDGET if backend.on_cpu() else 2 ** int(math.log2(spare) - 1)
-    return int(min(spare, max(DEFAULT_MEMORY_BUDGET, largest)))
+    budget: float | None
+    dtype: Any
 
+    @property
+    def elements(self) -> float:
+        return available(self.budget) / np.dtype(self.dtype).itemsize
 
-def require_fit(
-    what: str, method: str, needs: dict[str, float], memory_budget: float | None
-) -> None:
-    """Raise unless `needs[method]` bytes fit, naming the methods in `needs` that would."""
-    limit = available(memory_budget)
-    if needs[method] <= limit:
-        return
-    fitting = [f'"{name}" ({describe(size)})' for name, size in needs.items() if size <= limit]
-    stated = memory_budget is not None or _default_budget.get() is not None
-    source = "memory_budget is" if stated else "this device has"
-    others = f"These methods fit: {', '.join(fitting)}." if fitting else "No method fits in that."
-    raise BudgetError(
-        f'{what} needs {describe(needs[method])} with method="{method}", but {source} '
-        f"{describe(limit)}. {others if len(needs) > 1 else 'Fit it anew with another method.'}"
-    )
+    def rows(self, each: float) -> float:
+        """How many rows fit in a tile, if every one takes `each` elements."""
+        return self.elements / each
+
+    def reserve(
+        self, what: str, method: str, held_fn: Callable[[str], Any], choices: Iterable[str] = ()
+    ) -> int:
+        """The bytes left for tiles beside the `held_fn(method)` elements, if those fit.
+
+        The refusal names the `choices` that would. One for which `held_fn` is None does not apply.
+        """
+        limit, size = available(self.budget), np.dtype(self.dtype).itemsize
+        if (held := held_fn(method) * size) <= limit:
+            # A CPU gains nothing from large tiles. An accelerator needs them to stay busy, and gets
+            # a power of two, so that a little more free memory does not compile everything again.
+            spare = max(1, limit - held)
+            largest = 0 if backend.on_cpu() else 2 ** int(math.log2(spare) - 1)
+            return int(min(spare, max(DEFAULT_MEMORY_BUDGET, largest)))
+        needs = {name: (held_fn(name) or math.inf) * size for name in choices}
+        fit = ", ".join(f'"{name}" ({describe(n)})' for name, n in needs.items() if n <= limit)
+        others = f"These methods fit: {fit}." if fit else "No method fits in that."
+        stated = self.budget is not None or _default_budget.get() is not None
+        raise BudgetError(
+            f'{what} needs {describe(held)} with method="{method}", but '
+            f"{'memory_budget is' if stated else 'this device has'} {describe(limit)}. "
+            + (others if len(needs) > 1 else "Fit it anew with another method.")
+        )
 
 
 def require_room(what: str, elements: float, dtype: Any, remedy: str, devices: int = 1) -> None:

@@ -132,5 +132,8 @@ def _add(a: PyTree, b: PyTree) -> PyTree:
 
 
 def total(terms: Iterable[PyTree]) -> PyTree:
-    """Their sum. Waiting for the one before keeps a tile in flight, and no queue in memory."""
+    """Their sum. The next tile is queued before the host waits, so the device is never idle.
+
+    Without the wait, every tile would be queued at once, each with a result in memory.
+    """
     return functools.reduce(lambda so_far, term: _add(jax.block_until_ready(so_far), term), terms)

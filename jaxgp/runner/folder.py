@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from jaxgp.files import write_whole
-from jaxgp.runner.steps import read_step, write_step
 from jaxgp.runner.tables import Table, plain
 
 T = TypeVar("T")
@@ -78,10 +77,11 @@ class Run:
         The result is arrays, numbers and text nested in dicts, lists and plain tuples. It always
         comes back from the file, with NumPy arrays, so a resumed run sees what a fresh one sees.
         """
-        path = self.step_file(name)
-        if not path.exists():
-            write_step(path, compute_fn())
-        return read_step(path)
+        from jaxgp.archive.plain import read, write  # which imports JAX
+
+        if not (path := self.step_file(name)).exists():
+            write(path, compute_fn())
+        return read(path)
 
     def metrics(self, values: Mapping[str, Any]) -> None:
         """Add numbers, or nested dicts of them, to `metrics.json`. Sweeps average these."""

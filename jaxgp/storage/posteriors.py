@@ -15,6 +15,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxgp import checks, inputs
+from jaxgp.archive.container import read_file, write_file
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.infinite import architecture
@@ -23,7 +24,7 @@ from jaxgp.likelihoods import ConvexLikelihood
 from jaxgp.pytrees import PyTree, join_rows, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
-from jaxgp.storage.container import read_file, write_file
+from jaxgp.storage.upgrades import upgraded
 
 
 def save(path: str | os.PathLike[str], posterior: Any) -> None:
@@ -63,7 +64,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             is missing or does not predict what the saved posterior did.
     """
     path = Path(path)
-    header, arrays = read_file(path)
+    header, arrays, version = read_file(path)
+    if "posterior" not in header:
+        raise InputError(f"{path} is a checkpoint or a step of a run, and holds no posterior.")
+    header = upgraded(header, version)
     supplied = Encoder(keep_arrays=False)
     supplied.encode(like)
     try:

@@ -2,7 +2,7 @@
 
 The keys below, and the saved fields of their classes, are the current format. Moving or renaming a
 class changes only its address, and a new field needs only a default. For any other change, raise
-`container.VERSION` and add a step to `upgrades.py`.
+`archive.container.VERSION` and add a step to `upgrades.py`.
 """
 
 from __future__ import annotations

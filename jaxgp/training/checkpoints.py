@@ -1,7 +1,6 @@
-"""A trainer's state on disk: arrays in one `.npz` file, which appears whole or not at all."""
+"""A trainer's state on disk: one file, which is taken up only by the run that wrote it."""
 
 import hashlib
-import io
 import zipfile
 from os import PathLike
 from pathlib import Path
@@ -10,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgp.archive import plain
 from jaxgp.errors import InputError
-from jaxgp.files import write_whole
 from jaxgp.pytrees import PyTree
 
 
@@ -24,10 +23,8 @@ def digest(arrays: PyTree) -> list[int]:
 
 
 def write(path: str | PathLike, state: PyTree, losses: list[float], signature: np.ndarray) -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, *map(_plain, jax.tree.leaves(state)), losses=losses, signature=signature)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    write_whole(Path(path), buffer.getvalue())
+    plain.write(Path(path), (signature, np.array(losses), [*map(_plain, jax.tree.leaves(state))]))
 
 
 def read(path: str | PathLike, fresh: PyTree, signature: np.ndarray) -> tuple[PyTree, list[float]]:
@@ -35,9 +32,7 @@ def read(path: str | PathLike, fresh: PyTree, signature: np.ndarray) -> tuple[Py
     if not Path(path).exists():
         return fresh, []
     try:
-        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            saved, losses = archive["signature"], archive["losses"].tolist()
-            arrays = [archive[f"arr_{i}"] for i in range(len(archive) - 2)]
+        saved, losses, arrays = (_read_1 if zipfile.is_zipfile(path) else plain.read)(Path(path))
     except (ValueError, KeyError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not a training checkpoint: {error}") from error
     leaves, structure = jax.tree.flatten(fresh)
@@ -50,7 +45,13 @@ def read(path: str | PathLike, fresh: PyTree, signature: np.ndarray) -> tuple[Py
             f"{path} is the checkpoint of another run: its data, network, prior, optimiser or "
             "number of steps differ. Delete it, or choose another path."
         )
-    return jax.tree.unflatten(structure, map(_like, arrays, leaves)), losses
+    return jax.tree.unflatten(structure, map(_like, arrays, leaves)), losses.tolist()
+
+
+def _read_1(path: Path) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """A checkpoint in format 1, which is NumPy's `.npz`."""
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as held:
+        return held["signature"], held["losses"], [held[f"arr_{i}"] for i in range(len(held) - 2)]
 
 
 def _is_key(leaf: jax.Array) -> bool:

@@ -160,6 +160,6 @@ def _params(objective: Objective, weights: Array) -> PyTree:
 def _require_room(batches: Batches, x: PyTree, method: str, budget: int | None) -> None:
     network, rows = batches.objective.network, -(-batches.count // batches.per_epoch)
     p, c = network.size, int(np.prod(network.output_shape(x)))
-    needed = (5.0 * p + 2 * rows * c) * p * network.dtype.itemsize
-    needs = {method: needed, "vogn": 10.0 * p * network.dtype.itemsize}
-    memory.require_fit(f"Training {p:,} weights on {rows:,} rows a step", method, needs, budget)
+    needs = {method: (5.0 * p + 2 * rows * c) * p, "vogn": 10.0 * p}
+    what = f"Training {p:,} weights on {rows:,} rows a step"
+    memory.Account(budget, network.dtype).reserve(what, method, needs.get, needs)

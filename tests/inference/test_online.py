@@ -25,6 +25,15 @@ def test_the_rounds_climb_to_the_evidence_maximum_of_a_linear_model(data):
     assert (np.diff(evidences) > -1e-9).all()
 
 
+def test_a_prior_too_stiff_for_the_optimiser_is_passed_over():
+    problem = linear, np.ones(1), X, Y, jaxgp.Gaussian(1.0)
+    options = {"optimizer": DESCENT, "steps": 200, "over": "prior_precision", "rounds": 1}
+    fit = train_and_tune(*problem, prior_scales=[1e4, 1, 0.25, 0.01], **options)
+    assert fit.posterior.prior_precision == 0.25  # the rung nearest the maximum, 1 / 3.75
+    with pytest.raises(jaxgp.NumericalError, match="diverged"):
+        train_and_tune(*problem, prior_scales=[1e4], **options)
+
+
 def test_only_the_named_hyperparameters_move_and_unknown_names_are_refused():
     problem = linear, np.zeros(1), X, Y, jaxgp.Gaussian(1.0)
     fit = train_and_tune(*problem, over="prior_precision", optimizer=DESCENT, steps=60)

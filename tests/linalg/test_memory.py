@@ -88,7 +88,11 @@ def test_an_accelerator_gets_large_tiles_from_what_it_has_free(monkeypatch):
     monkeypatch.setattr(
         jax, "local_devices", lambda: [SimpleNamespace(memory_stats=statistics.copy)]
     )
+
+    def tiles(budget):
+        return memory.Account(budget, np.float32).reserve("A fit", "dense", lambda _: 2.5e8)
+
     with backend.assuming("gpu"):
-        assert (memory.workspace(70e9, 1e9), memory.workspace(None, 1e9)) == (2**35, 2**33)
+        assert (tiles(70e9), tiles(None)) == (2**35, 2**33)
     with backend.assuming("cpu"):
-        assert memory.workspace(70e9, 1e9) == 2**30
+        assert tiles(70e9) == 2**30

@@ -177,6 +177,13 @@ def test_a_step_returns_what_it_was_given(tmp_path):
     np.testing.assert_equal(Run(tmp_path).step("first", pytest.fail), result)
 
 
+def test_a_step_of_format_1_is_not_repeated(tmp_path):
+    run, saved = Run(tmp_path), Path(__file__).parents[1] / "storage/saved/run/step.safetensors"
+    run.step_file("first").write_bytes(saved.read_bytes())
+    expected = {"a": [np.arange(3.0), None], "b": (np.float32(2), -np.inf)}
+    np.testing.assert_equal(run.step("first", pytest.fail), expected)
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError("No space left on device")

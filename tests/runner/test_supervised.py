@@ -18,6 +18,7 @@ from sklearn.gaussian_process.kernels import RBF
 from sklearn.preprocessing import StandardScaler
 
 import jaxgp
+from jaxgp.inference.tuning import retraining
 from jaxgp.runner.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,31 @@ def columns(text):
 
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def test_a_run_folder_of_format_1_still_predicts_what_it_did(capsys):
+    folder = ROOT / "tests/storage/saved/run"
+    assert main(["predict", str(folder), "houses.csv"]) == 0
+    now, then = columns(capsys.readouterr().out), columns((folder / "predictions.csv").read_text())
+    rows = then["row"].astype(int) - 2
+    for name in ("mean", "std"):
+        np.testing.assert_allclose(now[name][rows].astype(float), then[name].astype(float), 1e-6)
+
+
+def test_the_command_trains_as_train_and_tune_does(houses):
+    settings = 'methods=["dnn2gp"]', "model.hidden=[3]", "training.steps=30", "data.test_fraction=0"
+    assert main(arguments("out", *settings, "tuning.prior_scales=[3, 1]")) == 0
+    saved = jaxgp.load("out/posterior.safetensors")
+    model, key = jaxgp.MLP((3,), activation="erf"), jax.random.split(jax.random.key(0))[0]
+    params = model.init(key, saved.x[:1])
+    fit = jaxgp.train_and_tune(
+        *(model.apply, params, saved.x, saved.y, jaxgp.Gaussian(0.5)),
+        prior_precision=jaxgp.matching_precision(model, params),
+        prior_scales=[3, 1],
+        rounds=3,
+        steps=30,
+    )
+    assert fit.log_evidence[-1] == pytest.approx(float(saved.log_evidence()), rel=1e-6)
 
 
 def test_results_are_those_of_a_gp_standardised_on_the_training_rows(houses, capsys):
@@ -96,7 +122,7 @@ def test_the_defaults_find_the_signal_and_the_noise_and_survive_an_interruption(
             raise KeyboardInterrupt
         return train_map(*args, **kwargs)
 
-    monkeypatch.setattr(jaxgp, "train_map", interrupted)
+    monkeypatch.setattr(retraining, "train_map", interrupted)
     assert [main(arguments("resumed", *settings)) for _ in range(2)] == [130, 0]
     assert len(set(calls)) == len(calls) - 1
     assert metrics("resumed") == scores

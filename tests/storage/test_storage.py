@@ -22,6 +22,7 @@ from jax.tree_util import Partial
 
 import jaxgp
 from jaxgp import InputError
+from jaxgp.archive import container
 from jaxgp.inference.gp.solver import Solver
 from jaxgp.inference.gp.systems import NoiseSystem, System
 from jaxgp.inference.network.curvature.base import Curvature
@@ -32,7 +33,7 @@ from jaxgp.linalg.sharding import flat_mesh
 from jaxgp.models.base import Stack
 from jaxgp.observations import Shards
 from jaxgp.pytrees import pytree
-from jaxgp.storage import container, registry
+from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder
 from tests.marks import quick_only
 from tests.storage import specimens

@@ -69,7 +69,7 @@ class Blocked(Solver):
 
     def solved(self, problem: Problem) -> Self:
         kernel, data = problem.kernel, problem.data
-        elements = kernel.memory_budget / data.y.dtype.itemsize
+        elements = kernel.account(data.x).elements
         points, folder = tile_points(data.rows, coupled_outputs(problem), elements), None
         if self.cache is not None:
             folder = tile_folder(self.cache, kernel, data.x, (data.likelihood, self.jitter, points))
@@ -92,10 +92,8 @@ class Blocked(Solver):
         """The factor has no derivative, so the gradient is summed from strips of the inverse."""
         problem = problem_fn(settings)
         solved, rows = self.solved(problem), problem.data.rows
-        elements = problem.kernel.memory_budget / problem.data.y.dtype.itemsize
-        size, starts = tiles(
-            rows, elements / (_STRIPS_IN_FLIGHT * rows * coupled_outputs(problem) ** 2)
-        )
+        each = _STRIPS_IN_FLIGHT * rows * coupled_outputs(problem) ** 2
+        size, starts = tiles(rows, problem.kernel.account(problem.data.x).rows(each))
         slopes = (
             _strip_slope(settings, problem_fn, solved, start, k * size, size)
             for k, start in enumerate(starts.tolist())

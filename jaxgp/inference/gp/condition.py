@@ -99,27 +99,20 @@ def condition(
     inducing = read_inducing(inducing, data.example, data.columns)
     # The size of "inducing" needs only the number of its inputs, which are picked if it fits.
     unpicked = Inducing(np.empty((inducing_count(inducing, data.rows), 0)))
-    every = (
-        Dense(added),
-        Blocked(added, cache, progress),
-        Iterative(added, options, mesh=mesh),
-        unpicked,
-    )
+    iterative = Iterative(added, options, mesh=mesh)
+    every = Dense(added), Blocked(added, cache, progress), iterative, unpicked
     solvers: dict[str, Solver] = {solver.method: solver for solver in every}
-    sizes = {name: solver.elements(problem) for name, solver in solvers.items()}
-    needs = {name: dtype.itemsize * size for name, size in sizes.items() if size is not None}
+    needs = {name: size for name, solver in solvers.items() if (size := solver.elements(problem))}
+    account = memory.Account(memory_budget, dtype)
     if method == "auto":
-        roomy = needs["dense"] <= memory.available(memory_budget) / 2
-        method = (
-            "dense" if roomy or "blocked" not in needs or under_trace(kernel, data) else "blocked"
-        )
+        short = needs["dense"] > account.elements / 2 and not under_trace(kernel, data)
+        method = "blocked" if short and "blocked" in needs else "dense"
     if method not in needs:
         raise InputError(
             f'method="{method}" needs Gaussian noise, which for a scalar kernel must be the same '
             'for all outputs. Use "dense" or "inducing".'
         )
-    memory.require_fit(f"A GP on {data.rows:,} points", method, needs, memory_budget)
-    tiles = memory.workspace(memory_budget, needs[method])
+    tiles = account.reserve(f"A GP on {data.rows:,} points", method, needs.get, needs)
     stated = kernel.memory_budget != DEFAULT_MEMORY_BUDGET
     kernel = kernel.with_budget(min(tiles, kernel.memory_budget) if stated else tiles)
     solver, problem = solvers[method], replace(problem, kernel=kernel)
@@ -145,12 +138,8 @@ def _prepare(
         x,
         prepared,
     )
-    return (
-        kernel,
-        Shards.create(Batch(x, y, likelihood, columns=columns), mesh, dtype),
-        shape,
-        dtype,
-    )
+    data = Shards.create(Batch(x, y, likelihood, columns=columns), mesh, dtype)
+    return kernel, data, shape, dtype
 
 
 def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> tuple[int, ...]:

@@ -36,9 +36,8 @@ class _Basis:
         return self.system.features(systems.gram_matrix(self.kernel, self.anchors, x))
 
     def sum(self, term_fn: Any, data: Observations, *args: PyTree) -> PyTree:
-        size, dtype = len(self.system.whitener), self.system.whitener.dtype
-        limit = self.kernel.memory_budget / dtype.itemsize / (6 * size * self.system.outputs)
-        return data.sum(term_fn, self, *args, limit=limit)
+        each = 6 * len(self.system.whitener) * self.system.outputs
+        return data.sum(term_fn, self, *args, limit=self.kernel.account(self.anchors).rows(each))
 
 
 class _Sums(NamedTuple):

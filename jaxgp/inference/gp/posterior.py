@@ -124,8 +124,8 @@ class KernelPosterior(Posterior):
         solver, what = self.solver, f"A GP on {problem.data.rows:,} points"
         if (elements := solver.elements(problem)) is None:
             raise InputError(f'method="{solver.method}" needs the same noise for all outputs.')
-        needs = {solver.method: elements * self.dtype.itemsize}
-        memory.require_fit(what, solver.method, needs, solver.memory_budget)
+        account = memory.Account(solver.memory_budget, self.dtype)
+        account.reserve(what, solver.method, lambda _: elements)
         return self.of(problem, solver.extended(problem, old, new), self.output_shape)
 
     def mean(self, x: PyTree) -> Array:
@@ -158,11 +158,7 @@ class KernelPosterior(Posterior):
         n, c = self.solver.coefficients.shape
         shared = self.kernel.scalar and (not variance or self.likelihood.quadratic)
         copies = self.solver.system.copies if variance else 4
-        return (
-            self.kernel.memory_budget
-            / self.dtype.itemsize
-            / (copies * n * (c if shared else c * c))
-        )
+        return self.kernel.account(x).rows(copies * n * (c if shared else c * c))
 
     def reported(self) -> Self:
         n, c = self.solver.coefficients.shape

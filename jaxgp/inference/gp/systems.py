@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.kernels.base import Kernel
-from jaxgp.likelihoods import Categorical, Elementwise, Likelihood
+from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, einsum, matmul
 from jaxgp.linalg.spectral import whitening
 from jaxgp.pytrees import PyTree, compiled, pytree, static
@@ -385,19 +385,19 @@ def extended_noise_system(system: Any, cross: Array, gram: Array, noise: Array, 
     return replace(system, scale=jnp.ones(factors.lower.shape[:2], gram.dtype), factors=factors)
 
 
-def laplace_system(gram: Array, likelihood: Likelihood, f: Array, y: Array) -> System:
+def laplace_system(gram: Array, likelihood: Any, f: Array, y: Array) -> System:
     """R for the likelihood's curvature at f, in the cheapest form that is exact."""
-    if gram.ndim == 2 and isinstance(likelihood, Elementwise):
+    if gram.ndim == 2 and likelihood.form == "diagonal":
         scale = likelihood.scale(f).T
         return Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
-    if gram.ndim == 2 and isinstance(likelihood, Categorical):
+    if gram.ndim == 2 and likelihood.form == "softmax":
         return Softmax.of(gram, f)
     return Coupled.of(gram, likelihood.root(f, y))
 
 
 def system_elements(kernel: Kernel, likelihood: Likelihood, n: int, c: int) -> float:
     """The array elements held while a system is built: the matrix, its factor and one temporary."""
-    if not (kernel.scalar and isinstance(likelihood, Elementwise | Categorical)):
+    if not kernel.scalar or likelihood.form == "full":
         return 3.0 * (n * c) ** 2
     c = 1 if likelihood.alike_for_outputs else c
     return (1.0 + 2 * c) * n**2

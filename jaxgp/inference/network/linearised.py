@@ -63,13 +63,12 @@ class LinearModel:
     ) -> float:
         """The rows that fit the budget, each with its passes, a Jacobian and `extra` elements."""
         cost = structured.cost(self.network, x)
-        budget = self.kernel.memory_budget
+        elements = self.kernel.account(x).elements
         if backend.on_cpu() and not extra:
             # Each tile also reads and writes whole weight vectors, which its rows must outweigh.
-            vectors = 8 * max(1, passes) * self.network.size * self.network.dtype.itemsize
-            budget = min(budget, max(_CPU_TILE_BYTES, vectors))
-        elements = (1 + 2 * passes) * cost.forward + jacobian * cost.structured + extra
-        return budget / self.network.dtype.itemsize / elements
+            vectors = 8 * max(1, passes) * self.network.size
+            elements = min(elements, max(_CPU_TILE_BYTES / self.network.dtype.itemsize, vectors))
+        return elements / ((1 + 2 * passes) * cost.forward + jacobian * cost.structured + extra)
 
     def loss_and_gradient(self, data: Observations) -> tuple[Array, Array]:
         """Σ ℓ and Σ Jᵀr."""

@@ -304,8 +304,8 @@ class NetworkPosterior(Posterior):
 
     def map_offsets(self, fn: Callable[[Array], Array], key: Array, count: int) -> Array:
         """`fn(offsets(key, count))`, drawn in groups with keys of their own if all do not fit."""
-        each = _DRAW_COPIES * self.model.network.size * self.dtype.itemsize
-        size, starts = tiles(count, max(self.kernel.memory_budget / each, self.curvature.pool or 1))
+        limit = self.kernel.account(self.example).rows(_DRAW_COPIES * self.model.network.size)
+        size, starts = tiles(count, max(limit, self.curvature.pool or 1))
         if len(starts) == 1:
             return fn(self.offsets(key, count))
         groups = lax.map(

@@ -90,10 +90,8 @@ def step_gp(
     require_rank(state, 2)
     draws = state.mean[None] if key is None else draw_weights(objective, state, key, samples)
     size = len(draws) * len(objective.y) * math.prod(objective.network.output_shape(objective.x))
-    need = 3.0 * size * (size + len(state.mean)) * state.mean.dtype.itemsize
-    memory.require_fit(
-        f"A GP of {size:,} observations", "function", {"function": need}, memory_budget
-    )
+    held, what = 3.0 * size * (size + len(state.mean)), f"A GP of {size:,} observations"
+    memory.Account(memory_budget, draws.dtype).reserve(what, "function", lambda _: held)
     gp, error = _solve(objective, state, jnp.asarray(rate, draws.dtype), draws)
     report_factorisation(
         error, "The step's kernel matrix", "keep rate in (0, 1], or raise prior_precision"

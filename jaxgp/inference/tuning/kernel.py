@@ -13,6 +13,7 @@ from jaxgp import checks
 from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.gp.solver import Problem
 from jaxgp.inference.tuning import search, starts
+from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.search import Factors
 from jaxgp.jacobians.network import Network
 from jaxgp.kernels.base import Kernel
@@ -22,36 +23,33 @@ _NEARBY = 3.0  # a start within this log factor of another is in the same units
 _TIE = 1e-3  # nats
 
 
-class KernelTuner:
+class KernelEvidence(Evidence):
     """Every element of a kernel's floating fields has a factor of its own."""
 
-    def __init__(self, posterior: KernelPosterior) -> None:
-        self.posterior = posterior
-        self.values = _values(posterior.kernel)
-        self.factors = dict(self.values)
-        for name, (value, tunable) in posterior.likelihood.hyperparameters().items():
-            self.values[name], self.factors[name] = value, tunable
+    def __init__(self, posterior: Any) -> None:
+        super().__init__(posterior, *[_values(posterior.kernel)] * 2)
+        problem_fn = Partial(_retuned, posterior.problem)
+        self._objective_fn = functools.partial(posterior.solver.evidence_and_slope, problem_fn)
 
-    def best(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, tuple[str, ...]]:
-        """The tuned posterior, or None if no evidence could be computed; and any doubts."""
-        solver, problem_fn = self.posterior.solver, Partial(_retuned, self.posterior.problem)
-        objective_fn = functools.partial(solver.evidence_and_slope, problem_fn)
-        climb_fn = functools.partial(
-            search.maximise, objective_fn, grid=grid, dtype=self.posterior.dtype
-        )
-        found = climb_fn(start)
+    def climb(self, start: Factors, grid: dict[str, search.Axis]) -> search.Found:
+        return search.maximise(self._objective_fn, start, grid, self.posterior.dtype)
+
+    def result(self, factors: Factors) -> KernelPosterior:
+        old, problem = self.posterior, _retuned(self.posterior.problem, factors)
+        return KernelPosterior.of(problem, old.solver.solved(problem), old.output_shape)
+
+    def restart(self, best: Peak, start: Factors, grid: Any, attempt: int) -> Factors | None:
+        """Once, from the data's own units, unless the first search began in those and did well."""
+        if attempt or not start.keys() - grid:
+            return None
         guesses = self._guesses(start)
-        values = np.nan_to_num([float(objective_fn(guess)[0]) for guess in guesses], nan=-np.inf)
+        values = np.nan_to_num([float(self._objective_fn(one)[0]) for one in guesses], nan=-np.inf)
         guess = guesses[values.argmax()]
         nearby = max(np.abs(logs).max() for logs in jax.tree.leaves(guess)) < _NEARBY
-        if start.keys() - grid and not (nearby and found.value > values.max() + _TIE):
-            other = climb_fn(guess)
-            found = other if other.value > found.value + _TIE else found
-        if not np.isfinite(found.value):
-            return None, found.doubts
-        problem = problem_fn(found.factors)
-        tuned = KernelPosterior.of(problem, solver.solved(problem), self.posterior.output_shape)
-        return tuned, found.doubts
+        return None if nearby and best.found.value > values.max() + _TIE else guess
+
+    def prefers(self, new: Peak, old: Peak) -> bool:
+        return new.found.value > old.found.value + _TIE
 
     def is_all_noise(self, tuned: Any) -> bool:
         evidence, outputs = float(tuned.log_evidence()), tuned.problem.outputs

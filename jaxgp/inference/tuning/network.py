@@ -24,6 +24,7 @@ from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning import search, spectral, starts
+from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.search import Factors
 from jaxgp.jacobians.network import spread
 from jaxgp.linalg.factor import TRUSTED_ERROR
@@ -31,7 +32,6 @@ from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
 from jaxgp.observations import Observations, Stream, refuse_data
 from jaxgp.pytrees import PyTree
 
-_MAX_RESTARTS = 3
 _FAR = 5.0  # a log factor beyond which a start is in other units than the data
 _ENOUGH_ROWS = 10  # to tell a constant and noise from a trend
 _NOTHING_LEARNT = 0.01  # log det B, below which the data has left the prior as it was
@@ -41,8 +41,8 @@ _STALE = (
 )
 
 
-class NetworkTuner:
-    """What `tune` needs of a DNN2GP posterior: its values, their factors, and the objective."""
+class NetworkEvidence(Evidence):
+    """The prior has one factor, or one for each of its values."""
 
     def __init__(
         self, posterior: NetworkPosterior, data: Any, *, refit: bool, per_layer: bool | None
@@ -51,46 +51,53 @@ class NetworkTuner:
             refuse_data(data)
         if per_layer:
             precision = spread("prior_precision", posterior.prior_precision, posterior.params)
-            posterior = replace(
-                posterior, kernel=replace(posterior.kernel, prior_precision=precision)
-            )
-        self.posterior, self.refit, self._data = posterior, refit, data
-        self.gaussian = posterior.likelihood.quadratic
-        self.values: dict[str, PyTree] = {"prior_precision": posterior.prior_precision}
-        one = jnp.zeros((), posterior.dtype)
-        each = jax.tree.map(lambda _: one, posterior.prior_precision)
-        self.factors: dict[str, PyTree] = {"prior_precision": one if per_layer is False else each}
-        for name, (value, tunable) in posterior.likelihood.hyperparameters().items():
-            self.values[name], self.factors[name] = value, tunable
+            kernel = replace(posterior.kernel, prior_precision=precision)
+            posterior = replace(posterior, kernel=kernel)
+        self.refit, self._data, self.gaussian = refit, data, posterior.likelihood.quadratic
+        self._has_data = posterior.y is not None or data is not None
+        one, precision = jnp.zeros((), posterior.dtype), posterior.prior_precision
+        factors = one if per_layer is False else jax.tree.map(lambda _: one, precision)
+        super().__init__(posterior, {"prior_precision": precision}, {"prior_precision": factors})
         if refit:
             self.posterior = posterior.refit(data=data)
         self.shift = self.posterior.shift  # the last mode, from which the next search starts
 
-    def best(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, tuple[str, ...]]:
-        """The tuned posterior, or None if no evidence could be computed; and any doubts."""
+    def climb(self, start: Factors, grid: dict[str, search.Axis]) -> search.Found:
         if self.posterior.curvature.pool:
             if grid or jnp.size(start.get("noise_variance", 0)) > 1:
                 raise InputError(
                     'method="matrix_free" is tuned by fixed-point steps: no grid, and one noise.'
                 )
-            found = search.fixed_point(self._mackay_step, start)
-            return self.result(found.factors), found.doubts
-        has_data = self.posterior.y is not None or self._data is not None
-        far = has_data and self._starts_far_off()
-        tuned, found = self._climb(start, grid)
-        for attempt in range(_MAX_RESTARTS if has_data and not grid else 0):
-            if (restart := self._restart(tuned, found, start, far and not attempt)) is None:
-                break
-            self.posterior, self.shift = restart, restart.shift
-            other, again = self._climb(start, grid)
-            # A search from far off can misjudge its own value, so the results are compared.
-            if other is None or not (
-                tuned is None or self._is_stale(found) or _is_better(other, tuned)
-            ):
-                break
-            tuned, found = other, again
-        misled = not has_data and self._is_stale(found, tolerance=1e-2)
-        return tuned, (*found.doubts, _STALE) if misled else found.doubts
+            return search.fixed_point(self._mackay_step, start)
+        found = search.maximise(*self._objective(start), grid, self.posterior.dtype)
+        misled = not self._has_data and self._is_stale(found, tolerance=1e-2)
+        return found._replace(doubts=(*found.doubts, _STALE)) if misled else found
+
+    def restart(self, best: Peak, start: Factors, grid: Any, attempt: int) -> Factors | None:
+        """From a new fit, if the last search began too far from the data's units."""
+        if grid or not self._has_data or self.posterior.curvature.pool:
+            return None
+        found, tuned = best
+        movable = self.refit and self.gaussian and "prior_precision" in start
+        far = movable and not attempt and self._starts_far_off()
+        if far or (movable and tuned is not None and self.is_all_noise(tuned)):
+            kernel, likelihood = self._in_units(tuned := tuned or self.posterior)
+            likelihood = likelihood if "noise_variance" in start else tuned.likelihood
+            tuned = replace(tuned, kernel=kernel, likelihood=likelihood)
+        elif tuned is None or not self._is_stale(found):
+            return None
+        data = self._observations(tuned)
+        if not (fit := tuned.refitted(tuned.model, data)).ok:
+            return None
+        self.posterior = modes.at_mode(fit, data) if self.refit else fit
+        self.shift = self.posterior.shift
+        return start
+
+    def prefers(self, new: Peak, old: Peak) -> bool:
+        """A search from far off can misjudge its own value, so the results are compared."""
+        if self._is_stale(old.found) or not old.posterior.ok:
+            return True
+        return bool(new.posterior.log_evidence() > old.posterior.log_evidence() + 0.01)
 
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
         if tuned.curvature.log_det() < _NOTHING_LEARNT:
@@ -108,9 +115,6 @@ class NetworkTuner:
         return starts.in_units(posterior.kernel, starts.sample_of(data.example), power), likelihood
 
     def _starts_far_off(self) -> bool:
-        """Without refitting the evidence has one peak, so only then can the start matter."""
-        if not (self.refit and self.gaussian):
-            return False
         kernel, likelihood = self._in_units(self.posterior)
         pairs = (
             (kernel.prior_precision, likelihood),
@@ -118,10 +122,6 @@ class NetworkTuner:
         )
         logs = jax.tree.leaves(jax.tree.map(search.log_ratio, *pairs))
         return max(np.abs(part).max() for part in logs) > _FAR
-
-    def _climb(self, start: Factors, grid: dict[str, search.Axis]) -> tuple[Any, search.Found]:
-        found = search.maximise(*self._objective(start), grid, self.posterior.dtype)
-        return self.result(found.factors) if np.isfinite(found.value) else None, found
 
     def _is_stale(self, found: search.Found, tolerance: float = 1e-4) -> bool:
         """Whether the factors magnify what rounding took from the sums that they rescale.
@@ -132,21 +132,6 @@ class NetworkTuner:
         names = ["noise_variance", *["prior_precision"] * factorised]
         growth = -sum(min(map(np.min, jax.tree.leaves(found.factors.get(k, 0.0)))) for k in names)
         return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(tolerance)
-
-    def _restart(self, tuned: Any, found: search.Found, start: Factors, far: bool) -> Any:
-        """A new fit to search on from, if this search began too far from the data's units."""
-        movable = self.refit and self.gaussian and "prior_precision" in start
-        if movable and (far or (tuned is not None and self.is_all_noise(tuned))):
-            kernel, likelihood = self._in_units(tuned := tuned or self.posterior)
-            likelihood = likelihood if "noise_variance" in start else tuned.likelihood
-            tuned = replace(tuned, kernel=kernel, likelihood=likelihood)
-        elif tuned is None or not self._is_stale(found):
-            return None
-        data = self._observations(tuned)
-        restart = tuned.refitted(tuned.model, data)
-        if not restart.ok:
-            return None
-        return modes.at_mode(restart, data) if self.refit else restart
 
     def _mackay_step(self, factors: Factors) -> Factors:
         candidate: Any = self.result(factors)
@@ -217,10 +202,6 @@ class NetworkTuner:
         return value, jax.tree.map(
             jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
         )
-
-
-def _is_better(new: NetworkPosterior, old: NetworkPosterior) -> bool:
-    return not old.ok or bool(new.log_evidence() > old.log_evidence() + 0.01)
 
 
 @jax.jit

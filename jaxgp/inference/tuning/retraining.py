@@ -1,22 +1,35 @@
-"""Tuning the prior and the noise by evidence while the network trains."""
+"""Tuning the prior and the noise by evidence while the network trains.
 
+Alternating training and tuning alone is not enough. Tuning holds the network's features fixed, so
+from a weak prior it follows an overfitted network downhill: on the red wine data the evidence falls
+with every round. Candidates are therefore compared by their evidence after retraining: first along
+a ladder of priors from strong to weak, then over rounds of tuning. The evidence often dips for
+several rounds before it rises, so all are run, and the best is kept.
+"""
+
+import functools
+import math
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.errors import InputError
+from jaxgp.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
 from jaxgp.inference.network.curvature import METHODS
 from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning.tune import tune
-from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.pytrees import PyTree
 from jaxgp.training.loop import progress_bar
 from jaxgp.training.map import train_map
+
+PAST_THE_PEAK = 10.0  # nats; under priors so strong that nothing is learnt, the evidence is flat
 
 
 class TunedFit(NamedTuple):
@@ -25,7 +38,7 @@ class TunedFit(NamedTuple):
     Attributes:
         posterior: The DNN2GP of the trained network. Its `params`, `prior_precision` and
             `likelihood` are the final ones.
-        log_evidence: After each round's training.
+        log_evidence: The highest so far, after each round.
     """
 
     posterior: NetworkPosterior
@@ -45,6 +58,7 @@ def train_and_tune(
     over: str | Sequence[str] | None = None,
     per_layer: bool | None = None,
     method: str = "auto",
+    prior_scales: Sequence[float] = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03),
     rounds: int = 15,
     steps: int = 500,
     optimizer: Any = None,
@@ -53,43 +67,149 @@ def train_and_tune(
     progress: bool = False,
     memory_budget: int | None = None,
 ) -> TunedFit:
-    """Alternate `train_map` with `tune`, so that the features adapt to the hyperparameters.
+    """Train a network, and choose its prior and noise by the evidence after training.
 
-    Each round trains on from the last one's weights, with a fresh optimiser state, and then
-    maximises the evidence at those weights. The last round only trains, so the weights belong to
-    the hyperparameters that come with them. This is a loop on the host.
+    The first round trains from `params` under each multiple of the prior, from strong to weak,
+    until the evidence has clearly peaked. Later rounds go on from the best of those: each tunes
+    the prior and trains further. The noise is tuned after every training, and the network with the
+    highest evidence is returned. This is a loop on the host.
 
     Args:
         prior_precision, likelihood: Where the hyperparameters start.
         over, per_layer: What to tune, as in `tune`.
-        method, memory_budget: The curvature, as in `dnn2gp`. It is fitted once a round.
-        rounds: How many times to train.
-        steps: The most steps in each round.
+        method, memory_budget: The curvature, as in `dnn2gp`.
+        prior_scales: The first round's multiples of `prior_precision`, if that is tuned.
+        rounds: How many rounds, the first included.
+        steps: The most steps in each training.
         prior_mean, subset, optimizer, batch_size, key, progress: As in `train_map`.
     """
-    rounds = checks.require_count("rounds", rounds)
     checks.require_choice("method", method, ("auto", *METHODS))
-    _check_names(over, likelihood)
-    evidences = []
-    for index in progress_bar(progress, range(rounds), desc="rounds"):
-        shared = {"prior_precision": prior_precision, "prior_mean": prior_mean, "subset": subset}
-        shared["key"] = None if key is None else jax.random.fold_in(key, index)
-        training = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size}
-        params = train_map(apply_fn, params, x, y, likelihood, **shared, **training).params
-        posterior = dnn2gp(
-            apply_fn, params, x, y, likelihood, method=method, memory_budget=memory_budget, **shared
-        )
-        evidences.append(float(posterior.log_evidence()))
-        if index < rounds - 1:
-            stream = x if y is None else None
-            tuned = tune(posterior, over=over, data=stream, refit=False, per_layer=per_layer)
-            prior_precision, likelihood = tuned.prior_precision, tuned.likelihood
-    return TunedFit(posterior, np.array(evidences))
-
-
-def _check_names(over: Any, likelihood: Likelihood) -> None:
-    """`tune` checks them too, but only after a round of training."""
-    known = ["prior_precision", *["noise_variance"] * isinstance(likelihood, Gaussian)]
+    require_likelihood(likelihood)
+    known = ["prior_precision", *["noise_variance"] * likelihood.quadratic]
     names = known if over is None else [over] if isinstance(over, str) else list(over)
     if not names or not set(names) <= set(known):
         raise InputError(f"over takes names among {known}, but got {names}.")
+    shared = {"prior_mean": prior_mean, "subset": subset}
+    training = shared | {"optimizer": optimizer, "steps": steps, "batch_size": batch_size}
+    curvature = shared | {"method": method, "memory_budget": memory_budget}
+    recipe = Recipe(apply_fn, x, y, likelihood, names, key, training, curvature, per_layer)
+    return recipe.fit(params, prior_precision, prior_scales, rounds, progress=progress)
+
+
+class Candidate(TypedDict):
+    """A trained network and its hyperparameters, in a plain form that a run folder can keep."""
+
+    params: PyTree
+    prior: PyTree
+    noise: Any
+    evidence: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The search of `train_and_tune`, which the command shares.
+
+    Attributes:
+        over: The names to tune, if any.
+        training, curvature: Further arguments of `train_map` and of `dnn2gp`.
+        step_fn: Takes an attempt's name and the function that makes it. It may keep the result.
+        checkpoint_fn: From that name to the file for its training's checkpoint.
+    """
+
+    apply_fn: Callable[..., Any]
+    x: Any
+    y: Any
+    likelihood: Any
+    over: Sequence[str]
+    key: Array | None
+    training: dict[str, Any]
+    curvature: dict[str, Any]
+    per_layer: bool | None = None
+    step_fn: Callable[..., Candidate] = lambda name, compute_fn: compute_fn()
+    checkpoint_fn: Callable[[str], Any] = lambda name: None
+
+    def fit(
+        self, params: PyTree, prior: PyTree, scales: Any, rounds: int, *, progress: bool = False
+    ) -> TunedFit:
+        rounds = checks.require_count("rounds", rounds)
+        checks.require_positive("prior_scales", scales)
+        if np.ndim(scales) != 1 or not len(scales):
+            raise InputError(f"prior_scales must list at least one number, but is {scales!r}.")
+        noise = getattr(self.likelihood, "noise_variance", None)
+        best = Candidate(params=params, prior=prior, noise=noise, evidence=-math.inf)
+        tunes_prior = "prior_precision" in self.over
+        best = self._climb_ladder(best, scales if tunes_prior else [1.0], progress)
+        evidences, latest = [best["evidence"]], best
+        for at in progress_bar(progress, range(rounds - 1 if self.over else 0), desc="rounds"):
+            try:
+                latest = self._attempt(f"round {at}", latest, 2 + at, retune=tunes_prior)
+            except NumericalError:
+                break
+            best = max(best, latest, key=lambda candidate: candidate["evidence"])
+            evidences.append(best["evidence"])
+        padded = np.pad(evidences, (0, rounds - len(evidences)), "edge")
+        return TunedFit(self._posterior(best), padded)
+
+    def _climb_ladder(self, start: Candidate, scales: Any, progress: bool) -> Candidate:
+        """Train from the same start under ever weaker priors, handing on the noise."""
+        best = latest = start
+        scales = sorted(set(map(float, scales)), reverse=True)
+        for scale in progress_bar(progress, scales, desc="priors"):
+            prior = jax.tree.map(lambda precision: precision * scale, start["prior"])  # noqa: B023
+            try:
+                rung = start | {"prior": prior, "noise": latest["noise"]}
+                latest = self._attempt(f"scale {scale}", rung)
+            except NumericalError:  # a prior may be too stiff for the optimiser, or too weak
+                if best is not start:
+                    break
+                if scale == scales[-1]:
+                    raise
+            if latest["evidence"] < best["evidence"] - PAST_THE_PEAK:
+                break
+            best = max(best, latest, key=lambda candidate: candidate["evidence"])
+        return best
+
+    def _attempt(
+        self, name: str, start: Candidate, draw: int = 0, *, retune: bool = False
+    ) -> Candidate:
+        def compute(start: Candidate) -> Candidate:
+            start = self._tuned(start, ["prior_precision"]) if retune else start
+            params = train_map(
+                *self._problem(start),
+                prior_precision=start["prior"],
+                key=self._key(draw) if draw else self.key,
+                checkpoint=self.checkpoint_fn(name),
+                **self.training,
+            ).params
+            noise = [name for name in self.over if name != "prior_precision"]
+            return self._tuned(start | {"params": params}, noise)
+
+        # Most candidates are discarded. The one that is kept warns again when it is rebuilt.
+        with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
+            return self.step_fn(name, functools.partial(compute, start))
+
+    def _tuned(self, start: Candidate, over: list[str]) -> Candidate:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            posterior = self._posterior(start)
+            if over:
+                data = self.x if self.y is None else None
+                layers = self.per_layer if "prior_precision" in over else None
+                posterior = tune(posterior, over=over, data=data, refit=False, per_layer=layers)
+        return Candidate(
+            params=posterior.params,
+            prior=posterior.prior_precision,
+            noise=getattr(posterior.likelihood, "noise_variance", None),
+            evidence=float(posterior.log_evidence()),
+        )
+
+    def _posterior(self, candidate: Candidate) -> NetworkPosterior:
+        problem, prior = self._problem(candidate), candidate["prior"]
+        return dnn2gp(*problem, prior_precision=prior, key=self._key(1), **self.curvature)
+
+    def _problem(self, candidate: Candidate) -> tuple[Any, Any, Any, Any, Any]:
+        noise, likelihood = candidate["noise"], self.likelihood
+        likelihood = likelihood if noise is None else replace(likelihood, noise_variance=noise)
+        return self.apply_fn, candidate["params"], self.x, self.y, likelihood
+
+    def _key(self, number: int) -> Array | None:
+        return None if self.key is None else jax.random.fold_in(self.key, number)

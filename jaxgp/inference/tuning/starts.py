@@ -19,7 +19,7 @@ from jaxgp import inputs
 from jaxgp.kernels.base import Kernel, Product, Sum
 from jaxgp.kernels.classic import flatten_examples
 from jaxgp.kernels.infinite.kernel import NNGP
-from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.likelihoods import Likelihood
 from jaxgp.pytrees import PyTree, row_count
 
 REACHES = (1.0, 0.25, 0.0625)  #: length scales to try, as shares of the spread of the inputs
@@ -33,9 +33,9 @@ def sample_of(x: PyTree) -> PyTree:
     return inputs.spread_rows(x, min(row_count(x), _ROWS))
 
 
-def signal_and_noise(likelihood: Likelihood, y: Any) -> tuple[float, list[Likelihood]]:
+def signal_and_noise(likelihood: Any, y: Any) -> tuple[float, list[Likelihood]]:
     """A prior variance that suits the targets, and likelihoods with much noise and with little."""
-    if not isinstance(likelihood, Gaussian):
+    if not likelihood.quadratic:
         return _LOGIT_VARIANCE, [likelihood]
     y, noise = np.asarray(y, float), np.asarray(likelihood.noise_variance)
     power = float((y**2).mean()) or 1.0
@@ -144,10 +144,10 @@ def _constant_loss(constant: jax.Array, likelihood: Likelihood, y: Any) -> jax.A
     return likelihood.nll(jnp.broadcast_to(constant, (len(y), len(constant))), y).sum()
 
 
-def is_all_noise(evidence: float, likelihood: Likelihood, y: Any, outputs: int) -> bool:
+def is_all_noise(evidence: float, likelihood: Any, y: Any, outputs: int) -> bool:
     """Whether the evidence is no more than a model gets that takes no notice of the inputs."""
     margin = min(2.0, 0.05 * len(y) * outputs)  # nats: what tuning finds in noise by chance
-    if not isinstance(likelihood, Gaussian):
+    if not likelihood.quadratic:
         zero, best = _blind_fits(likelihood, y, outputs)
         # The prior that a constant needs costs a few nats an output.
         return abs(evidence - zero) < margin or 0 < best - evidence < 2 * margin * outputs

@@ -8,16 +8,17 @@ import jax
 import numpy as np
 
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
-from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.tuning import search
-from jaxgp.inference.tuning.kernel import KernelTuner
-from jaxgp.inference.tuning.network import NetworkTuner
+from jaxgp.inference.tuning.evidence import Evidence, Peak
+from jaxgp.inference.tuning.kernel import KernelEvidence
+from jaxgp.inference.tuning.network import NetworkEvidence
 from jaxgp.observations import refuse_data
 from jaxgp.pytrees import PyTree, under_trace
 
 P = TypeVar("P", bound=Posterior)
+_MAX_RESTARTS = 3
 
 
 def tune(
@@ -54,24 +55,21 @@ def tune(
             "tune runs on the host. Under a trace, differentiate log_evidence instead."
         )
     posterior.require_finite(posterior.ok)
-    tuner: Any
     if isinstance(posterior, NetworkPosterior):
-        tuner = NetworkTuner(posterior, data, refit=refit, per_layer=per_layer)
+        evidence: Evidence = NetworkEvidence(posterior, data, refit=refit, per_layer=per_layer)
     else:
-        assert isinstance(posterior, KernelPosterior)
         refuse_data(data)
-        tuner = KernelTuner(posterior)
-    names, axes = _chosen(tuner.values, over, grid)
-    start = jax.tree.map(
-        lambda shape: np.zeros(shape.shape, posterior.dtype), {k: tuner.factors[k] for k in names}
-    )
-    tuned, doubts = tuner.best(start, axes)
+        evidence = KernelEvidence(posterior)
+    names, axes = _chosen(evidence.values, over, grid)
+    shapes = {name: evidence.factors[name] for name in names}
+    start = jax.tree.map(lambda like: np.zeros(like.shape, posterior.dtype), shapes)
+    (*_, doubts), tuned = _highest(evidence, start, axes)
     if tuned is None:
         raise NumericalError(
             f"The evidence cannot be computed at {posterior.dtype} precision from this start. "
             "Raise the noise variance or the prior precision, or use float64."
         )
-    if tuner.is_all_noise(tuned):
+    if evidence.is_all_noise(tuned):
         doubts += (
             "Tuning ended on a fit that is all noise: it explains the targets no better than a "
             "model that ignores the inputs. Check that y belongs to x, tune more of the "
@@ -80,6 +78,24 @@ def tune(
     for doubt in doubts:
         warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
     return tuned.reported()
+
+
+def _highest(evidence: Evidence, start: search.Factors, grid: dict[str, search.Axis]) -> Peak:
+    """Search from `start`, and then from other places for as long as that does better."""
+
+    def peak(start: search.Factors) -> Peak:
+        found = evidence.climb(start, grid)
+        return Peak(found, evidence.result(found.factors) if np.isfinite(found.value) else None)
+
+    best = peak(start)
+    for attempt in range(_MAX_RESTARTS):
+        if (elsewhere := evidence.restart(best, start, grid, attempt)) is None:
+            break
+        other = peak(elsewhere)
+        if other.posterior is None or not (best.posterior is None or evidence.prefers(other, best)):
+            break
+        best = other
+    return best
 
 
 def _chosen(

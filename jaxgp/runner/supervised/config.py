@@ -33,7 +33,7 @@ class Tuning(Section):
     prior_scales: Positives = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03]
     """The network is trained under these multiples of the model's prior precision."""
     rounds: Index = 2
-    """The most times that the best of those is tuned layer by layer and trained further."""
+    """How many times the best of those is tuned layer by layer and trained further."""
     rows: Count = 500
     """The most rows that the kernel GPs are tuned on."""
 

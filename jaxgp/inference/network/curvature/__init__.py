@@ -24,14 +24,11 @@ METHODS: dict[str, type[Curvature]] = {
 def workspace(problem: Problem, options: Options, choices: tuple[str, ...] = tuple(METHODS)) -> int:
     """The bytes left for tiles beside the method's arrays, or a refusal that names `choices`."""
 
-    def need(method: str) -> float:
+    def held(method: str) -> float:
         # However small a tile is, it holds a few c × c roots of one example's curvature.
-        elements = METHODS[method].elements(problem, options) + 3.0 * problem.outputs**2
-        return problem.network.dtype.itemsize * elements
+        return METHODS[method].elements(problem, options) + 3.0 * problem.outputs**2
 
-    held, budget = need(options.method), options.memory_budget
-    if held > memory.available(budget):
-        what = f"A posterior for {problem.network.size:,} weights and {problem.rows:,} examples"
-        what += f" of {problem.outputs:,} outputs" * (problem.outputs > 1)
-        memory.require_fit(what, options.method, {name: need(name) for name in choices}, budget)
-    return memory.workspace(budget, held)
+    what = f"A posterior for {problem.network.size:,} weights and {problem.rows:,} examples"
+    what += f" of {problem.outputs:,} outputs" * (problem.outputs > 1)
+    account = memory.Account(options.memory_budget, problem.network.dtype)
+    return account.reserve(what, options.method, held, choices)

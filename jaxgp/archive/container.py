@@ -14,7 +14,6 @@ import safetensors.numpy
 
 from jaxgp.errors import InputError
 from jaxgp.files import write_whole
-from jaxgp.storage.upgrades import upgraded
 from jaxgp.version import __version__
 
 FORMAT = "jaxgp"
@@ -34,20 +33,23 @@ def write_file(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.nd
     write_whole(path, safetensors.numpy.save(dict(arrays), metadata))
 
 
-def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header, in the current format, and the arrays of a file that is ours and is whole."""
+def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray], int]:
+    """The header, the arrays and the format's number of a file that is ours and is whole."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_format(path, metadata)
+            if metadata.keys() != {"outline"}:
+                _check_format(path, metadata)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+    if metadata.keys() == {"outline"}:  # a run's step in format 1
+        return {"value": json.loads(metadata["outline"])}, arrays, 1
     if _checksum(metadata.get("header", ""), arrays) != metadata.get("checksum"):
         raise InputError(f"{path} is damaged: its contents do not match its checksum.")
-    return upgraded(json.loads(metadata["header"]), int(metadata["version"])), arrays
+    return json.loads(metadata["header"]), arrays, int(metadata["version"])
 
 
 def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
