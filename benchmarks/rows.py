@@ -19,8 +19,8 @@ class Row:
     """One piece of work.
 
     Attributes:
-        network: "relu" or "tanh" (fully connected), "flatten" or "global_avg" (convolutional), or
-            the finite "mlp", "lenet" or "regressor".
+        network: "relu" or "tanh" (fully connected), "flatten", "global_avg" or "myrtle"
+            (convolutional), or the finite "mlp", "lenet" or "regressor".
         work: A kernel: "nngp" or "ntk" for a limit, "blocks" or "mean" for a finite network. Or a
             method of `dnn2gp`.
         timed: For a posterior, which of "fit", "tune" and "predict" are inside the clock.
@@ -45,6 +45,7 @@ class Row:
         """The n training points, and then the m new ones."""
         flat = {"relu": 784, "tanh": 784} | {name: sizes[0] for name, sizes in SIZES.items()}
         shape = (flat[self.network],) if self.network in flat else (28, 28, 1)
+        shape = (32, 32, 3) if self.network == "myrtle" else shape
         x = np.random.default_rng(0).standard_normal((self.n + self.m, *shape))
         if self.equal_norms:
             x *= 28 / np.linalg.norm(x, axis=1, keepdims=True)
@@ -140,6 +141,7 @@ ROWS = [
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
     Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
+    Row("myrtle-5", "myrtle", "ntk", 16, depth=4, target=10, settings=_tangents(2, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
     Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=_tangents(0, 500, implementation=3)),
     Row("mlp-mean-10000", "mlp", "mean", 10_000),

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import measure
 from rows import BIAS_VARIANCE, PRIOR_PRECISION, SIZES, WEIGHT_VARIANCE, Row
@@ -30,8 +31,20 @@ def prepare(row: Row) -> measure.Work:
     return measure.Work(lambda: kernel()(x).block_until_ready(), values)
 
 
+class Myrtle5(nn.Module):
+    @nn.compact
+    def __call__(self, h):
+        for convolutions in (2, 1, 1):
+            for _ in range(convolutions):
+                h = nn.relu(nn.Conv(64, (3, 3))(h))
+            h = nn.avg_pool(h, (2, 2), (2, 2))
+        return nn.Dense(10)(h.mean((1, 2)))
+
+
 def limit(row: Row):
     variances = {"weight_variance": WEIGHT_VARIANCE, "bias_variance": BIAS_VARIANCE}
+    if row.network == "myrtle":
+        return ntk_kernel(Myrtle5(), **variances)
     if row.network in ("relu", "tanh"):
         model = MLP((64,) * row.depth, activation=row.network, **variances)
     else:

@@ -40,6 +40,10 @@ def limit(row: Row):
         layers = [dense, stax.ElementwiseNumerical(jnp.tanh, deg=25)] * row.depth
     elif row.network == "relu":
         layers = [dense, stax.Relu()] * row.depth
+    elif row.network == "myrtle":
+        conv = stax.Conv(64, (3, 3), padding="SAME", **deviations)
+        layers = [conv, stax.Relu(), *[conv, stax.Relu(), stax.AvgPool((2, 2), (2, 2))] * 3]
+        layers.append(stax.GlobalAvgPool())
     else:
         layers = [stax.Conv(64, (3, 3), padding="SAME", **deviations), stax.Relu()] * row.depth
         layers.append(stax.Flatten() if row.network == "flatten" else stax.GlobalAvgPool())

@@ -136,6 +136,10 @@ def is_floating(leaf: Any) -> bool:
     return isinstance(leaf, float) if dtype is None else jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_floating_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and is_floating(leaf)
+
+
 def common_dtype(*trees: PyTree) -> np.dtype:
     """The floating type that the arrays in `trees` share, at least float32.
 

@@ -66,7 +66,7 @@ class Residual(nn.Module):
     """``shortcut(x) + layers(x)``, each a list of layers applied in order.
 
     Attributes:
-        layers: The branch. For an infinite-width limit it must end in ``Dense`` or ``Conv``.
+        layers: The branch.
         shortcut: Layers on the skip path, for a branch that changes the shape; none by default.
     """
 

@@ -50,6 +50,13 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
+@pytree
+class Static:
+    """What a jitted function returns to `eval_shape`, which then remembers it for those shapes."""
+
+    value: Any = static()
+
+
 def compiled(fn: F) -> F:
     """`jax.jit`, keeping the signature for type checkers, which lose `self` otherwise."""
     return cast(F, jax.jit(fn))
@@ -101,6 +108,10 @@ def owned(tree: PyTree) -> PyTree:
         return copied
 
     return jax.tree.map(copy, tree)
+
+
+class Fixed:
+    """A base for the pytrees inside a kernel whose arrays are no hyperparameters."""
 
 
 class Owner:

@@ -75,9 +75,7 @@ def test_one_module_touches_jax_internals():
         for path, name in imports()
         if name.startswith(("jax.extend", "jax._src"))
     }
-    assert users == {
-        ("tracing/program.py", f"jax.extend.{name}") for name in ("core", "source_info_util")
-    }
+    assert users == {("tracing/program.py", "jax.extend.core")}
 
 
 def test_the_api_page_names_every_export():

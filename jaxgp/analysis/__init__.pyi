@@ -4,6 +4,8 @@ from .dynamics import InfiniteEnsemble as InfiniteEnsemble
 from .dynamics import LinearisedNetwork as LinearisedNetwork
 from .dynamics import infinite_ensemble as infinite_ensemble
 from .dynamics import linearised_network as linearised_network
+from .movement import KernelMovement as KernelMovement
+from .movement import kernel_movement as kernel_movement
 from .outputs import OutputComparison as OutputComparison
 from .outputs import compare_outputs as compare_outputs
 from .propagation import SignalPropagation as SignalPropagation
@@ -11,6 +13,8 @@ from .propagation import critical_weight_variance as critical_weight_variance
 from .propagation import signal_propagation as signal_propagation
 from .rates import Rate as Rate
 from .rates import convergence_rate as convergence_rate
+from .spectra import KernelSpectrum as KernelSpectrum
+from .spectra import kernel_spectrum as kernel_spectrum
 from .sweeps import Sweep as Sweep
 from .sweeps import sweep as sweep
 from .widths import KernelComparison as KernelComparison

@@ -18,15 +18,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks, frames, inputs
-from jaxgp.errors import BudgetError, InputError, NumericalError, PrecisionWarning
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.finite import JacobianKernel, jacobian_kernel
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.kernels.monte_carlo import MonteCarloKernel
 from jaxgp.likelihoods import Gaussian
-from jaxgp.linalg import memory
 from jaxgp.linalg.factor import einsum, matmul
-from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
+from jaxgp.linalg.spectral import require_eigenproblem
 from jaxgp.pytrees import PyTree, pytree, row_count, static
 
 
@@ -228,10 +227,7 @@ def infinite_ensemble(
 
 
 def _require_room(size: int, dtype: Any) -> None:
-    what, remedy = f"Training in closed form on {size:,} targets", "Take fewer training rows."
-    if size > LARGEST_EIGENPROBLEM:
-        raise BudgetError(f"{what} is more than an eigendecomposition can take. {remedy}")
-    memory.require_room(what, 6.0 * size**2, dtype, remedy)
+    require_eigenproblem(f"Training in closed form on {size:,} targets", size, dtype)
 
 
 def _kind(kernel: Kernel) -> str | None:

@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxgp import checks
 from jaxgp.analysis.rates import Rate, as_widths, convergence_rate
-from jaxgp.analysis.widths import relative_error
+from jaxgp.analysis.widths import random_networks, relative_error
 from jaxgp.errors import InputError
 from jaxgp.kernels.infinite import nngp_kernel
-from jaxgp.kernels.monte_carlo import MonteCarloKernel, monte_carlo_kernel, running_moments
-from jaxgp.models.width import with_width
+from jaxgp.kernels.monte_carlo import MonteCarloKernel, running_moments
+from jaxgp.models.width import at_width
 
 _BATCHES = 20  # the draws are averaged in this many groups, whose scatter gives standard errors
 
@@ -65,15 +65,15 @@ def compare_outputs(
     sizes = as_widths(widths)
     count = -(-checks.require_count("draws", draws, minimum=2 * _BATCHES) // _BATCHES)
     variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
-    limit = np.asarray(nngp_kernel(model, **variances)(x), float)
+    nngp, inputs = nngp_kernel(*at_width(model, max(sizes)), **variances).read(x=x)
+    limit = np.asarray(nngp(inputs), float)
     if not np.diag(limit).all():
         raise InputError(
             "x holds an input where the outputs are always zero, and have no kurtosis."
         )
     rows = []
     for width in sizes:
-        wide, width_key = with_width(model, width), jax.random.fold_in(key, width)
-        kernel, inputs = monte_carlo_kernel(wide, width_key, **variances).read(x=x)
+        kernel = random_networks(model, width, key, inputs, **variances)
         if not kernel.integrates_readout(inputs):
             raise InputError("model must end in a dense layer for its outputs to be compared.")
         means, squares = (np.asarray(a, float) for a in _batch_moments(kernel, inputs, count))

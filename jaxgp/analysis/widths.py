@@ -18,7 +18,7 @@ from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.kernels.infinite import nngp_kernel, ntk_kernel
 from jaxgp.kernels.monte_carlo import MonteCarloKernel, monte_carlo_kernel
 from jaxgp.likelihoods import Likelihood
-from jaxgp.models.width import with_width
+from jaxgp.models.width import at_width
 from jaxgp.pytrees import PyTree
 from jaxgp.training.map import train_map
 
@@ -71,14 +71,14 @@ class WidthComparison:
 
 def compare_widths(
     model: Any,
-    x: Array,
+    x: PyTree,
     y: Any = None,
     likelihood: Likelihood | None = None,
     *,
     key: Array,
     widths: Sequence[int] = (16, 64, 256, 1024),
     seeds: int = 5,
-    x_test: Array | None = None,
+    x_test: PyTree = None,
     train: bool = False,
     prior_mean: str = "zero",
     train_fn: Callable[..., Any] = train_map,
@@ -93,7 +93,8 @@ def compare_widths(
     is a host-side driver: it compiles once a width and returns NumPy arrays.
 
     Args:
-        model: An `MLP`, a `ConvNet`, or a `flax.linen.Sequential` that has analytic limits.
+        model: A function from a width to a module, or to `(apply_fn, params)`; or an `MLP`, a
+            `ConvNet` or a `flax.linen.Sequential`. It must have analytic limits.
         x: The n inputs on which kernels are compared, at a cost of n³ a network.
         y: Targets, to compare posteriors too.
         likelihood: Their likelihood.
@@ -114,8 +115,8 @@ def compare_widths(
     if (y is None) != (likelihood is None) or (y is None and (train or x_test is not None)):
         raise InputError("Give y and likelihood together. Both train and x_test need them.")
     variances = {"weight_variance": weight_variance, "bias_variance": bias_variance}
-    models = [with_width(model, width) for width in sizes]
-    limits = {"nngp": nngp_kernel(model, **variances), "ntk": ntk_kernel(model, **variances)}
+    widest = at_width(model, max(sizes))
+    limits = {"nngp": nngp_kernel(*widest, **variances), "ntk": ntk_kernel(*widest, **variances)}
     batches = {"x": x} if x_test is None else {"x": x, "x_test": x_test}
     _, x, *rest = limits["nngp"].read(None if y is None else checks.as_array("y", y), **batches)
     problem = _Problem(x, y, likelihood, rest[0] if rest else x)
@@ -123,11 +124,10 @@ def compare_widths(
 
     scores = []
     with tqdm(total=len(sizes) * seeds, desc="networks", leave=False, disable=not progress) as bar:
-        for width, wide in zip(sizes, models, strict=True):
-            source = monte_carlo_kernel(wide, jax.random.fold_in(key, width), **variances)
-            apply_fn = wide.apply
+        for width in sizes:
+            source = random_networks(model, width, key, x, **variances)
             for seed in range(seeds):
-                params, precision = _draw_network(source, seed, x)
+                apply_fn, params, precision = draw_network(source, seed, x)
                 before = problem.at_initialisation(apply_fn, params, precision)
                 scores.append({("initial", k): _score(before[k], infinite[k]) for k in limits})
                 if train:
@@ -143,7 +143,14 @@ def compare_widths(
     return WidthComparison(np.array(sizes), **stages)
 
 
-_draw_network = jax.jit(MonteCarloKernel.network)
+def random_networks(model: Any, width: int, key: Array, x: PyTree, **prior: Any) -> Any:
+    """The Monte Carlo kernel that draws the networks of one width."""
+    wide, params = at_width(model, width)
+    kernel = monte_carlo_kernel(wide, jax.random.fold_in(key, width), params, **prior)
+    return kernel.prepare(x=x)[0]
+
+
+draw_network = jax.jit(MonteCarloKernel.network)
 
 
 @dataclass(frozen=True, eq=False)

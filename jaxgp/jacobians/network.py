@@ -16,7 +16,17 @@ from jaxgp import checks, inputs
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.linalg.factor import in_full_precision
 from jaxgp.linalg.tiling import map_rows, sum_rows
-from jaxgp.pytrees import PyTree, is_traced, one_row, owned, pytree, row_count, static, take_rows
+from jaxgp.pytrees import (
+    Fixed,
+    PyTree,
+    is_traced,
+    one_row,
+    owned,
+    pytree,
+    row_count,
+    static,
+    take_rows,
+)
 from jaxgp.tracing import inspection
 from jaxgp.tracing.discovery import PRODUCTS, Site, find_layers
 from jaxgp.tracing.program import Program, run_quickly
@@ -29,7 +39,7 @@ _PROBE_ROWS = 4
 
 
 @pytree
-class Network:
+class Network(Fixed):
     """`apply_fn(params, x)`, and which p of its weights are active.
 
     Attributes:
@@ -56,7 +66,7 @@ class Network:
                 f"apply_fn must be a function of (params, x), such as model.apply, but is a "
                 f"{type(apply_fn).__name__}."
             )
-        _check_params(params)
+        check_params(params)
         apply_fn = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
         return cls(owned(apply_fn), owned(params), *_select(params, subset))
 
@@ -276,7 +286,7 @@ def _last_layer(network: Network, x: PyTree) -> Network:
     return replace(network, active=(weight,) if bias is None else tuple(sorted((weight, bias))))
 
 
-def _check_params(params: PyTree) -> None:
+def check_params(params: PyTree) -> None:
     advice = "Bind state that is no weight with jax.tree_util.Partial(apply_fn, state) instead."
     leaves = jax.tree.leaves_with_path(params)
     if not leaves:

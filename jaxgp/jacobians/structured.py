@@ -13,7 +13,7 @@ from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer, over_outputs
 from jaxgp.jacobians.network import Network
 from jaxgp.linalg.factor import einsum, in_full_precision
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, one_row, pytree, row_count, static, take_rows
+from jaxgp.pytrees import PyTree, Static, one_row, row_count, take_rows
 from jaxgp.tracing.discovery import feeds_readout
 
 
@@ -100,11 +100,6 @@ def _from_dense(network: Network, dense: Array) -> Jacobian:
     return Jacobian(tuple(Explicit(values, leaf) for leaf, values in network.split(dense).items()))
 
 
-@pytree
-class _Static:
-    value: Any = static()
-
-
 class Cost(NamedTuple):
     """Array elements held for each example."""
 
@@ -118,7 +113,7 @@ def cost(network: Network, x: PyTree) -> Cost:
 
 
 @jax.jit
-def _cost(network: Network, x: PyTree) -> _Static:
+def _cost(network: Network, x: PyTree) -> Static:
     program, _, data = network.at(x).trace(x)
     forward = sum(op.size() for op in program.operations if data.intersection(op.outputs))
     c = program.shape(program.result)[0]
@@ -126,4 +121,4 @@ def _cost(network: Network, x: PyTree) -> _Static:
     layers = shapes.layers
     products = sum(math.prod(layer.layout.shape) for layer in layers if layer.positions > 1)
     held = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    return _Static(Cost(forward + 1, (1 + c) * forward + 2 * held + 2 * c * products, c))
+    return Static(Cost(forward + 1, (1 + c) * forward + 2 * held + 2 * c * products, c))

@@ -2,29 +2,45 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 from jaxgp import checks
-from jaxgp.errors import InputError
-from jaxgp.jacobians.network import spread
+from jaxgp.errors import InputError, InputWarning
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.network import Network, spread
 from jaxgp.jacobians.prior import checked_precision
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.kernels.finite import jacobian_kernel
-from jaxgp.linalg.factor import in_full_precision, matmul
+from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
-from jaxgp.models import matching_precision
-from jaxgp.pytrees import PyTree, one_row, pytree, static, take_rows
+from jaxgp.models.adapters import Evaluation, as_function
+from jaxgp.models.base import chosen_prior
+from jaxgp.models.precision import precision_of
+from jaxgp.pytrees import PyTree, Static, one_row, pytree, static, take_rows
+from jaxgp.tracing.program import Program
+from jaxgp.tracing.roles import Role, find_readout, find_roles
 from jaxgp.tracing.snapshot import Snapshot
 
 KINDS = ("nngp", "ntk")
+
+
+class _Survey(NamedTuple):
+    """What the graph of a model shows."""
+
+    roles: tuple[Role, ...]
+    readout: tuple[int, ...]  #: the leaves that the NNGP integrates out
+    size: int  #: the array elements of a forward pass, for one example
+    training: tuple[str, ...]  #: the layers that had to be put in evaluation mode
 
 
 @pytree
@@ -33,6 +49,10 @@ class MonteCarloKernel(Kernel):
 
     Each network is drawn afresh from `seed` when it is needed, so that one is in memory at a time
     and every call sees the same ones. That keeps the kernel positive semidefinite across calls.
+
+    Attributes:
+        model: One that makes its own weights; or None, if they came with the `template`.
+        code: What that model computes, once it is pinned.
     """
 
     seed: Array
@@ -42,7 +62,8 @@ class MonteCarloKernel(Kernel):
     model: Any = static()
     kind: str = static()
     draws: int = static()
-    code: Snapshot | None = static(default=None, saved=False)  #: what the model computes, if pinned
+    code: Snapshot | None = static(default=None, saved=False)
+    template: Network | None = None
 
     def standard_error(
         self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None
@@ -52,21 +73,31 @@ class MonteCarloKernel(Kernel):
         return self._evaluate("error_matrix", memory_budget, x1=x1, x2=x2)
 
     def pinned(self, x: PyTree) -> Self:
+        if self.template is not None:
+            return replace(self, template=self.template.at(x))
         code = self.code or Snapshot(functools.partial(_initial_outputs, self.model))
         return replace(self, code=code.pinned(one_row(x)))
 
     def check(self, x: PyTree) -> None:
-        self._precision(_initialise.eval_shape(self, one_row(x)))
+        survey = self._survey(x)
+        self._precision(survey, _start.eval_shape(self, one_row(x))[1])
+        if survey.training:
+            warnings.warn(
+                f"The model has {' and '.join(survey.training)} in training mode, which would make "
+                "an output depend on its batch. The kernel is that of evaluation mode.",
+                InputWarning,
+                stacklevel=2,
+            )
+
+    def data_leaves(self) -> PyTree:
+        return self.template
 
     def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
         return checks.cast(x, dtype)  # integers may index an embedding
 
     def footprint(self, x: PyTree) -> Footprint:
-        params = _initialise.eval_shape(self, one_row(x))
-        program = jax.make_jaxpr(self.model.apply)(params, one_row(x))
-        sizes = (getattr(value.aval, "size", 0) for step in program.eqns for value in step.outvars)
         # Every tile draws the networks again, so the largest tiles are the cheapest.
-        return Footprint(pair=8, point=sum(sizes), tile=math.inf)
+        return Footprint(pair=8, point=self._survey(x).size, tile=math.inf)
 
     def cross(self, a: PyTree, b: PyTree) -> Array:
         return running_moments(lambda index: self.one_network(index, a, b), self.draws)[0]
@@ -81,69 +112,58 @@ class MonteCarloKernel(Kernel):
 
         return self._tiled(errors, x1, x2, 1)
 
-    def network(self, index: Any, x: PyTree) -> tuple[PyTree, PyTree]:
-        """The weights of one draw, and the precision of each array of them."""
-        dtype = checks.common_dtype(self)  # `prepare` has cast the variances
-        initial = checks.cast(_initialise(self, take_rows(x, slice(1)), index), dtype)
-        precision = self._precision(initial)
+    def network(self, index: Any, x: PyTree) -> tuple[Partial, PyTree, PyTree]:
+        """One draw's `apply_fn` and weights, and the precision of each array of them."""
+        dtype, survey = checks.common_dtype(self), self._survey(x)  # `prepare` has cast the leaves
+        apply_fn, initial = checks.cast(_start(self, take_rows(x, slice(1)), index), dtype)
+        precision = self._precision(survey, initial)
+        # A bias of variance zero is drawn, as zero. What else is frozen keeps its initial value.
+        frozen = precision_of(survey.roles, initial, 1.0, 1.0)
+        kept = jax.tree.map(math.isinf, frozen)
+        kept = kept if self.prior_precision is None else jax.tree.map(jnp.isinf, precision)
         # One long draw, since each call of the generator is slow to compile.
         flat, unravel_fn = ravel_pytree(initial)
         noise = unravel_fn(jax.random.normal(self._key(2 * index + 1), flat.shape, dtype))
-        return jax.tree.map(_draw, noise, initial, precision, self._kept(initial)), precision
+        return apply_fn, jax.tree.map(_draw, noise, initial, precision, kept), precision
 
     def one_network(self, index: Any, a: PyTree, b: PyTree | None) -> Array:
         """One draw's (n, m) kernel, or with `b=None` its (n,) diagonal."""
         if self.code is not None:
             self.code.verify()
-        params, precision = self.network(index, a)
+        apply_fn, params, precision = self.network(index, a)
         if self.kind == "ntk":
-            kernel = jacobian_kernel(self.model.apply, params, prior_precision=precision)
+            kernel = jacobian_kernel(apply_fn, params, prior_precision=precision)
             kernel = kernel.with_budget(self.memory_budget // 2 + 1)
             return kernel.diag(a) if b is None else kernel(a, b)
-        left, scale, offset = self._readout(params, precision, a)
-        if b is None:
-            return scale * (left * left).sum(1) + offset
-        return scale * matmul(left, self._readout(params, precision, b)[0].T) + offset
+        readout = self._survey(a).readout
+        network = Network(apply_fn, params, {}, tuple(sorted(readout)) or (0,))
+        weight, bias, *_ = [1 / jax.tree.leaves(precision)[leaf] for leaf in readout] + [0, 0]
+
+        def features(x: PyTree) -> Array:
+            """h, such that the estimate is a multiple of h(x)·h(x'), plus the bias's variance."""
+            if not readout:
+                return (outputs := network(x)) / math.sqrt(outputs.shape[1])
+            (layer,) = structured.jacobian(network, x).layers
+            return layer.inputs.reshape(len(layer.inputs), -1) / math.sqrt(layer.positions)
+
+        left = features(a)
+        products = (left * left).sum(1) if b is None else matmul(left, features(b).T)
+        return weight * products + bias if readout else products
 
     def integrates_readout(self, x: PyTree) -> bool:
         """Whether `one_network` is the outputs' covariance given all but the last layer."""
-
-        def last_inputs(x: PyTree) -> Array | None:
-            last = _final_dense(self.model, _initialise(self, x), x)[1]
-            return last and last[1]
-
-        return jax.eval_shape(last_inputs, one_row(x)) is not None
-
-    @in_full_precision
-    def _readout(self, params: PyTree, precision: PyTree, x: PyTree) -> tuple[Array, Any, Any]:
-        """Features h, and s and t such that s·h(x)·h(x') + t is one draw's NNGP estimate."""
-        if self.prior_precision is not None or not isinstance(self.model, nn.Module):
-            outputs, last = self.model.apply(params, x), None
-        else:
-            outputs, last = _final_dense(self.model, params, x)
-        if last is None:
-            return outputs.reshape(len(outputs), -1), len(outputs) / outputs.size, 0
-        path, inputs = last
-        for name in ("params", *path):
-            precision = precision[name]
-        scale = 1 / (precision["kernel"] * math.prod(inputs.shape[1:-1]))
-        return inputs.reshape(len(inputs), -1), scale, 1 / precision.get("bias", math.inf)
+        return bool(self._survey(x).readout)
 
     def _key(self, index: Any) -> Array:
         return jax.random.fold_in(jax.random.wrap_key_data(self.seed, impl="threefry2x32"), index)
 
-    def _precision(self, params: PyTree) -> PyTree:
-        if self.prior_precision is None:
-            given = {"weight_variance": self.weight_variance, "bias_variance": self.bias_variance}
-            return matching_precision(self.model, params, **given)
-        return spread("prior_precision", checked_precision(self.prior_precision, params), params)
+    def _survey(self, x: PyTree) -> _Survey:
+        return _survey.eval_shape(self, one_row(x)).value
 
-    def _kept(self, params: PyTree) -> PyTree:
-        """Which weights keep their initial values. A bias of variance zero is drawn, as zero."""
-        if self.prior_precision is not None:
-            return jax.tree.map(jnp.isinf, self._precision(params))
-        ones = matching_precision(self.model, params, weight_variance=1.0, bias_variance=1.0)
-        return jax.tree.map(math.isinf, ones)
+    def _precision(self, survey: _Survey, params: PyTree) -> PyTree:
+        if self.prior_precision is None:
+            return precision_of(survey.roles, params, self.weight_variance, self.bias_variance)
+        return spread("prior_precision", checked_precision(self.prior_precision, params), params)
 
 
 def running_moments(draw_fn: Callable[[Array], Array], draws: int) -> tuple[Array, Array]:
@@ -162,12 +182,34 @@ def running_moments(draw_fn: Callable[[Array], Array], draws: int) -> tuple[Arra
 
 
 def _initial_outputs(model: Any, x: PyTree) -> PyTree:
-    return model.apply(model.init(jax.random.key(0), x), x)
+    params, state = Evaluation(model).init(jax.random.key(0), x)
+    return Evaluation(model)(state, params, x)
 
 
 @jax.jit
-def _initialise(kernel: MonteCarloKernel, x: PyTree, index: Any = 0) -> PyTree:
-    return kernel.model.init(kernel._key(2 * index), x)
+def _start(kernel: MonteCarloKernel, x: PyTree, index: Any = 0) -> tuple[Partial, PyTree]:
+    """One draw's `apply_fn`, and the weights that the model itself starts from."""
+    if kernel.template is not None:
+        return kernel.template.apply_fn, kernel.template.params
+    params, state = Evaluation(kernel.model).init(kernel._key(2 * index), x)
+    return Partial(Evaluation(kernel.model), state), params
+
+
+@jax.jit
+def _survey(kernel: MonteCarloKernel, x: PyTree) -> Static:
+    apply_fn, params = _start(kernel, x)
+    program = Program(lambda *both: apply_fn(*both), params, x)
+    roles = find_roles(program, len(jax.tree.leaves(params)))
+    if not roles and kernel.prior_precision is None:
+        raise InputError("The model has no layers to draw by variance. Give a prior_precision.")
+    # A model that makes its own weights keeps the estimator that saved kernels were fitted with.
+    given = kernel.template is not None
+    usual = isinstance(kernel.model, nn.Module) and kernel.prior_precision is None
+    scalars = not any(map(jnp.ndim, jax.tree.leaves(kernel.prior_precision)))
+    readout = find_readout(program, roles, reshaped=given) if usual or (given and scalars) else ()
+    training = getattr(getattr(apply_fn.func, "original", apply_fn.func), "training", ())
+    size = sum(operation.size() for operation in program.operations)
+    return Static(_Survey(roles, readout, size, tuple(sorted(training))))
 
 
 def _draw(noise: Array, initial: Array, precision: Any, kept: Any) -> Array:
@@ -176,29 +218,10 @@ def _draw(noise: Array, initial: Array, precision: Any, kept: Any) -> Array:
     return drawn if kept is False else jnp.where(kept, initial, drawn)
 
 
-def _final_dense(
-    model: nn.Module, params: PyTree, x: PyTree
-) -> tuple[Any, tuple[tuple[str, ...], Array] | None]:
-    """The outputs and, if a `Dense` used nowhere else gives them, its path and its inputs."""
-    calls = []
-
-    def record(call_fn: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        result = call_fn(*args, **kwargs)
-        if type(context.module) is nn.Dense and context.method_name == "__call__":
-            calls.append((context.module.path, args[0] if args else kwargs["inputs"], result))
-        return result
-
-    with nn.intercept_methods(record):
-        outputs = model.apply(params, x)
-    if not calls or calls[-1][2] is not outputs:
-        return outputs, None
-    path, inputs, _ = calls.pop()
-    return outputs, None if any(path == other for other, *_ in calls) else (path, inputs)
-
-
 def monte_carlo_kernel(
     model: Any,
     key: Array,
+    params: PyTree = None,
     *,
     kind: str = "nngp",
     draws: int = 100,
@@ -210,54 +233,35 @@ def monte_carlo_kernel(
     """The NNGP or NTK of any network, as the mean over random draws of its weights.
 
     The NNGP is the mean over outputs of E[f(x) f(x')], and the NTK that of E[J(x) Δ⁻¹ J(x')ᵀ].
-    Where a `flax.linen.Dense` gives the outputs, the NNGP's expectation over its weights is taken
+    Where a dense layer gives the outputs, the NNGP's expectation over its weights is taken
     exactly. The noise then falls as (draws × width)^(−1/2); `kernel.standard_error(x)` measures it.
     A bias of order 1/width remains, so pass a wide model. Each call costs `draws` passes over its
     inputs. The draws are fixed by `key`, and the kernel is differentiable in the variances.
 
     Args:
-        model: A Linen module, or anything with `init(key, x)` and `apply(params, x)`.
+        model: A Linen, NNX or Equinox module; anything with `init(key, x)` and `apply(params, x)`;
+            or, with `params`, any `apply_fn`.
         key: Chooses the networks.
+        params: Its weights. They give the shapes, and the values of what is not drawn.
         kind: `"nngp"` or `"ntk"`.
         draws: How many networks to average.
         weight_variance: σw², as for `nngp_kernel`. Weights are drawn from N(0, σw²/fan-in) whatever
             the model's own initialisers are; normalisation layers keep their initial values.
         bias_variance: σb², likewise.
-        prior_precision: In place of the two variances, for a model with other kinds of weights: a
+        prior_precision: In place of the two variances, a
             number or a pytree prefix of the weights, which are drawn from N(0, 1/precision). Those
             with an infinite precision keep their initial values.
         memory_budget: Bytes of working memory, beside one network's weights.
     """
     checks.require_choice("kind", kind, KINDS)
     draws = checks.require_count("draws", draws)
-    if not (hasattr(model, "init") and hasattr(model, "apply")):
-        raise InputError(
-            f"model must have init and apply methods, but is a {type(model).__name__}."
-        )
-    given = {"weight_variance": weight_variance, "bias_variance": bias_variance}
-    if prior_precision is None:
-        given = {name: _variance(model, name, value) for name, value in given.items()}
-    elif any(value is not None for value in given.values()):
-        raise InputError(
-            "Give prior_precision, or weight_variance and bias_variance, but not both."
-        )
+    fn, params = as_function(model, params)
     return MonteCarloKernel(
         seed=jax.random.bits(key, (2,), jnp.uint32),
-        prior_precision=prior_precision,
-        model=model,
+        model=fn if params is None else None,
         kind=kind,
         draws=draws,
-        code=Snapshot(functools.partial(_initial_outputs, model)),
-        **given,
+        code=Snapshot(functools.partial(_initial_outputs, fn)) if params is None else None,
+        template=None if params is None else Network.create(fn, params),
+        **chosen_prior(model, weight_variance, bias_variance, prior_precision),
     ).with_budget(memory_budget)
-
-
-def _variance(model: Any, name: str, value: Any) -> Any:
-    value = getattr(model, name, None) if value is None else value
-    if value is None:
-        raise InputError(
-            f"{name} must be given for a {type(model).__name__}, unless prior_precision is. Flax's "
-            "default initialisers are close to weight_variance=1.0 and bias_variance=0.0."
-        )
-    checks.require_positive(name, value, zero=True)
-    return checks.as_array(name, value) * 1.0

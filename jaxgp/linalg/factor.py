@@ -44,7 +44,7 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def einsum(subscripts: str, *operands: Array) -> Array:
+def einsum(subscripts: str, *operands: Array | np.ndarray) -> Array:
     """`jnp.einsum` in full precision."""
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
 

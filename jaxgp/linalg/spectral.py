@@ -8,12 +8,21 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from jaxgp.linalg import backend
+from jaxgp.errors import BudgetError
+from jaxgp.linalg import backend, memory
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
 
 LARGEST_EIGENPROBLEM = 32_766
 """Beyond this size, the workspace of LAPACK's and cuSOLVER's `syevd` overflows a 32-bit count."""
+
+
+def require_eigenproblem(what: str, size: int, dtype: Any) -> None:
+    """Refuse a matrix that is too large to decompose."""
+    remedy = "Take fewer rows."
+    if size > LARGEST_EIGENPROBLEM:
+        raise BudgetError(f"{what} is more than an eigendecomposition can take. {remedy}")
+    memory.require_room(what, 6.0 * size**2, dtype, remedy)
 
 
 @jax.custom_jvp

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from jaxgp import checks
 from jaxgp.errors import InputError
 
 Layer = Callable[[jax.Array], jax.Array]
@@ -15,7 +16,7 @@ Variance = float | Sequence[float]
 
 
 class Stack(nn.Module):
-    """A network that is a list of layers, so that it and its limit read one description.
+    """A network that is a list of layers, and carries the variances of its weights.
 
     Subclasses have the fields ``weight_variance`` and ``bias_variance``.
     """
@@ -54,7 +55,7 @@ def initialisers(model: Stack, count: int) -> Iterator[dict[str, Any]]:
         }
 
 
-def variances(model: Any, count: int, weight_variance: Any, bias_variance: Any) -> list[Any]:
+def variances(model: Any, count: int | None, weight_variance: Any, bias_variance: Any) -> list[Any]:
     """σw² and σb², checked: each a scalar or ``(count,)``, by default the model's own."""
     given = {"weight_variance": weight_variance, "bias_variance": bias_variance}
     for name, value in given.items():
@@ -68,6 +69,21 @@ def variances(model: Any, count: int, weight_variance: Any, bias_variance: Any) 
     return list(given.values())
 
 
+def chosen_prior(model: Any, weight: Any, bias: Any, precision: Any) -> dict[str, Any]:
+    """A kernel's three fields for its prior, of which the precision or the variances are None."""
+    if precision is None:
+        model = getattr(model, "__self__", model)
+        own = isinstance(model, Stack)
+        count = sum(isinstance(one, nn.Dense | nn.Conv) for one in model.stack()) if own else None
+        weight, bias = variances(model, count, weight, bias)
+    elif weight is not None or bias is not None:
+        raise InputError(
+            "Give prior_precision, or weight_variance and bias_variance, but not both."
+        )
+    checks.require_positive("prior_precision", precision, inf=True)
+    return {"weight_variance": weight, "bias_variance": bias, "prior_precision": precision}
+
+
 def layer_variances(
     model: Any, count: int, weight_variance: Any = None, bias_variance: Any = None
 ) -> list[list[Any]]:
@@ -78,13 +94,13 @@ def layer_variances(
     ]
 
 
-def _checked(name: str, value: Any, count: int) -> Any:
+def _checked(name: str, value: Any, count: int | None) -> Any:
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     array = jax.numpy.asarray(value) if traced else np.asarray(value, dtype=float)
-    if array.shape not in ((), (count,)):
+    if array.ndim > 1 or (count is not None and array.shape not in ((), (count,))):
         raise InputError(
-            f"{name} must be one number, or one for each of the {count} dense and convolutional "
-            f"layers; got shape {array.shape}."
+            f"{name} must be one number, or one for each of the {count or ''} dense, "
+            f"convolutional and embedding layers; got shape {array.shape}."
         )
     if not traced and not np.all(np.isfinite(array) & (array >= 0)):
         raise InputError(f"{name} must be finite and not negative; got {value}.")

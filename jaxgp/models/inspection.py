@@ -33,7 +33,7 @@ def fan_in(model: Any, params: Any, layer: Path, kernel: tuple[int, ...], bias: 
         raise InputError(
             f"The fan-in of {'/'.join((*layer, 'kernel'))!r}, of shape {kernel}, is unknown: it "
             "is not recognisably a Dense or Conv layer's. Attention, ConvLocal and scanned layers "
-            "lay their axes out otherwise; write this network's prior_precision out instead."
+            "lay their axes out otherwise. Pass a batch of inputs as x, to read it from the graph."
         )
     return math.prod(kernel[:-1])
 
@@ -52,8 +52,7 @@ def require_order(model: Any, params: Any, layers: Sequence[Path]) -> None:
             raise InputError(
                 f"Variances by layer need the layers' order, but a {type(model).__name__} does "
                 f"not show whether it applies {'/'.join(first)!r} or {'/'.join(second)!r} first. "
-                "Give one weight_variance and one bias_variance, use a flax.linen.Sequential, or "
-                "write this network's prior_precision out."
+                "Pass a batch of inputs as x, to read it from the graph."
             )
 
 

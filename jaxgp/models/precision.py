@@ -1,6 +1,7 @@
 """The prior under which a finite network's kernels tend to its infinite-width limits."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,30 +10,65 @@ import numpy as np
 
 from jaxgp import checks
 from jaxgp.errors import InputError
+from jaxgp.models.adapters import as_function
 from jaxgp.models.base import layer_variances, variances
 from jaxgp.models.inspection import fan_in, in_order, require_order
+from jaxgp.pytrees import PyTree, one_row
+from jaxgp.tracing.program import Program
+from jaxgp.tracing.roles import Role, find_roles
 
 
 def matching_precision(
-    model: Any, params: Any, *, weight_variance: Any = None, bias_variance: Any = None
-) -> Any:
+    model: Any,
+    params: PyTree = None,
+    x: PyTree = None,
+    *,
+    weight_variance: Any = None,
+    bias_variance: Any = None,
+) -> PyTree:
     """The inverse of each weight's initial variance: fan-in/σw² for weights, 1/σb² for biases.
 
-    Whatever starts at a fixed value is frozen by an infinite precision: biases where σb² = 0, and
-    the scale and offset of a normalisation layer. A layer whose fan-in cannot be told, such as
-    attention or ``ConvLocal``, is refused by name.
+    An embedding has a fan-in of 1. Whatever starts at a fixed value is frozen by an infinite
+    precision: biases where σb² = 0, and the scale and offset of a normalisation layer.
 
     Args:
-        model: A Linen module of dense, convolutional and normalisation layers.
-        params: Its parameters, as ``model.init`` returns them.
-        weight_variance: σw², one number or one for each dense and convolutional layer, in order.
-            Only a jaxgp model or a ``flax.linen.Sequential`` shows that order. Defaults to a jaxgp
-            model's own, and must be given for any other.
+        model: A Linen, NNX or Equinox module, or any `apply_fn(params, x)`.
+        params: Its weights, unless the module holds them.
+        x: A batch of inputs, on which each array's part is read from what the model computes.
+            Without one only Linen's dense, convolutional and normalisation layers are known, by
+            their names.
+        weight_variance: σw², one number or one for each layer in the order they run. Defaults to a
+            jaxgp model's own, and must be given for any other.
         bias_variance: σb², likewise.
 
     Returns:
-        A pytree like ``params`` with a scalar for each array, to pass as ``prior_precision``.
+        A pytree like the weights with a scalar for each array, to pass as `prior_precision`.
     """
+    owner = getattr(model, "__self__", model)
+    if x is None and params is not None:
+        return _by_names(owner, params, weight_variance, bias_variance)
+    apply_fn, params = as_function(model, params)
+    if x is None or params is None:
+        raise InputError("matching_precision needs this model's params, and a batch of inputs x.")
+    x = one_row(checks.cast(checks.as_inputs("x", x), checks.common_dtype(params)))
+    roles = find_roles(
+        Program(lambda *both: apply_fn(*both), params, x), len(jax.tree.leaves(params))
+    )
+    return precision_of(roles, params, *variances(owner, None, weight_variance, bias_variance))
+
+
+def precision_of(roles: Sequence[Role], params: PyTree, weight: Any, bias: Any) -> PyTree:
+    """`matching_precision`, once the arrays that are drawn are known."""
+    count = 1 + max((role.layer for role in roles), default=-1)
+    by_layer = layer_variances(None, count, weight, bias)
+    leaves, structure = jax.tree.flatten(params)
+    precisions = [math.inf] * len(leaves)
+    for role in roles:
+        precisions[role.leaf] = _divide(role.fan_in, by_layer[role.is_bias][role.layer])
+    return jax.tree.unflatten(structure, precisions)
+
+
+def _by_names(model: Any, params: PyTree, weight_variance: Any, bias_variance: Any) -> PyTree:
     leaves, structure = jax.tree.flatten_with_path(params)
     names = [_names(path) for path, _ in leaves]
     layers = sorted((name[:-1] for name in names if name[-1:] == ("kernel",)), key=in_order)
@@ -51,7 +87,7 @@ def matching_precision(
             return math.inf
         raise InputError(
             f"params holds {'/'.join(name)!r}, which belongs to no dense, convolutional or "
-            "normalisation layer of Flax; write this network's prior_precision out instead."
+            "normalisation layer of Flax. Pass a batch of inputs as x, to read it from the graph."
         )
 
     return jax.tree.unflatten(structure, map(precision, names))

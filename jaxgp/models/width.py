@@ -7,8 +7,19 @@ import flax.linen as nn
 
 from jaxgp.errors import InputError
 from jaxgp.layers import Residual
+from jaxgp.models.adapters import holds_weights
 from jaxgp.models.convnet import ConvNet
 from jaxgp.models.mlp import MLP
+
+
+def at_width(model: Any, width: int) -> tuple[Any, Any]:
+    """A model and its params, or None for those, from a model or a function of the width."""
+    made = (
+        with_width(model, width)
+        if hasattr(model, "apply") or holds_weights(model)
+        else model(width)
+    )
+    return made if isinstance(made, tuple) else (made, None)
 
 
 def with_width(model: nn.Module, width: int) -> nn.Module:
@@ -19,7 +30,8 @@ def with_width(model: nn.Module, width: int) -> nn.Module:
         return model.clone(hidden=(width,) * len(model.hidden))
     if not isinstance(model, nn.Sequential):
         raise InputError(
-            f"model must be an MLP, a ConvNet or a flax.linen.Sequential to change its width; "
+            f"model must be an MLP, a ConvNet or a flax.linen.Sequential to change its width, "
+            "unless it is a function from a width to a model; "
             f"got a {type(model).__name__}."
         )
     return _widen(model, width, list(weighted_layers([model]))[-1:])

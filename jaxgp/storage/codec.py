@@ -19,6 +19,7 @@ from jax.tree_util import Partial, PyTreeDef
 
 from jaxgp.archive import plain
 from jaxgp.errors import InputError
+from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.observations import Shards
 from jaxgp.storage import registry
 from jaxgp.tracing.snapshot import Snapshot, name_of
@@ -41,6 +42,9 @@ class Encoder(plain.Encoder):
     def other(self, value: Any) -> Any:
         if type(value) is FrozenDict:
             return {"frozen_dict": self.encode(dict(value))["dict"]}
+        if isinstance(value, Architecture):
+            (trial := Encoder(keep_arrays=False)).encode((value.model, value.summaries))
+            value = value.for_file(name_of(value.model), bool(trial.parts))
         if name := registry.class_name(type(value)):
             return {"class": name, "fields": {k: self.encode(v) for k, v in _fields(value).items()}}
         if name := registry.function_name(value):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,16 @@ from jaxgp import checks, inputs
 from jaxgp.archive.container import read_file, write_file
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.kernels.base import Kernel
-from jaxgp.kernels.infinite import architecture
+from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import ConvexLikelihood
+from jaxgp.models import MLP
+from jaxgp.models.adapters import as_function, holds_weights
 from jaxgp.pytrees import PyTree, join_rows, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.upgrades import upgraded
+from jaxgp.tracing.snapshot import name_of
 
 
 def save(path: str | os.PathLike[str], posterior: Any) -> None:
@@ -69,6 +71,11 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise InputError(f"{path} is a checkpoint or a step of a run, and holds no posterior.")
     header = upgraded(header, version)
     supplied = Encoder(keep_arrays=False)
+    like = jax.tree.map(
+        lambda one: as_function(one, None) if holds_weights(one) else one,
+        like,
+        is_leaf=holds_weights,
+    )
     supplied.encode(like)
     try:
         decoder = Decoder(_to_device(path, arrays), _match(header.get("parts", []), supplied.parts))
@@ -77,9 +84,11 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             posterior = _verified(
                 posterior, decoder.decode(header.get("samples", header.get("probe")))
             )
+        elif _limits(posterior):
+            _refuse_other_limit(posterior := _pinned(posterior), like)
         elif like is not None and any(_models(header["posterior"])):
             _refuse_other_model(header["posterior"], like)
-        elif like is not None:
+        else:
             _refuse_other_limit(posterior, like)
     except InputError as error:
         raise InputError(f"Cannot load {path}: {error}") from error
@@ -199,20 +208,38 @@ def _refuse_other_model(outline: Any, like: Any) -> None:
 
 def _refuse_other_limit(posterior: Any, like: Any) -> None:
     """Where the file holds no network, any in `like` must have the layers of a saved limit."""
-    saved = list(_limits(posterior))
-    if any(layers not in saved for layers in _limits(like)):
-        raise InputError("like is not the network of the saved kernel, which needs no like=.")
+    saved, x = [kernel.architecture for kernel in _limits(posterior)], posterior.example
+    outlines = [one.graph.outline for one in saved if one.graph]
+
+    def is_saved(code: Any) -> bool:
+        model = getattr(code, "__self__", code)
+        if isinstance(code, NNGP) or isinstance(model, nn.Module):
+            architecture = code.architecture if isinstance(code, NNGP) else Architecture.of(model)
+            fits = architecture.fits(x)
+            graph = architecture.graph if fits else architecture.read(x, posterior.dtype).graph
+            return graph is not None and graph.outline in outlines
+        if not callable(code) or registry.function_name(code):
+            return True
+        if any(name_of(code) == one.model for one in saved):
+            return True
+        graph = Architecture.of(MLP((2,), activation=code)).read(np.ones(1), posterior.dtype).graph
+        return any(
+            set(graph.activations) <= set(one.graph.activations) for one in saved if one.graph
+        )
+
+    problem = "like is not the network of the saved kernel, which needs no like=."
+    is_whole = lambda node: isinstance(node, NNGP | jax.tree_util.Partial)
+    try:
+        same = all(map(is_saved, jax.tree.leaves(like, is_leaf=is_whole)))
+    except InputError as error:
+        raise InputError(f"{problem} {error}") from error
+    if not same:
+        raise InputError(problem)
 
 
-def _limits(tree: Any) -> Iterator[architecture.Architecture | None]:
-    """The layers of each infinite-width kernel and network in `tree`; None for other code."""
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, NNGP)):
-        if isinstance(leaf, NNGP):
-            yield leaf.architecture
-        elif isinstance(model := getattr(leaf, "__self__", leaf), nn.Module):
-            yield architecture.read(model)
-        elif callable(leaf) and not registry.function_name(leaf):
-            yield None
+def _limits(tree: Any) -> list[NNGP]:
+    is_limit = lambda node: isinstance(node, NNGP)
+    return list(filter(is_limit, jax.tree.leaves(tree, is_leaf=is_limit)))
 
 
 def _models(outline: Any) -> Any:

@@ -70,13 +70,32 @@ CLASSES = MODELS | {
     "product_kernel": "jaxgp.kernels.base:Product",
     "rbf_kernel": "jaxgp.kernels.classic:RBF",
     "sum_kernel": "jaxgp.kernels.base:Sum",
-    # The layers of an infinite-width kernel
-    "limit_architecture": "jaxgp.kernels.infinite.architecture:Architecture",
-    "limit_collapse": "jaxgp.kernels.infinite.architecture:Collapse",
-    "limit_norm": "jaxgp.kernels.infinite.architecture:Norm",
-    "limit_pool": "jaxgp.kernels.infinite.architecture:Pool",
-    "limit_sum": "jaxgp.kernels.infinite.architecture:Sum",
-    "limit_weighted": "jaxgp.kernels.infinite.architecture:Weighted",
+    "evaluation_mode": "jaxgp.models.adapters:Evaluation",
+    # A limit's graph, and the steps in it
+    "architecture": "jaxgp.kernels.infinite.architecture:Architecture",
+    "array_summary": "jaxgp.kernels.infinite.architecture:Summary",
+    "formula": "jaxgp.tracing.formulas:Formula",
+    "graph": "jaxgp.kernels.infinite.graph:Graph",
+    "graph_constants": "jaxgp.kernels.infinite.kernel:Constants",
+    "graph_entry": "jaxgp.kernels.infinite.graph:Entry",
+    **{
+        f"step_{name.lower()}": f"jaxgp.kernels.infinite.{module}:{name}"
+        for module, names in {
+            "maps": "AxisMap Mix Permute Regroup Scale Taps",
+            "ordinary": "Apply Given",
+            "steps": "Activate Affine Channels Concatenate Detach Flatten Lift Lookup Product "
+            "Recall Split Statistic Sum",
+        }.items()
+        for name in names.split()
+    },
+    # The list of layers that stood for it in format 1
+    "limit_architecture": "jaxgp.storage.format_1:LayerList",
+    "limit_collapse": "jaxgp.storage.format_1:Collapse",
+    "limit_norm": "jaxgp.storage.format_1:Norm",
+    "limit_pool": "jaxgp.storage.format_1:Pool",
+    "limit_sum": "jaxgp.storage.format_1:Sum",
+    "limit_weighted": "jaxgp.storage.format_1:Weighted",
+    # Activations
     "limit_erf": "jaxgp.kernels.infinite.closed_forms:Erf",
     "limit_gelu": "jaxgp.kernels.infinite.closed_forms:Gelu",
     "limit_rectifier": "jaxgp.kernels.infinite.closed_forms:Rectifier",

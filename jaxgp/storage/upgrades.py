@@ -40,7 +40,12 @@ _SOLVERS = {
 
 
 def _from_1(name: str, old: Outline) -> tuple[str, Outline]:
-    """Format 1 has a GP posterior for each method, and format 2 one that holds a solver."""
+    """Format 1 has a GP posterior for each method, and format 2 one that holds a solver.
+
+    A limit's list of layers becomes the model of its architecture.
+    """
+    if name == "limit_architecture":
+        return "architecture", {"model": _instance(name, old)}
     if name not in _SOLVERS:
         return "options" if name == "curvature_options" else name, old
     solver = {key: old[key] for key in ("system", "coefficients", "evidence", "ok")}

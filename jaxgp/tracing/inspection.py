@@ -9,31 +9,31 @@ _ALONG_AN_AXIS = ("cum", "sort", "rev", "reduce_window")
 _RESHAPING = ("reshape", "squeeze", "transpose", "convert_element_type", "copy")
 
 
-def mixing_operation(program: Program) -> Operation | None:
-    """The first operation that may let one example affect another, in a graph of `BATCH` rows.
+def mixing_operation(program: Program, rows: int = BATCH) -> Operation | None:
+    """The first operation that may let one example affect another, in a graph of so many `rows`.
 
     It is only a suspect. A maximum over the batch that steadies a softmax, say, cancels again.
     """
     for outer in program.operations:
         for operation in (outer, *outer.inner()):
-            if _may_mix(operation):
+            if _may_mix(operation, rows):
                 return operation
     return None
 
 
-def _may_mix(operation: Operation) -> bool:
+def _may_mix(operation: Operation, rows: int) -> bool:
     def batch_axes(shape: tuple[int, ...]) -> set[int]:
-        return {axis for axis, size in enumerate(shape) if size and size % BATCH == 0}
+        return {axis for axis, size in enumerate(shape) if size and size % rows == 0}
 
     name, params = operation.name, operation.params
     operands, results = operation.shapes
     if name == "scan":  # a loop over the examples that carries something from one to the next
-        return params["length"] % BATCH == 0 and params.get("num_carry", 1) > 0
+        return params["length"] % rows == 0 and operation.scan_counts()[1] > 0
     if name.startswith(_ALONG_AN_AXIS):
         window = params.get("window_dimensions", ())
         along = {params.get("axis"), params.get("dimension"), *params.get("dimensions", ())}
         return bool(batch_axes(operands[0]) & {*along, *(a for a, w in enumerate(window) if w > 1)})
-    if name == "broadcast_in_dim" or any(operation.inner()):
+    if name in ("broadcast_in_dim", "iota", "tile") or any(operation.inner()):
         return False
     before, after = (
         max(map(len, map(batch_axes, side)), default=0) for side in (operands, results)
@@ -51,7 +51,7 @@ def final_link(program: Program) -> str | None:
 
     last = maker(program.results[0]) if len(program.results) == 1 else None
     if last is not None and last.name == "custom_jvp_call":  # as softmax is from JAX 0.12
-        return final_link(last.body())
+        return final_link(last.bodies()[0])
     if last is None or last.name != "div":
         return last and {"logistic": "sigmoid", "exp": "exp"}.get(last.name)
     summing = (*_RESHAPING, "broadcast_in_dim", "reduce_sum", "add")

@@ -7,19 +7,28 @@ imports `jax.extend`. If a JAX release changes that representation, the repair b
 import enum
 import hashlib
 import itertools
+import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from jaxgp.pytrees import array_digest
 from jaxgp.tracing.windows import faster_form
 
+LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
+"""The folders whose code is not the user's."""
+
+RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # Calls that mean nothing to differentiation. Those with a rule of their own stay whole.
 _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call"})
 _TRANSPARENT = _CALLS | {"checkpoint", "remat", "remat2"}
@@ -39,6 +48,7 @@ class Operation(NamedTuple):
     equation: Any
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    callers: tuple[Any, ...] = ()  #: the equations of the calls that it lies in, innermost first
 
     @property
     def name(self) -> str:
@@ -54,10 +64,62 @@ class Operation(NamedTuple):
         sides = self.equation.invars, self.equation.outvars
         return tuple([getattr(var.aval, "shape", ()) for var in side] for side in sides)
 
+    @property
+    def types(self) -> tuple[list[Any], ...]:
+        """Those of its operands, and those of its results."""
+        sides = self.equation.invars, self.equation.outvars
+        return tuple([var.aval.dtype for var in side] for side in sides)
+
     def __str__(self) -> str:
-        """Its name and, if it is known, the line outside JAX that called it."""
-        source = source_info_util.summarize(self.equation.source_info)
-        return f"`{self.name}` at {source}" if source else f"`{self.name}`"
+        """Its name, the library function that it is part of, and the user's line that led to it."""
+        traces = (one.source_info.traceback for one in (self.equation, *self.callers))
+        frames = [frame for trace in traces for frame in getattr(trace, "frames", [])]
+        outer = [f for f in frames if not f.file_name.startswith(str(Path(jax.__file__).parent))]
+        user = next((f for f in outer if not f.file_name.startswith(LIBRARIES)), None)
+        text = f"`{self.name}`"
+        if outer and outer[0] is not user:
+            *_, called = itertools.takewhile(lambda f: f.file_name == outer[0].file_name, outer)
+            text += f" in {called.function_name}"
+        return f"{text} at {user.file_name}:{user.line_num}" if user else text
+
+    def digest(self) -> str:
+        """A hash of what it computes, on operands of its own shapes and types."""
+        settings = {k: _outline(v) for k, v in self.params.items() if k not in _PLACEMENT}
+        text = repr((self.name, settings, self.shapes, self.types))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def bodies(self, inlined: frozenset[str] = frozenset()) -> list["Program"]:
+        """What a loop repeats, a conditional chooses among, or a call with a rule computes.
+
+        Each takes this operation's last operands as its arguments, and gives its results.
+        """
+        name = {"scan": "jaxpr", "while": "body_jaxpr"}.get(self.name, "call_jaxpr")
+        graphs = self.params.get("branches", [self.params[name]] if name in self.params else [])
+        callers = (self.equation, *self.callers)
+        return [Program(one, inlined=_TRANSPARENT | inlined, callers=callers) for one in graphs]
+
+    def scan_counts(self) -> tuple[int, int]:
+        """How many of a scan's first operands are fixed, and how many after them are carried."""
+        body = _open(self.params["jaxpr"])
+        whole, carried = (
+            sum(var.aval.shape == shape for var, shape in zip(inner, outer, strict=True))
+            for inner, outer in zip((body.invars, body.outvars), self.shapes, strict=True)
+        )
+        return whole - carried, carried
+
+    def slopes(self, operands: Sequence[int]) -> "Program":
+        """For an elementwise call with a rule, its derivative in each of those operands."""
+
+        def slopes_fn(*values: Array) -> Any:
+            def fn(*moved: Array) -> Array:
+                changed = dict(enumerate(values)) | dict(zip(operands, moved, strict=True))
+                return self(*changed.values())[0]
+
+            result, pull_fn = jax.vjp(fn, *(values[k] for k in operands))
+            return pull_fn(jnp.ones_like(result))
+
+        avals = [var.aval for var in self.equation.invars]
+        return Program(slopes_fn, *avals, inlined=_TRANSPARENT | RULES)
 
     def inner(self) -> Iterator["Operation"]:
         """The operations in any loop or call that this one makes, at every depth, unnumbered."""
@@ -87,32 +149,30 @@ class Operation(NamedTuple):
         derivative = jax.make_jaxpr(lambda *values: jax.jvp(self.__call__, values, values))(*avals)
         return all(map(_is_elementwise, _open(derivative).eqns))
 
-    def body(self) -> "Program":
-        """What a call computes, leaving aside any derivative rule that it has."""
-        avals = [var.aval for var in self.equation.invars]
-        return Program(self.__call__, *avals, inlined=_TRANSPARENT | {self.name})
-
     def size(self) -> int:
         """The array elements that it makes, those of any loop or call inside included."""
         return _size(self.equation)
 
 
 class Program:
-    """`fn(*arguments)`, with nested calls inlined and dead code dropped.
+    """`fn(*arguments)`, with nested calls inlined and dead code dropped. `fn` may be a jaxpr.
 
     Values are numbered; the first numbers belong to the leaves of the arguments, in order.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], *arguments: Any, inlined: frozenset[str] = _TRANSPARENT
+        self, fn: Any, *arguments: Any, inlined: frozenset[str] = _TRANSPARENT, callers: Any = ()
     ) -> None:
-        self._traced = traced = jax.make_jaxpr(fn)(*arguments)
+        self._traced = traced = fn if hasattr(fn, "eqns") else jax.make_jaxpr(fn)(*arguments)
+        self.arguments = len(traced.in_avals)
         self._inlined = inlined
         self.avals: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
-        self.results = self._inline(traced, [self._number(aval) for aval in traced.in_avals])
-        self._drop_dead_code()
+        self.results = self._inline(
+            traced, [self._number(aval) for aval in traced.in_avals], callers
+        )
+        self.operations = self._leading_to(self.results)
         self.uses: dict[int, list[Operation | None]] = defaultdict(list)
         self.uses.update({result: [None] for result in self.results})
         for operation in self.operations:
@@ -156,13 +216,22 @@ class Program:
                 values[value] = result + nudges[value] if value in nudges else result
         return values
 
+    def constant_results(self, wanted: Sequence[int]) -> list[Any]:
+        """Some of the results of a program without arguments, from no more work than they need."""
+        values = dict(self.constants)
+        with jax.ensure_compile_time_eval():
+            for operation in self._leading_to([self.results[k] for k in wanted]):
+                results = operation(*(values[value] for value in operation.inputs))
+                values.update(zip(operation.outputs, results, strict=True))
+        return [values[self.results[k]] for k in wanted]
+
     def _number(self, aval: Any, constant: Any = None) -> int:
         self.avals.append(aval)
         if constant is not None:
             self.constants[len(self.avals) - 1] = constant
         return len(self.avals) - 1
 
-    def _inline(self, traced: Any, arguments: Sequence[int]) -> list[int]:
+    def _inline(self, traced: Any, arguments: Sequence[int], callers: Any) -> list[int]:
         jaxpr = _open(traced)
         numbers = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
@@ -177,20 +246,20 @@ class Program:
             inputs = tuple(map(read, equation.invars))
             body = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
             if equation.primitive.name in self._inlined and body is not None:
-                outputs = self._inline(body, inputs)
+                outputs = self._inline(body, inputs, (equation, *callers))
             else:
                 outputs = [self._number(var.aval) for var in equation.outvars]
-                self.operations.append(Operation(equation, inputs, tuple(outputs)))
+                self.operations.append(Operation(equation, inputs, tuple(outputs), callers))
             numbers.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _drop_dead_code(self) -> None:
-        needed, live = set(self.results), []
+    def _leading_to(self, values: Sequence[int]) -> list[Operation]:
+        needed, live = set(values), []
         for operation in reversed(self.operations):
             if operation.equation.effects or needed.intersection(operation.outputs):
                 needed.update(operation.inputs)
                 live.append(operation)
-        self.operations = live[::-1]
+        return live[::-1]
 
 
 def run_quickly(fn: Callable[..., Array], *arguments: Any) -> Array:

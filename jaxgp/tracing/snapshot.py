@@ -8,9 +8,7 @@ it is compared by its traced graph too, which shows changes that lie out of the 
 
 import dis
 import functools
-import sysconfig
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, Self
 
@@ -19,13 +17,9 @@ import numpy as np
 
 from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree, array_digest, owned
-from jaxgp.tracing.program import Program
+from jaxgp.tracing.program import LIBRARIES, Program
 
 _JITTED = type(jax.jit(abs))
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-)
 # Settings of JAX that change a function's graph, but not what it computes.
 _GRAPH_SETTINGS = (
     "eager_constant_folding",
@@ -64,6 +58,12 @@ class Snapshot:
     @classmethod
     def of(cls, fn: Callable[..., Any]) -> Self:
         return fn if isinstance(fn, cls) else cls(fn)
+
+    @classmethod
+    def if_changeable(cls, value: Any) -> Any:
+        """A snapshot of `value` if it is a function that reads the user's variables."""
+        function = value.func if _is_partial(value) else value
+        return cls(value) if _wraps_the_users(function) else value
 
     def pinned(self, *arguments: PyTree, **keywords: PyTree) -> Self:
         """This function, identified by its graph on arguments of these shapes and types."""
@@ -138,7 +138,7 @@ def _settings() -> dict[str, Any]:
 
 def _is_the_users(fn: Any) -> bool:
     """Whether it is a plain function from outside the installed libraries, which do not change."""
-    return isinstance(fn, FunctionType) and not fn.__code__.co_filename.startswith(_LIBRARIES)
+    return isinstance(fn, FunctionType) and not fn.__code__.co_filename.startswith(LIBRARIES)
 
 
 def _wraps_the_users(fn: Any, depth: int = 3) -> bool:

@@ -176,3 +176,17 @@ def test_noise_by_example_is_unknown_at_new_points():
     with pytest.raises(jaxgp.InputError, match="unknown at new points"):
         posterior.predict(X).interval()
     assert_allclose(posterior.predict(X, likelihood=jaxgp.Gaussian(0.5)).aleatoric, 0.5)
+
+
+def test_a_gram_matrix_from_earlier_is_used_checked_and_not_kept():
+    x = np.random.default_rng(0).normal(size=(9, 2))
+    kernel, y, noise = jaxgp.RBF(), np.sin(x[:, 0]), jaxgp.Gaussian(0.1)
+    gram = np.array(kernel(x))
+    gram[1, 1] += 1  # a row that the check does not look at, which shows that the matrix is used
+    posterior = jaxgp.condition(kernel, x, y, noise, gram=gram)
+    expected = kernel(-x, x) @ np.linalg.solve(gram + 0.1 * np.eye(9), y)
+    np.testing.assert_allclose(posterior.predict(-x).mean, expected)
+    assert posterior.solver.gram is None
+    for wrong, message in [(gram[::-1, ::-1], "other rows or their order"), (gram[1:], "shape")]:
+        with pytest.raises(jaxgp.InputError, match=message):
+            jaxgp.condition(kernel, x, y, noise, gram=wrong)

@@ -3,8 +3,8 @@
     python benchmarks/peers.py run neural-tangents tests/peers/record_neural_tangents.py [OUT.json]
 
 Without a path it rewrites the values that the default tests use. For a live check, write elsewhere
-and point `JAXGP_NEURAL_TANGENTS` at that file when running test_neural_tangents.py. Each case holds
-its own layers and inputs, so the test needs nothing else.
+and point `JAXGP_NEURAL_TANGENTS` at that file when running the tests in this folder. Each case
+holds its own inputs.
 """
 
 import argparse
@@ -122,6 +122,63 @@ def record_limits(shape, layers, rng):
     return {"layers": layers, "x": x.tolist(), **values}
 
 
+def whole_networks():
+    """Name: (the shape of an example, layers), as test_whole_networks.py writes them in Flax."""
+    std = {"W_std": 1.5**0.5, "b_std": 0.1**0.5}
+    dense, relu, mean = stax.Dense(8, **std), stax.Relu(), stax.GlobalAvgPool()
+
+    def same(width=8, stride=1):
+        return stax.Conv(width, (3, 3), (stride, stride), "SAME", **std)
+
+    def fork(left, right, join):
+        return stax.serial(
+            stax.FanOut(2), stax.parallel(stax.serial(*left), stax.serial(*right)), join
+        )
+
+    def block(stride, projected):
+        skip = same(8, stride) if projected else stax.Identity()
+        return fork([relu, same(8, stride), relu, same()], [skip], stax.FanInSum())
+
+    pool, flatten = stax.AvgPool((2, 2), (2, 2)), stax.Flatten()
+    groups = [one for stride in (1, 2, 2) for one in (block(stride, True), block(1, False))]
+    # The peer cannot apply an activation to a concatenation, so each part has its own first.
+    growth = fork([stax.Identity()], [same(), relu], stax.FanInConcat())
+    gated = fork([dense, stax.Gelu(approximate=False)], [dense], stax.FanInProd())
+    deviations = {f"W_{name}_std": 1.5**0.5 for name in ("key", "query", "value", "out")}
+    attention = stax.GlobalSelfAttention(8, 4, 4, 2, True, b_std=0.1**0.5, **deviations)
+    upsampled = [stax.ConvTranspose(8, (3, 3), (2, 2), "SAME", **std), relu]
+    upsampled += [stax.ConvTranspose(8, (2, 3), (1, 2), "VALID", **std), stax.Erf()]
+    return {
+        "WideResNet": ([8, 8, 3], [same(), *groups, pool, flatten, dense]),
+        "Myrtle5": ([16, 16, 3], [same(), relu, *[same(), relu, pool] * 3, mean, dense]),
+        "DenseBlock": ([4, 4, 3], [same(16), relu, *[growth] * 3, mean, dense]),
+        "GatedMLP": ([5], [gated, gated, dense]),
+        "GraphNetwork": (
+            [5, 3],
+            [*[dense, relu, stax.Aggregate(1)] * 2, stax.GlobalSumPool(), dense],
+        ),
+        "MaskedSequence": (
+            [6, 3],
+            [*[stax.Conv(8, (3,), None, "SAME", **std), relu] * 2, mean, dense],
+        ),
+        "Upsampler": ([3, 2, 2], [*upsampled, flatten, dense]),
+        "Attention": ([5, 3], [dense, relu, attention, relu, mean, dense]),
+    }
+
+
+def record_network(name, shape, layers, rng):
+    x, options, extra = rng.normal(size=(3, *shape)).round(2), {}, {}
+    if name == "GraphNetwork":
+        edges = rng.uniform(size=(3, 5, 5)).round(2) * (rng.random((3, 5, 5)) < 0.6)
+        options, extra = {"pattern": (edges, edges)}, {"edges": edges.tolist()}
+    if name == "MaskedSequence":
+        x[0, 4:] = x[2, 3:] = 100
+        options = {"mask_constant": 100.0}
+    kernel_fn = stax.serial(*layers)[2]
+    kernels = jax.jit(lambda x: kernel_fn(x, None, ("nngp", "ntk"), **options))(x)
+    return {"x": x.tolist(), **extra, **{k: v.tolist() for k, v in kernels._asdict().items()}}
+
+
 def network(params, x):
     """A 3×3 tanh convolution, a ReLU layer and a read-out."""
     conv, hidden, last = params["Conv_0"], params["Dense_0"], params["Dense_1"]
@@ -164,6 +221,7 @@ def main():
         "versions": {"neural-tangents": nt.__version__, "jax": jax.__version__},
         "limits": {name: record_limits(*stack, rng) for name, stack in stacks.items()},
         "empirical": record_empirical(rng),
+        "networks": {k: record_network(k, *case, rng) for k, case in whole_networks().items()},
     }
     arguments.output.write_text(json.dumps(recorded) + "\n")
 

@@ -39,6 +39,13 @@ def build(layers, variances):
             yield FUNCTIONS.get(kind) or MODULES[kind](*arguments)
 
 
+def assert_equal_to_the_peer(ours, case, key):
+    theirs, distinct = np.array(case[key]), ~np.eye(len(ours), dtype=bool)
+    np.testing.assert_allclose(ours[distinct], theirs[distinct], rtol=1e-10)
+    # At the cusp of a rectifier's NTK the peer has the square root of its rounding error.
+    np.testing.assert_allclose(ours.diagonal(), theirs.diagonal(), 1e-7 if key == "ntk" else 1e-10)
+
+
 @pytest.mark.parametrize("name", RECORDED["limits"])
 def test_limits_equal_the_recorded_ones(name):
     case, variances = RECORDED["limits"][name], []
@@ -46,12 +53,7 @@ def test_limits_equal_the_recorded_ones(name):
     weight, bias = zip(*variances, strict=True)
     for key, limit in (("nngp", jaxgp.nngp_kernel), ("ntk", jaxgp.ntk_kernel)):
         ours = limit(model, weight_variance=weight, bias_variance=bias)(np.array(case["x"]))
-        theirs, distinct = np.array(case[key]), ~np.eye(len(ours), dtype=bool)
-        np.testing.assert_allclose(ours[distinct], theirs[distinct], rtol=1e-10)
-        # At the cusp of a rectifier's NTK the peer has the square root of its rounding error.
-        np.testing.assert_allclose(
-            ours.diagonal(), theirs.diagonal(), 1e-7 if key == "ntk" else 1e-10
-        )
+        assert_equal_to_the_peer(ours, case, key)
 
 
 @pytest.mark.parametrize("method", ["jacfwd", "auto"])

@@ -65,7 +65,7 @@ def test_the_command_trains_as_train_and_tune_does(houses):
     settings = 'methods=["dnn2gp"]', "model.hidden=[3]", "training.steps=30", "data.test_fraction=0"
     assert main(arguments("out", *settings, "tuning.prior_scales=[3, 1]")) == 0
     saved = jaxgp.load("out/posterior.safetensors")
-    model, key = jaxgp.MLP((3,), activation="erf"), jax.random.split(jax.random.key(0))[0]
+    model, key = jaxgp.MLP((3,), 1, "erf", 1.5), jax.random.split(jax.random.key(0))[0]
     params = model.init(key, saved.x[:1])
     fit = jaxgp.train_and_tune(
         *(model.apply, params, saved.x, saved.y, jaxgp.Gaussian(0.5)),

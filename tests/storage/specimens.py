@@ -71,6 +71,29 @@ def convolutional_limit():
     return jaxgp.condition(kernel, X[..., None], Y, GAUSSIAN)
 
 
+class Everything(nn.Module):
+    """It has each step that a graph can hold in a file."""
+
+    @nn.compact
+    def __call__(self, x):
+        h = nn.Conv(4, (2,))(x[..., None]) + self.param("places", nn.initializers.ones, (1, 2, 4))
+        h = nn.LayerNorm()(x[:, None] * x[..., None] @ h + np.arange(4.0)[None, None])
+        cell, states = nn.Dense(4), [h.mean(1)]
+        for _ in range(3):
+            states.append(nn.relu(cell(states[-1])))
+        a, b = jnp.split(nn.Dense(8)(sum(states[1:])), 2, -1)
+        grid = jax.lax.stop_gradient(nn.Dense(4)(h)).reshape(-1, 2, 2, 2).swapaxes(1, 2)
+        return nn.Dense(1)(jnp.concatenate([jnp.tanh(a) * b, grid.reshape(len(x), -1)], -1))
+
+
+def graph_limit():
+    return exact(jaxgp.ntk_kernel(Everything(), weight_variance=1.5, bias_variance=0.1))
+
+
+def sampled_with_params():
+    return exact(jaxgp.monte_carlo_kernel(MODEL, jax.random.key(1), params(), draws=2))
+
+
 def lenet():
     model, x = jaxgp.LeNet(outputs=1), inputs_for("lenet", X)
     weights = jax.tree.map(lambda w: np.float16(w), model.init(jax.random.key(0), x))
@@ -137,6 +160,9 @@ OTHER_KINDS = {
 # Specimens are of the format that was current when they were first written. Each later format adds
 # those that hold its new names.
 OTHER_KINDS |= {
+    "graph-limit": graph_limit,
+    "limit-with-params": lambda: exact(jaxgp.nngp_kernel(MODEL, params())),
+    "monte-carlo-with-params": sampled_with_params,
     "gp-dense-2": lambda: jaxgp.condition(jaxgp.RBF(), np.float32(X), Y, GAUSSIAN),
     **{f"{name}-2": KINDS[name] for name in ("gp-blocked", "gp-iterative", "gp-inducing")},
 }

@@ -27,6 +27,8 @@ from jaxgp.inference.gp.solver import Solver
 from jaxgp.inference.gp.systems import NoiseSystem, System
 from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.posterior import Posterior
+from jaxgp.kernels.infinite.closed_forms import Slopes
+from jaxgp.kernels.infinite.kernel import _Both
 from jaxgp.kernels.infinite.moments import Moments
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.sharding import flat_mesh
@@ -102,7 +104,11 @@ def test_every_class_that_a_posterior_can_hold_has_a_name():
         return [cls for child in ours for cls in finest(child)] or [base]
 
     bases = (Posterior, jaxgp.Kernel, Likelihood, Curvature, Solver, System, Moments, Stack)
-    concrete = {cls for base in bases for cls in finest(base)} - {NoiseSystem}
+    concrete = {cls for base in bases for cls in finest(base)} - {
+        NoiseSystem,
+        _Both,
+        Slopes,
+    }  # never saved
     assert [cls for cls in concrete if not registry.class_name(cls)] == []
     assert all(registry.class_name(registry.find_class(name)) == name for name in registry.CLASSES)
 
@@ -161,7 +167,7 @@ def test_a_file_of_our_own_model_refuses_another_architecture():
 def test_a_file_of_a_limit_refuses_another_architecture():
     file = SAVED / "nngp.safetensors"
     for same in (MODEL.clone(hidden=(9,)), MODEL.apply, jaxgp.load(file)):
-        assert jaxgp.load(file, like=same).kernel.architecture.outputs == MODEL.outputs
+        assert jaxgp.load(file, like=same).kernel.graph.outputs == MODEL.outputs
     deeper = MODEL.clone(hidden=(2, 2))
     for other in (deeper, MODEL.clone(activation="abs").apply, jaxgp.nngp_kernel(deeper), line):
         with pytest.raises(InputError, match="not the network of the saved kernel"):

@@ -45,3 +45,15 @@ def test_every_method_beats_the_mean_of_the_targets(tmp_path):
         assert score["rmse"] < spread / 2
         assert score["nll"] < np.log(spread * np.sqrt(2 * np.pi * np.e)) - 0.5
     assert scores["network 8"]["nll"] != scores["DNN2GP 8"]["nll"]
+
+
+def test_a_function_of_the_width_converges_to_the_limit_that_is_read_from_it(tmp_path):
+    options = 'networks=["graph", "recurrent"]', "widths=[8, 128]", "rows=4"
+    for network in run("architectures", tmp_path, *options).values():
+        for fit in network.values():
+            assert abs(fit["exponent"] + 0.5) < 3 * fit["standard_error"] < 0.3
+
+
+def test_mean_field_training_moves_a_wide_kernel_further_than_lazy(tmp_path):
+    fits = run("lazy_training", tmp_path, "widths=[16, 128]", "seeds=2", "steps=100", "rows=10")
+    assert fits["mean_field"]["movement"] > 3 * fits["lazy"]["movement"]

@@ -20,6 +20,7 @@ from jaxgp.inference.gp.inducing import Inducing
 from jaxgp.inference.gp.iterative import Iterative
 from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.gp.solver import Problem, Solver
+from jaxgp.inference.gp.systems import gram_matrix
 from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Likelihood, require_likelihood
@@ -39,6 +40,7 @@ def condition(
     *,
     method: str = "auto",
     jitter: float = 0.0,
+    gram: Any = None,
     inducing: Any = None,
     key: Array | None = None,
     rank: int = 200,
@@ -63,6 +65,8 @@ def condition(
             in time linear in n. "auto" is "dense", or "blocked" where memory is short.
         jitter: Added to the diagonal of the kernel matrix and kept as `posterior.jitter`. None is
             ever added unasked.
+        gram: `kernel(x)` if it is known already, or `kernel.blocks(x)` where outputs are
+            correlated. It makes the method "dense". A few of its entries are checked.
         inducing: For "inducing": the inputs, or how many training inputs to pick (100).
         key: For the random choices of "inducing" and "iterative".
         rank: The points in the preconditioner of "iterative".
@@ -84,6 +88,8 @@ def condition(
     checks.require_positive("jitter", jitter, zero=True)
     require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
     checks.require_used("inducing", inducing, method, ("inducing",))
+    method = "dense" if method == "auto" and gram is not None else method
+    checks.require_used("gram", gram, method, ("dense",))
     checks.require_used("cache", cache, method, ("blocked",))
     checks.require_used("mesh", mesh, method, ("iterative", "inducing"))
     checks.require_used(
@@ -118,8 +124,35 @@ def condition(
     solver, problem = solvers[method], replace(problem, kernel=kernel)
     if method == "inducing":
         solver = Inducing(inducing_inputs(inducing, kernel, data, options, dtype))
+    if gram is not None:
+        solver = Dense(added, _checked_gram(gram, problem))
     solver = replace(solver, memory_budget=memory_budget)
     return KernelPosterior.of(problem, solver.solved(problem), shape).reported()
+
+
+def _checked_gram(gram: Any, problem: Problem) -> Array:
+    kernel, x, n = problem.kernel, problem.data.x, problem.data.rows
+    gram = checks.as_reals(checks.as_inputs("gram", checks.as_array("gram", gram)), kernel.dtype(x))
+    shape, call = (
+        ((n, n), "kernel(x)") if kernel.scalar else ((n, problem.outputs) * 2, "kernel.blocks(x)")
+    )
+    if gram.shape != shape:
+        raise InputError(f"gram must be {call}, of shape {shape}, but has shape {gram.shape}.")
+    agrees = _agrees(gram, kernel, x)
+    if checks.known_false(agrees):
+        raise InputError(
+            f"gram is not {call}: it is of another kernel, or other rows or their order."
+        )
+    return checks.nan_unless(agrees, gram) if is_traced(agrees) else gram
+
+
+@jax.jit
+def _agrees(gram: Array, kernel: Kernel, x: PyTree) -> Array:
+    """Whether a few rows' entries are the kernel's, to within what float32 may cost at a cusp."""
+    rows = np.unique(np.linspace(0, len(gram) - 1, 4).astype(int))
+    ours = gram_matrix(kernel, take_rows(x, rows))
+    theirs = gram[rows].take(rows, gram.ndim // 2)
+    return (jnp.abs(ours - theirs) <= 2e-3 * jnp.abs(ours).max()).all()
 
 
 def _prepare(

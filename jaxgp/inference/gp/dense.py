@@ -21,7 +21,10 @@ from jaxgp.pytrees import compiled, pytree
 
 @pytree
 class Dense(Solver):
+    """A `gram` that the user has computed serves one solve."""
+
     jitter: Array
+    gram: Array | None = None
     method: ClassVar[str] = "dense"
 
     def elements(self, problem: Problem) -> float:
@@ -31,7 +34,8 @@ class Dense(Solver):
     @compiled
     def solved(self, problem: Problem) -> Self:
         data, c = problem.data, problem.outputs
-        gram, likelihood = systems.gram_matrix(problem.kernel, data.x), data.likelihood
+        gram = systems.gram_matrix(problem.kernel, data.x) if self.gram is None else self.gram
+        likelihood, self = data.likelihood, replace(self, gram=None)
         if likelihood.quadratic:
             system = systems.noise_system(gram, likelihood.noise_variance + self.jitter, c)
             return replace(self, **solution(system, data.y))

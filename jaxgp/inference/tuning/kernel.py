@@ -15,9 +15,8 @@ from jaxgp.inference.gp.solver import Problem
 from jaxgp.inference.tuning import search, starts
 from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.search import Factors
-from jaxgp.jacobians.network import Network
 from jaxgp.kernels.base import Kernel
-from jaxgp.pytrees import PyTree
+from jaxgp.pytrees import Fixed, PyTree
 
 _NEARBY = 3.0  # a start within this log factor of another is in the same units
 _TIE = 1e-3  # nats
@@ -84,10 +83,10 @@ def _values(kernel: Kernel) -> dict[str, PyTree]:
 def _named_leaves(kernel: Kernel) -> list[tuple[str | None, Any]]:
     """Each leaf with the name of its field, or None if it is a network's weight or no number."""
     named: list[tuple[str | None, Any]] = []
-    is_part = lambda node: isinstance(node, Kernel | Network) and node is not kernel
+    is_part = lambda node: isinstance(node, Kernel | Fixed) and node is not kernel
     for path, leaf in jax.tree.leaves_with_path(kernel, is_leaf=is_part):
         name = jax.tree_util.keystr(path[:1], simple=True)
-        if isinstance(leaf, Network):
+        if isinstance(leaf, Fixed):
             named += [(None, weights) for weights in jax.tree.leaves(leaf)]
         elif isinstance(leaf, Kernel) and name in ("left", "right"):  # as in a sum or product
             named += _named_leaves(leaf)

@@ -79,7 +79,7 @@ def _input_scales(kernel: Any, x: np.ndarray, power: float, reach: float) -> dic
         )
     elif _is_leaf(kernel, "variance") and kernel.variance.shape == squares.shape:
         fields["variance"] = 1 / squares
-    elif isinstance(kernel, NNGP) and kernel.weight_variance.size > 1:
+    elif isinstance(kernel, NNGP) and np.size(kernel.weight_variance) > 1:
         # One value a layer: the first meets the inputs, and the last the targets.
         hidden = np.full(kernel.weight_variance.size - 2, 2.0)
         fields["weight_variance"] = np.r_[1 / (squares.mean() * reach**2), hidden, power]

@@ -1,9 +1,11 @@
-"""The NNGP and NTK of a Flax model's infinitely wide twin.
+"""The NNGP and NTK of a model's infinitely wide twin.
 
-`architecture` reads the model, `planning` works out which covariances each layer must carry, and
-`steps` sends them through. `activations` supplies each nonlinearity's Gaussian expectations.
+`architecture` traces the model, and `reader` turns its operations into `nodes`, each of which holds
+one of the `steps`. `sharing` rewrites sums of dependent values. `planning` works out which
+covariances each step must carry and finds the repeats, and `passes` runs that plan. `activations`
+supplies each nonlinearity's Gaussian expectations.
 """
 
-from jaxgp.kernels.infinite.kernel import nngp_kernel, ntk_kernel
+from jaxgp.kernels.infinite.limits import nngp_kernel, ntk_kernel
 
 __all__ = ["nngp_kernel", "ntk_kernel"]

@@ -1,20 +1,22 @@
 """From an activation function to its Gaussian expectations: a closed form, or else a series."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array
 
-from jaxgp.errors import InputError
 from jaxgp.kernels.infinite import probing
-from jaxgp.kernels.infinite.closed_forms import Erf, Gelu, Rectifier, Sinusoid
+from jaxgp.kernels.infinite.closed_forms import Erf, Gelu, Rectifier, Sinusoid, Slopes
 from jaxgp.kernels.infinite.hermite import Expansion
 from jaxgp.kernels.infinite.moments import NO_POSITIONS, Moments
+from jaxgp.kernels.infinite.nodes import NoLimitError, Refusal
 from jaxgp.kernels.infinite.positions import Pairs
 from jaxgp.models.activations import ACTIVATIONS, ActivationFn, activation_fn
+from jaxgp.tracing.formulas import Formula
 from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot, name_of
 
 _CLOSED_FORMS: dict[str, Moments] = {
@@ -26,20 +28,15 @@ _CLOSED_FORMS: dict[str, Moments] = {
     "sin": Sinusoid(),
     "cos": Sinusoid(cosine=True),
 }
-_NOT_ELEMENTWISE = (
-    "it is not an elementwise function (jaxgp.layers has Flatten and average pooling)"
-)
+_SMOOTH_FORMS = {
+    "erf": scipy.special.erf,
+    "gelu": lambda x: x * scipy.special.ndtr(x),
+    "sin": np.sin,
+    "cos": np.cos,
+}
+_NOT_ELEMENTWISE = "it is not an elementwise function"
+_USELESS = 0.01  #: an error of E[φ²] beyond which a series gives NaN
 _CHECKED_VARIANCES = np.geomspace(1e-2, 1e8, 41)
-
-
-class NoLimitError(InputError):
-    """A layer whose infinite-width limit is not known."""
-
-    def __init__(self, layer: Any, reason: str) -> None:
-        super().__init__(
-            f"No infinite-width limit is known for {name_of(layer)}: {reason}. "
-            "jaxgp.monte_carlo_kernel estimates the kernels of any model."
-        )
 
 
 def limit_of(activation: str | ActivationFn) -> Moments:
@@ -54,28 +51,76 @@ def limit_of(activation: str | ActivationFn) -> Moments:
     return _recognised(_pinned(fn))
 
 
+@functools.lru_cache(maxsize=128)
+def moments_of(formula: Formula, dtype: Any) -> Moments:
+    """The expectations of a formula, whose numbers may have been rounded to `dtype`."""
+    match formula:
+        case Formula("sin" | "cos", (Formula("add", (Formula("h"), Formula("number") as phase)),)):
+            return Sinusoid(formula.name == "cos", phase.setting)
+        case Formula("sin" | "cos", (Formula("add", (Formula("h"), Formula("parameter"))),)):
+            return Sinusoid(formula.name == "cos", None)
+    trials, tolerance = _trial_parameters(formula), max(1e-13, 8 * float(jnp.finfo(dtype).eps))
+    forms = [
+        _closed_form(formula(probing.GRID, *values, xp=np), tolerance)
+        if formula.has_true_slopes(probing.GRID[:1500:50] * [[1], [-1]], *values)
+        else None
+        for values in trials
+    ]
+    if forms[0] is not None and len(trials) == 1:
+        return forms[0]
+    if all(isinstance(form, Rectifier) for form in forms):
+        return Slopes(formula)
+    _expansions(formula)  # refuses now what could not be integrated later
+    return Series(formula)
+
+
+def function_of(moments: Any) -> ActivationFn:
+    """The activation that has these expectations."""
+    if isinstance(moments, Series):
+        return activation_fn(moments.activation)
+    if isinstance(moments, Rectifier):
+        return lambda x: jnp.where(x < 0, moments.left * x, moments.right * x)
+    return next(ACTIVATIONS[name] for name, form in _CLOSED_FORMS.items() if form == moments)
+
+
+def _trial_parameters(formula: Any) -> np.ndarray:
+    """Values at which a formula's shape is learnt: some, a move in each one, and a move in all."""
+    parts = formula.parts() if isinstance(formula, Formula) else ()
+    count = len({part for part in parts if part.name == "parameter"})
+    moves = np.vstack([np.zeros(count), np.eye(count), *[-1.7 * np.ones(count)] * bool(count)])
+    return (0.73 + 0.19 * np.arange(count))[None] + moves / 16
+
+
+def _closed_form(values: np.ndarray, tolerance: float) -> Moments | None:
+    """The one that has these values on the grid, if any."""
+    grid = probing.GRID
+    right, left = (float(f"{slope:.14g}") for slope in (values / grid)[[0, len(grid) // 2]])
+    if probing.agree(values, grid * np.where(grid < 0, left, right), tolerance):
+        return Rectifier(left + 0.0, right + 0.0)
+    matching = (k for k, fn in _SMOOTH_FORMS.items() if probing.agree(values, fn(grid), tolerance))
+    return _CLOSED_FORMS.get(next(matching, ""))
+
+
 def _pinned(fn: ActivationFn) -> Snapshot:
     try:
         return Snapshot.of(fn).pinned(probing.IMAGES)
     except ChangedFunctionError:
         raise
     except probing.SHAPE_ERRORS as error:
-        raise NoLimitError(fn, _NOT_ELEMENTWISE) from error
+        raise NoLimitError(name_of(fn), _NOT_ELEMENTWISE) from error
 
 
 @functools.lru_cache(maxsize=128)
 def _recognised(fn: Snapshot) -> Moments:
     host_fn = probing.host_version(fn)
     if not probing.is_elementwise(fn, host_fn):
-        raise NoLimitError(fn, _NOT_ELEMENTWISE)
-    values = host_fn(probing.GRID)
-    left, right = host_fn(np.array([-1.0, 1.0])).tolist()
-    if probing.agree(values, probing.GRID * np.where(probing.GRID < 0, -left, right)):
-        return Rectifier(0.0 - left, right)
-    for name in ("erf", "gelu", "sin", "cos"):
-        if probing.agree(values, _host_fns(name)[0](probing.GRID)):
-            return _CLOSED_FORMS[name]
-    _expansions(fn)  # refuses now what could not be integrated later
+        raise NoLimitError(name_of(fn), _NOT_ELEMENTWISE)
+    if (form := _closed_form(host_fn(probing.GRID), 1e-13)) is not None:
+        return form
+    try:
+        _expansions(fn)
+    except Refusal as reason:
+        raise NoLimitError(name_of(fn), str(reason)) from None
     return Series(fn)
 
 
@@ -84,10 +129,17 @@ class Series(Moments):
     """Any piecewise smooth activation, by the Hermite series of it and of its derivative."""
 
     activation: str | ActivationFn
+    parameters: tuple[Any, ...] = field(default=(), metadata={"saved": False})
 
     def __post_init__(self) -> None:
-        if callable(self.activation):
+        if callable(self.activation) and not isinstance(self.activation, Formula):
             object.__setattr__(self, "activation", _pinned(self.activation))
+
+    def given(self, *parameters: Array) -> Moments:
+        return replace(self, parameters=parameters)
+
+    def _parts(self) -> list[Expansion]:
+        return [part.given(self.parameters) for part in _expansions(self.activation)]
 
     @property
     def smoothness(self) -> float:
@@ -99,16 +151,21 @@ class Series(Moments):
     ) -> tuple[Array, Array]:
         dtype = jnp.result_type(q1, q2, k, float)
         q1, q2, k = (jnp.asarray(a, dtype) for a in (q1, q2, k))
-        value, slope = _expansions(self.activation)
+        value, slope = self._parts()
         return value.product_mean(pairs, q1, q2, k), slope.product_mean(pairs, q1, q2, k)
 
     def diagonal(self, q: Array) -> tuple[Array, Array]:
-        value, slope = _expansions(self.activation)
+        value, slope = self._parts()
         q = jnp.asarray(q, jnp.result_type(q, float))
         return value.mean_square(q), slope.mean_square(q)
 
     def mean(self, q: Array) -> Array:
-        return _expansions(self.activation)[0].mean(jnp.asarray(q, jnp.result_type(q, float)))
+        return self._parts()[0].mean(jnp.asarray(q, jnp.result_type(q, float)))
+
+    @property
+    def reach(self) -> float:
+        """The variance beyond which the quadrature misses φ's oscillations, or its growth."""
+        return np.inf if len(_trial_parameters(self.activation)) > 1 else _reach(self.activation)
 
     def error(self, variance: float, slopes: bool) -> float:
         """The worst relative error of E[φφ], or with `slopes` of either, up to this variance."""
@@ -119,23 +176,45 @@ class Series(Moments):
 
 
 @functools.lru_cache(maxsize=128)
-def _host_fns(activation: str | ActivationFn) -> list[probing.HostFn]:
-    fn = activation_fn(activation)
-    return [probing.host_version(fn), probing.host_version(probing.derivative(fn))]
+def _expansions(activation: Any) -> tuple[Expansion, ...]:
+    """φ and φ', each with its kinks and symmetry."""
+    fn, trials = activation_fn(activation), _trial_parameters(activation)
+    slope_fn = activation.slope if isinstance(fn, Formula) else probing.derivative(fn)
+
+    def host_fns(values: np.ndarray) -> list[probing.HostFn]:
+        slope = probing.host_version(lambda x: slope_fn(x, *values.tolist()))
+        if not isinstance(fn, Formula):
+            return [probing.host_version(fn), slope]
+        return [lambda x: fn(x, *values, xp=np), slope]
+
+    hosts = list(map(host_fns, trials))
+    if not np.isfinite(hosts[0][0](probing.GRID[np.abs(probing.GRID) < 20])).all():
+        raise Refusal("it is not finite on the whole real line")
+    with np.errstate(invalid="ignore", over="ignore"):  # far out, a function such as exp overflows
+        kinks: list[Any] = list(map(probing.find_kinks, hosts))
+        if None in kinks:
+            raise Refusal(f"it has more than {probing.MAX_KINKS} kinks or jumps")
+        split_fn = probing.expansion if len(trials) == 1 else probing.halves
+        both = [split_fn(*pair, kinks[0]) for pair in zip((fn, slope_fn), hosts[0], strict=True)]
+    if len(trials) == 1 or not any(kinks):
+        return tuple(both)
+    # Each kink is taken to be linear in the parameters, which the last trial checks.
+    design = np.column_stack([np.ones(len(trials)), trials])
+    alike = len(set(map(len, kinks))) == 1
+    lines = np.linalg.lstsq(design, kinks)[0].round(8) if alike else None
+    if lines is None or not np.allclose(design @ lines, kinks, atol=1e-7):
+        raise Refusal("a traced parameter moves its kinks, and not linearly. Close over that value")
+    starts, drifts = tuple(lines[0].tolist()), tuple(map(tuple, lines[1:].T.tolist()))
+    moving = functools.partial(replace, kinks=starts, drifts=drifts)
+    return tuple(replace(one, parts=tuple(map(moving, one.parts))) for one in both)
 
 
 @functools.lru_cache(maxsize=128)
-def _expansions(activation: str | ActivationFn) -> tuple[Expansion, Expansion]:
-    """φ and φ', each with its kinks and symmetry."""
-    fn, (value, slope) = activation_fn(activation), _host_fns(activation)
-    if not np.isfinite(value(probing.GRID[np.abs(probing.GRID) < 20])).all():
-        raise NoLimitError(activation, "it is not finite on the whole real line")
-    with np.errstate(invalid="ignore"):  # far out, a function such as exp overflows
-        kinks = probing.find_kinks([value, slope])
-        if kinks is None:
-            raise NoLimitError(activation, f"it has more than {probing.MAX_KINKS} kinks or jumps")
-        slope_fn = probing.derivative(fn)
-        return probing.expansion(fn, value, kinks), probing.expansion(slope_fn, slope, kinks)
+def _reach(activation: str | ActivationFn) -> float:
+    with np.errstate(all="ignore"):
+        errors = _expansions(activation)[0].quadrature_error(_CHECKED_VARIANCES)
+    useless = np.flatnonzero(~(errors < _USELESS))
+    return _CHECKED_VARIANCES[max(useless[0] - 1, 0)] if useless.size else np.inf
 
 
 @functools.lru_cache(maxsize=128)

@@ -1,198 +1,257 @@
-"""Read a Flax model as the little that its infinite-width limit depends on.
+"""A user's model as its limits see it: traced and read once for each shape of input."""
 
-Widths and variances are left out, so models that differ only in those share compiled code.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxgp import layers as ours
+from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.kernels.infinite.activations import NoLimitError, limit_of
+from jaxgp.jacobians.network import check_params
+from jaxgp.kernels.infinite import nodes, opaque, reader, sharing
+from jaxgp.kernels.infinite.graph import Graph
+from jaxgp.kernels.infinite.layers import Weights
 from jaxgp.kernels.infinite.moments import Moments
+from jaxgp.kernels.infinite.nodes import NoLimitError
+from jaxgp.kernels.infinite.ordinary import Given, Ordinary
+from jaxgp.models.adapters import Evaluation, as_function, with_snapshots
 from jaxgp.models.base import Stack
-from jaxgp.models.mlp import MLP
-from jaxgp.models.width import weighted_layers
+from jaxgp.models.width import weighted_layers, with_width
+from jaxgp.pytrees import PyTree, is_traced, owned
+from jaxgp.tracing import inspection
+from jaxgp.tracing.program import Program
+from jaxgp.tracing.roles import Role, find_roles
+from jaxgp.tracing.snapshot import Snapshot
 
-Padding = str | tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Weighted:
-    """A dense layer, or with a window a convolution. Each tuple has an entry a position axis."""
-
-    bias: bool
-    window: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    padding: tuple[Padding, ...] = ()
+_WIDTH = 4  #: at which a model is traced if its own widths play no part
+_PRIMES = (37, 41, 43, 47, 53, 59, 61)
 
 
 @dataclass(frozen=True)
-class Pool:
-    window: int | tuple[int, ...]
-    strides: int | tuple[int, ...] | None
-    padding: str
+class Summary:
+    """All that a limit takes from an array: its shape, and its value if it has only one."""
+
+    shape: tuple[int, ...]
+    value: Any = None
+
+    @classmethod
+    def of(cls, array: Any) -> "Summary":
+        if is_traced(array):
+            first = array.ravel()[0]
+            return cls(array.shape, jnp.where((array == first).all(), first, jnp.nan))
+        values = np.asarray(array).ravel()
+        uniform = values.size and (values == values[0]).all()
+        return cls(np.shape(array), float(values[0]) if uniform else None)
 
 
-@dataclass(frozen=True)
-class Collapse:
-    """The end of the position axes: averaged over, or else flattened into the channels."""
-
-    averaged: bool
-
-
-@dataclass(frozen=True)
-class Norm:
-    epsilon: float
+class Reading(NamedTuple):
+    graph: Graph
+    constants: list[Any]
+    roles: tuple[Role, ...]
+    summaries: PyTree  #: like `params`
+    unused: frozenset[int]  #: the leaves that nothing reads
 
 
-@dataclass(frozen=True)
-class Sum:
-    branch: tuple["Layer", ...]
-    shortcut: tuple["Layer", ...]
-
-
-Layer = Weighted | Pool | Collapse | Norm | Sum | Moments
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Architecture:
-    """The layers, the number of outputs, and whether inputs may lack their channel axis."""
+    """A model and, once it is pinned to a shape of input, its graph. Equal graphs share code.
 
-    layers: tuple[Layer, ...]
-    outputs: int
-    implied_channel: bool
+    Attributes:
+        model: One with `init` and `apply`, or an `apply_fn`. From a file, perhaps only its name.
+        summaries: Of the weights that came with an `apply_fn`.
+        places: For the prior precision and the learning rates, the leaf that each array takes.
+    """
 
-    def example_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """One example as (*positions, channels)."""
-        rank = len(getattr(self.layers[0], "window", ())) if self.implied_channel else 0
-        return (*shape, 1) if len(shape) == rank else shape
-
-
-def read(model: Any) -> Architecture:
-    """The architecture of a jaxgp model or a `Sequential`; `NoLimitError` names what has none."""
-    if not isinstance(model, Stack | nn.Sequential):
-        raise NoLimitError(
-            model, "only jaxgp's models and flax.linen.Sequential show the layers they apply"
-        )
-    modules = model.stack() if isinstance(model, Stack) else [model]
-    if isinstance(model, MLP):
-        modules = [ours.Flatten(), *modules]
-    weighted = list(weighted_layers(modules))
-    if len({id(layer) for layer in weighted}) < len(weighted):
-        raise NoLimitError(model, "it applies one layer twice, and so shares weights")
-    layers, units = _read_all(modules, _Units(gaussian=False, centred=False))
-    if not (units.gaussian and units.centred):
-        raise InputError(
-            "The model's outputs are not Gaussian in the limit: end it with a Dense layer, or "
-            "with a Conv and a GlobalAvgPool."
-        )
-    if units.normalised:
-        raise InputError(
-            "A LayerNorm acts on the model's outputs, which stay few in the limit and so are not "
-            "Gaussian once normalised: remove it, or put a Dense layer after it."
-        )
-    implied_channel = isinstance(model, Stack) and isinstance(layers[0], Weighted)
-    return Architecture(layers, int(weighted[-1].features), implied_channel)
-
-
-def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
-    """Every layer in order, those inside residuals too."""
-    for layer in layers:
-        yield from walk(layer.branch + layer.shortcut) if isinstance(layer, Sum) else [layer]
-
-
-class _Units(NamedTuple):
-    """What is known of a layer's units in the limit."""
-
-    gaussian: bool  #: they are independent copies of one Gaussian process
-    centred: bool  #: their mean is zero, whatever the input of the enclosing branch
-    normalised: bool = False  #: a LayerNorm has acted on them since their weighted layer
-
-
-def _read_all(modules: Sequence[Any], units: _Units) -> tuple[tuple[Layer, ...], _Units]:
-    layers: tuple[Layer, ...] = ()
-    for module in modules:
-        more, units = _read_one(module, units)
-        layers += more
-    return layers, units
-
-
-def _read_one(module: Any, units: _Units) -> tuple[tuple[Layer, ...], _Units]:
-    kind = type(module)  # exact types: a subclass may compute anything
-    if kind is nn.Sequential:
-        return _read_all(module.layers, units)
-    if kind is ours.Residual:
-        return _read_residual(module, units)
-    if kind in (nn.Dense, nn.Conv):
-        layer = _read_conv(module) if kind is nn.Conv else Weighted(bool(module.use_bias))
-        return (layer,), _Units(gaussian=True, centred=True)
-    if kind is ours.AvgPool:
-        return (Pool(_frozen(module.window), _frozen(module.strides), module.padding),), units
-    if kind is ours.GlobalAvgPool:
-        return (Collapse(averaged=True),), units
-    if kind is ours.Flatten:
-        return (Collapse(averaged=False),), units._replace(gaussian=False)
-    if kind is nn.LayerNorm:
-        if _frozen(module.reduction_axes) not in (-1, (-1,)):
-            raise NoLimitError(module, "it must normalise over the channels alone")
-        return (Norm(float(module.epsilon)),), units._replace(normalised=True)
-    if kind is nn.Dropout and (module.deterministic or module.rate == 0):
-        return (), units
-    if isinstance(module, nn.Module) or not callable(module):
-        raise NoLimitError(module, "see the list of supported layers in the manual")
-    moments = limit_of(module)
-    if not units.gaussian:
-        raise NoLimitError(
-            module,
-            "its input is not Gaussian here. An activation must follow a Dense or Conv layer, "
-            "with only pooling, LayerNorm or residuals between",
-        )
-    return (moments,), _Units(gaussian=False, centred=False)
-
-
-def _read_residual(module: Any, units: _Units) -> tuple[tuple[Layer, ...], _Units]:
-    branch, after = _read_all(module.layers, units._replace(centred=False))
-    shortcut, skipped = _read_all(module.shortcut, units)
-    if not (after.gaussian and after.centred):
-        raise NoLimitError(
-            module, "its branch must end in Dense or Conv to be independent of the skip path"
-        )
-    normalised = after.normalised or skipped.normalised
-    return (Sum(branch, shortcut),), skipped._replace(normalised=normalised)
-
-
-def _read_conv(conv: nn.Conv) -> Weighted:
-    window = _per_axis(conv.kernel_size, 1)
-    rank = len(window)
-    plain = set(_per_axis(conv.input_dilation, rank)) == {1} and conv.feature_group_count == 1
-    if not plain or conv.mask is not None:
-        raise NoLimitError(conv, "it has groups, a mask or a dilated input")
-    layer = Weighted(
-        bool(conv.use_bias),
-        window,
-        _per_axis(conv.strides, rank),
-        _per_axis(conv.kernel_dilation, rank),
+    model: Any
+    summaries: PyTree = None
+    graph: Graph | None = None
+    places: tuple[tuple[int, ...], ...] = ()
+    _readings: dict[Any, Reading] = field(
+        default_factory=dict, repr=False, metadata={"saved": False}
     )
-    padding: Any = conv.padding
-    if isinstance(padding, str):
-        if padding not in ("SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL"):
-            raise NoLimitError(conv, f"its padding is {padding!r}")
-        return replace(layer, padding=(padding,) * rank)
-    sides = [
-        _per_axis(side, 2) for side in ([padding] * rank if isinstance(padding, int) else padding)
-    ]
-    return replace(layer, padding=tuple((low, high) for low, high in sides))
+
+    @classmethod
+    def of(cls, model: Any, params: PyTree = None) -> "Architecture":
+        model, params = as_function(model, params)
+        if params is not None:
+            check_params(params)
+            fn = jax.tree_util.Partial(Snapshot.of(model.func), *model.args, **model.keywords)
+            return cls(owned(fn), jax.tree.map(Summary.of, params))
+        if isinstance(model, Stack):
+            model = with_width(model.clone(weight_variance=1.0, bias_variance=1.0), _WIDTH)
+            if isinstance(getattr(model, "activation", None), str):
+                return _shared(model)
+        elif any(layer.features == 1 for layer in list(weighted_layers([model]))[:-1]):
+            model = with_width(model, _WIDTH)
+        return cls(with_snapshots(model))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Architecture) or (self.graph is None) != (other.graph is None):
+            return False
+        if self.graph is not None:
+            return (self.graph, self.places) == (other.graph, other.places)
+        return self._readings is other._readings  # which equal models of jaxgp's own share
+
+    def __hash__(self) -> int:
+        return hash(self.graph)
+
+    def fits(self, x: PyTree) -> bool:
+        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(x)]
+        return self.graph is not None and shapes == [shape for shape, _ in self.graph.inputs]
+
+    def read(self, x: PyTree, dtype: Any) -> Reading:
+        """Whole numbers count as real ones, unless the model cannot take them so."""
+        if isinstance(self.model, str):
+            raise InputError(
+                f"This kernel came from a file, and takes only examples of the shapes it was saved "
+                f"with. Make it again from {self.model} for {jax.tree.map(np.shape, x)}."
+            )
+        leaves, structure = jax.tree.flatten(x)
+        kinds = [None if checks.is_floating(leaf) else leaf.dtype for leaf in leaves]
+        key = structure, dtype, *zip((leaf.shape[1:] for leaf in leaves), kinds, strict=True)
+        if key not in self._readings:
+            try:
+                self._readings[key] = self._traced(x, dtype).read({})
+            except NoLimitError as refusal:
+                self._readings[key] = self._read_by_values(x, dtype, refusal)
+        return self._readings[key]
+
+    def _read_by_values(self, x: PyTree, dtype: Any, refusal: NoLimitError) -> Reading:
+        marks: dict[str, Moments] = {}
+        if isinstance(self.model, Stack | nn.Sequential):
+            model = opaque.marked(self.model, marks)
+            with contextlib.suppress(NoLimitError):
+                return Architecture(model)._traced(x, dtype).read(marks)
+        raise refusal
+
+    def _traced(self, x: PyTree, dtype: Any) -> "_Traced":
+        """The first way of calling the model that works. None of them changes its limit."""
+        models, failures = [self.model], []
+        if isinstance(self.model, nn.Sequential) and any(weighted_layers([self.model])):
+            models.append(with_width(self.model, _WIDTH))  # its own widths need not fit together
+        reals = dict.fromkeys([dtype, np.dtype(np.float32)])  # a recurrent state may be float32
+        kept = [False, True][: 2 - all(map(checks.is_floating, jax.tree.leaves(x)))]
+        for model, real, whole in itertools.product(models, reals, kept):
+
+            def row(leaf: Any, real: Any = real, whole: bool = whole) -> Any:
+                kind = leaf.dtype if whole and not checks.is_floating(leaf) else real
+                return jax.ShapeDtypeStruct(
+                    (1, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(kind)
+                )
+
+            try:
+                return _Traced(model, self.summaries, jax.tree.map(row, x), real)
+            except Exception as error:  # the user's code
+                failures.append(error)
+        failure = failures[len(kept) - 1]
+        raise InputError(
+            f"The model failed for x of shape {jax.tree.map(np.shape, x)}. It must take a batch of "
+            f"any size, and be in evaluation mode. {type(failure).__name__}: {failure}"
+        ) from failure
+
+    def for_file(self, name: str, needs_parts: bool) -> "Architecture":
+        """With the graph if a file can hold that, and with the model if it is needed or free."""
+        if self.graph is None or self.graph.needs_code:
+            return replace(self, graph=None)
+        return replace(self, model=name, summaries=None) if needs_parts else self
 
 
-def _per_axis(value: Any, rank: int) -> tuple[int, ...]:
-    value = 1 if value is None else value
-    return (value,) * rank if isinstance(value, int) else tuple(map(int, value))
+_shared = functools.lru_cache(maxsize=64)(Architecture)
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, Sequence) else value
+class _Traced:
+    """A model's program of (weights, one example)."""
+
+    def __init__(self, model: Any, summaries: PyTree, x: PyTree, dtype: Any) -> None:
+        self.model, self.x, self.dtype, self.initial = model, x, dtype, None
+        self.evaluation: Any = getattr(getattr(model, "func", None), "original", None)
+        apply_fn: Callable[..., Any] = model
+        if summaries is None:
+            self.evaluation, trees = Evaluation(model), []
+
+            def initial() -> Any:
+                zeros = jax.tree.map(jnp.zeros_like, x)
+                trees.append(self.evaluation.init(jax.random.key(0), zeros))
+                return trees[0]
+
+            self.initial = Program(initial)
+            params, state = trees[0]
+            summaries = jax.tree.map(lambda leaf: Summary(leaf.shape), params)
+            count, (values, structure) = len(jax.tree.leaves(params)), jax.tree.flatten(state)
+            values = self.initial.constant_results(range(count, count + len(values)))
+            apply_fn = functools.partial(self.evaluation, jax.tree.unflatten(structure, values))
+        self.summaries, self.apply_fn = summaries, apply_fn
+        self.program = self._program(1)
+
+    def _program(self, rows: int) -> Program:
+        params = jax.tree.map(
+            lambda one: jax.ShapeDtypeStruct(one.shape, self.dtype), self.summaries
+        )
+        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), self.x)
+        with jax.default_matmul_precision("highest"):
+            return Program(lambda params, x: self.apply_fn(params, x), params, x)
+
+    def read(self, marks: dict[str, Moments]) -> Reading:
+        if training := getattr(self.evaluation, "training", None):
+            raise NoLimitError(" or ".join(sorted(training)), "it is in training mode")
+        program, (summaries, structure) = self.program, jax.tree.flatten(self.summaries)
+        if not isinstance(self.model, Stack):
+            self._require_separate_examples()
+        roles = find_roles(program, len(summaries))
+        unused = frozenset(leaf for leaf in range(len(summaries)) if not program.uses[leaf])
+        fixed = sorted(set(range(len(summaries))) - unused - {role.leaf for role in roles})
+        if self.initial is not None:
+            for leaf, values in zip(fixed, self.initial.constant_results(fixed), strict=True):
+                summaries[leaf] = Summary.of(values)
+        arguments: list[Any] = [None] * len(summaries)
+        for leaf in fixed:
+            arguments[leaf] = self._fixed(leaf, summaries[leaf])
+        for slot, role in enumerate(roles):
+            shape = summaries[role.leaf].shape
+            if self.initial is not None and role.is_bias:  # a frozen one counts as zero
+                summaries[role.leaf] = Summary(shape, 0.0)
+            labels = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+            arguments[role.leaf] = Weights(slot, Ordinary(labels, shape))
+        inputs = jax.tree.leaves(self.x)
+        for index, leaf in enumerate(inputs):
+            given = nodes.node(Given("input", index), [], leaf.shape)
+            arguments.append(Ordinary(given, leaf.shape))
+        (result,) = reader.Reader([role.fan_in for role in roles], marks).run(program, arguments)
+        outputs = reader.read_outputs(result, few=not hasattr(self.model, "wide_outputs"))
+        graph, constants = Graph.of(
+            sharing.untangled(outputs.node),
+            inputs=tuple((leaf.shape[1:], checks.is_floating(leaf)) for leaf in inputs),
+            layers=tuple((role.layer, role.is_bias) for role in roles),
+            outputs=getattr(self.model, "wide_outputs", outputs.width),
+        )
+        return Reading(graph, constants, roles, jax.tree.unflatten(structure, summaries), unused)
+
+    def _fixed(self, leaf: int, summary: Summary) -> Ordinary:
+        if summary.value is None:
+            name = jax.tree_util.keystr(jax.tree.leaves_with_path(self.summaries)[leaf][0])
+            raise NoLimitError(
+                f"params{name}, read by {self.program.uses[leaf][0]}",
+                "it is no layer's weights, bias or table, and does not start at one value",
+            )
+        return Ordinary.full(summary.shape, summary.value)
+
+    def _require_separate_examples(self) -> None:
+        sizes = {size for aval in self.program.avals for size in getattr(aval, "shape", ())}
+        rows = next(prime for prime in _PRIMES if all(size % prime for size in sizes if size))
+        program = self._program(rows)
+        shapes = [program.shape(result) for result in program.results]
+        if len(shapes) != 1 or shapes[0][:1] != (rows,):
+            raise InputError(
+                f"The model must return one array with a row an example, but for {rows} it gave "
+                f"{shapes}. A function of one example needs jax.vmap."
+            )
+        if (suspect := inspection.mixing_operation(program, rows)) is not None:
+            raise NoLimitError(suspect, "it lets one example affect another")

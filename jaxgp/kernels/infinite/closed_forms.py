@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,8 @@ from jaxgp.kernels.infinite.moments import (
 )
 from jaxgp.kernels.infinite.positions import Pairs
 from jaxgp.linalg.derivatives import not_negative
+from jaxgp.pytrees import is_traced
+from jaxgp.tracing.formulas import Formula
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Rectifier(Moments):
     multiple of it.
     """
 
-    left: float = 0.0
-    right: float = 1.0
+    left: Any = 0.0
+    right: Any = 1.0
 
     @property
     def smoothness(self) -> float:
@@ -55,7 +58,9 @@ class Rectifier(Moments):
         values = (pairs.spread(s1, 0) * pairs.spread(s2, 1) * gap * root) * area
         values += bend * math.pi / 2 * (k + jnp.abs(k))
         slopes = jnp.where(rho >= 0, bend * math.pi - root * angle, root * angle)
-        return (values + straight * k, slopes + straight) if straight else (values, slopes)
+        if is_traced(straight) or straight:
+            return values + straight * k, slopes + straight
+        return values, slopes
 
     def diagonal(self, q: Array) -> tuple[Array, Array]:
         gain = (self.left**2 + self.right**2) / 2
@@ -63,6 +68,21 @@ class Rectifier(Moments):
 
     def mean(self, q: Array) -> Array:
         return (self.right - self.left) * safe_sqrt(q / (2 * math.pi))
+
+
+@dataclass(frozen=True)
+class Slopes(Moments):
+    """A rectifier whose slopes follow from traced parameters, as PReLU's do."""
+
+    formula: Formula
+
+    @property
+    def smoothness(self) -> float:
+        return 0
+
+    def given(self, *parameters: Array) -> Moments:
+        left, right = self.formula(jnp.array([-1, 1], parameters[0].dtype), *parameters)
+        return Rectifier(-left, right)
 
 
 @functools.cache
@@ -120,9 +140,16 @@ def _shifted_root(q1: Array, q2: Array, k: Array) -> Array:
 
 @dataclass(frozen=True)
 class Sinusoid(Moments):
-    """E[cos u cos v] = exp(−(q1 + q2)/2) cosh k, and E[sin u sin v] has sinh in its place."""
+    """E[cos u cos v] = exp(−(q1 + q2)/2) cosh k, and E[sin u sin v] has sinh in its place.
+
+    With a `phase` b, sin(u + b) is cos b sin u + sin b cos u, whose two terms are uncorrelated.
+    """
 
     cosine: bool = False
+    phase: Any = None
+
+    def given(self, *parameters: Array) -> Moments:
+        return replace(self, phase=parameters[0]) if parameters else self
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
@@ -130,7 +157,11 @@ class Sinusoid(Moments):
         middle = (pairs.spread(q1, 0) + pairs.spread(q2, 1)) / 2
         cosines = (jnp.exp(k - middle) + jnp.exp(-k - middle)) / 2  # cosh alone would overflow
         sines = cosines * jnp.tanh(k)
+        if self.phase is not None:
+            turned = (cosines - sines) * jnp.sin(jnp.asarray(self.phase, k.dtype)) ** 2
+            sines, cosines = sines + turned, cosines - turned
         return (cosines, sines) if self.cosine else (sines, cosines)
 
     def mean(self, q: Array) -> Array:
-        return jnp.exp(-q / 2) * self.cosine
+        phase = jnp.asarray(0 if self.phase is None else self.phase, q.dtype)
+        return jnp.exp(-q / 2) * (jnp.cos(phase) if self.cosine else jnp.sin(phase))

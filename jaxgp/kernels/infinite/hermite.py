@@ -12,7 +12,7 @@ on sum to at most √(tail1 tail2) |ρ|ʲ. The loop stops once that is negligibl
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -37,20 +37,23 @@ class Integrand:
     """An even or an odd function f, and what is known of its shape.
 
     Attributes:
-        fn: f, elementwise.
+        fn: f, elementwise, of x and any parameters.
         host_fn: The same in float64 NumPy.
         parity: 0 if f is even and 1 if it is odd. Only the terms of that parity are not zero.
         kinks: The positive x where f or a low derivative jumps. Quadrature splits there.
         jumps: Whether f itself jumps somewhere.
         jump_at_zero: By how much it does so at zero.
+        drifts: With parameters: for each kink, which is then signed, its slope in each of them.
     """
 
-    fn: Callable[[Any], Any]
+    fn: Callable[..., Any]
     host_fn: Callable[[Any], Any]
     parity: int
     kinks: tuple[float, ...]
     jumps: bool
     jump_at_zero: float
+    drifts: tuple[tuple[float, ...], ...] = ()
+    parameters: tuple[Any, ...] = ()
 
     def rule(self, s: Any, xp: Any = jnp, nodes: int = NODES, reach: float = REACH) -> Any:
         """Nodes z > 0 and weights for E[g(z)] with g even, split where f(s z) is not smooth.
@@ -58,7 +61,11 @@ class Integrand:
         Without kinks all points share them, (N,); otherwise they are (*s.shape, N).
         """
         ends = xp.asarray([0, reach], s.dtype)
-        inner = [xp.minimum(kink / s, reach) for kink in self.kinks]
+        kinks: Any = self.kinks
+        if self.drifts:
+            moves = (jnp.array(self.drifts, s.dtype) * jnp.stack(self.parameters)[None]).sum(1)
+            kinks = jnp.sort(jnp.abs(jnp.array(kinks, s.dtype) + moves))
+        inner = [xp.minimum(kink / s, reach) for kink in kinks]
         edges = xp.stack(xp.broadcast_arrays(ends[0], *inner, ends[1]), -1)
         t, w = (a.astype(s.dtype).reshape((1,) * edges.ndim + (-1,)) for a in _legendre(nodes))
         half = xp.diff(edges)[..., None] / 2
@@ -70,7 +77,7 @@ class Integrand:
         """The nodes, the weighted values of f there, and E[f²]."""
         z, weights = self.rule(s)
         shape = (1,) * (s.ndim + 1 - z.ndim) + z.shape
-        values = self.fn(s[..., None] * z.reshape(shape)).astype(s.dtype)
+        values = self.fn(s[..., None] * z.reshape(shape), *self.parameters).astype(s.dtype)
         weighted = values * weights.reshape(shape)
         return z, weighted, (weighted * values).sum(-1)
 
@@ -79,7 +86,8 @@ class Integrand:
         z, weights = self.rule(s)
         shape = (1,) * (s.ndim + 1 - z.ndim) + z.shape
         points = s[..., None] * z.reshape(shape)
-        slopes = jax.jvp(lambda u: self.fn(u).astype(s.dtype), (points,), (jnp.ones_like(points),))
+        fn = lambda u: self.fn(u, *self.parameters).astype(s.dtype)
+        slopes = jax.jvp(fn, (points,), (jnp.ones_like(points),))
         return (slopes[1] ** 2 * weights.reshape(shape)).sum(-1)
 
     def deviation(self, q: Array) -> Array:
@@ -102,8 +110,14 @@ class Expansion:
     constant: float
     parts: tuple[Integrand, ...]
 
+    def given(self, parameters: tuple[Any, ...]) -> "Expansion":
+        return replace(self, parts=tuple(replace(p, parameters=parameters) for p in self.parts))
+
     def product_mean(self, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
-        means = (_product_mean(part, pairs, q1, q2, k) for part in self.parts)
+        means = (
+            _product_mean(replace(part, parameters=()), pairs, q1, q2, k, *part.parameters)
+            for part in self.parts
+        )
         return sum(means, jnp.full_like(k, self.constant**2))
 
     def mean_square(self, q: Array) -> Array:
@@ -111,6 +125,14 @@ class Expansion:
 
     def mean(self, q: Array) -> Array:
         return sum((part.mean(q) for part in self.parts), jnp.full_like(q, self.constant))
+
+    def quadrature_error(self, q: np.ndarray) -> np.ndarray:
+        """How far `mean_square` is from that of a finer rule, relatively, in NumPy."""
+        coarse, fine = (
+            sum(_mass(part, np.sqrt(q), *rule) for part in self.parts) + self.constant**2
+            for rule in ((NODES, REACH), (3 * NODES, 1.5 * REACH))
+        )
+        return np.abs(coarse - fine) / np.maximum(fine, np.finfo(float).tiny)
 
     def error(self, q: np.ndarray) -> np.ndarray:
         """How far `product_mean` may be out at each variance q, relative to E[f²], in NumPy.
@@ -122,14 +144,15 @@ class Expansion:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> Array:
+def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array, *rest: Any) -> Array:
     """E[f(u) f(v)], for variances and covariances laid out as `Moments.moments` takes them."""
-    return _sum_series(f, pairs, q1, q2, k)
+    return _sum_series(replace(f, parameters=rest), pairs, q1, q2, k)
 
 
 @_product_mean.defjvp
-def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
-    def with_slope_at_one(q1: Array, q2: Array, k: Array) -> Array:
+def _product_mean_jvp(family: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
+    def with_slope_at_one(q1: Array, q2: Array, k: Array, *parameters: Any) -> Array:
+        f = replace(family, parameters=parameters)
         # Where ρ = 1 the series is not summed. Its slope in k is then E[f'²], by Price's theorem.
         s1, s2, same = _deviations(f, pairs, q1, q2, k)
         gap = corrected(k - s1 * s2, jnp.zeros_like(k))
@@ -137,14 +160,14 @@ def _product_mean_jvp(f: Integrand, pairs: Pairs, primals: Any, tangents: Any) -
         return _sum_series(f, pairs, q1, q2, k) + jnp.where(same, slope * gap, 0)
 
     # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
-    # only, so three forward passes give every partial derivative.
+    # and the parameters only, so a forward pass for each gives every partial derivative.
     def along(direction: Array) -> tuple[Array, Array]:
         seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
         return jax.jvp(with_slope_at_one, primals, seeds)
 
-    values, partials = lax.map(along, jnp.eye(3, dtype=primals[2].dtype))
-    dq1, dq2, dk = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), tangents[2]
-    return values[0], partials[0] * dq1 + partials[1] * dq2 + partials[2] * dk
+    values, partials = lax.map(along, jnp.eye(len(primals), dtype=primals[2].dtype))
+    moves = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), *tangents[2:]
+    return values[0], sum(part * move for part, move in zip(partials, moves, strict=True))
 
 
 def _deviations(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> tuple[Array, ...]:
@@ -229,6 +252,11 @@ def _tail_correlation(f: Integrand, power: Array) -> Array:
     return jnp.sign(power) * (size - math.sqrt(math.pi) * root * lax.erfc(root))
 
 
+def _mass(f: Integrand, s: np.ndarray, nodes: int, reach: float) -> np.ndarray:
+    z, weights = f.rule(s, np, nodes, reach)
+    return (weights * f.host_fn(s[:, None] * z) ** 2).sum(-1)
+
+
 def _missed(f: Integrand, q: np.ndarray) -> np.ndarray:
     """How much of E[f²] the whole series misses at each variance q, and E[f²]: (2, len(q)).
 
@@ -236,8 +264,7 @@ def _missed(f: Integrand, q: np.ndarray) -> np.ndarray:
     The tail of a jump at zero does not count, since `_tail_correlation` sums it.
     """
     s = np.sqrt(q)
-    z, weights = f.rule(s, np, 3 * NODES, 1.5 * REACH)
-    mass = (weights * f.host_fn(s[:, None] * z) ** 2).sum(-1)
+    mass = _mass(f, s, 3 * NODES, 1.5 * REACH)
     z, weights = f.rule(s, np)
     weighted = weights * f.host_fn(s[:, None] * z)
     missed = mass - f.jump_at_zero**2 / math.sqrt(2 * math.pi**3 * MAX_DEGREE)

@@ -1,4 +1,4 @@
-"""The NNGP and NTK as kernels, and the functions that make them from a model."""
+"""The NNGP and NTK as kernels."""
 
 import math
 import warnings
@@ -13,20 +13,33 @@ from jax import Array, lax
 from jaxgp import checks
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.inputs import spread_rows
+from jaxgp.jacobians.prior import checked_precision
 from jaxgp.kernels.base import Footprint, Kernel
-from jaxgp.kernels.infinite import architecture, hermite, steps
+from jaxgp.kernels.infinite import hermite, passes, priors, steps
 from jaxgp.kernels.infinite.activations import Series
-from jaxgp.kernels.infinite.architecture import Architecture, Collapse, Weighted, walk
+from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.closed_forms import Rectifier
 from jaxgp.kernels.infinite.duplicates import equal_rows, fingerprints
+from jaxgp.kernels.infinite.graph import Graph
 from jaxgp.kernels.infinite.interpolation import interpolate
-from jaxgp.kernels.infinite.moments import Moments, rounding
-from jaxgp.kernels.infinite.planning import Plan, plan
+from jaxgp.kernels.infinite.maps import Scale
+from jaxgp.kernels.infinite.moments import rounding
+from jaxgp.kernels.infinite.planning import plan
 from jaxgp.linalg import backend
 from jaxgp.linalg.derivatives import corrected
-from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, isolated, map_rows
+from jaxgp.linalg.factor import matmul
+from jaxgp.linalg.tiling import map_rows
 from jaxgp.models.base import variances
-from jaxgp.pytrees import is_traced, pytree, static, take_rows, under_trace
+from jaxgp.pytrees import (
+    Fixed,
+    PyTree,
+    is_traced,
+    pytree,
+    row_count,
+    static,
+    take_rows,
+    under_trace,
+)
 from jaxgp.tracing.snapshot import name_of
 
 SERIES_TOLERANCE = 1e-4  #: a larger error of a numerical activation draws a warning
@@ -35,88 +48,46 @@ _TILE = 700  #: the side of a CPU tile with one number a pair
 _LANES = 8  #: float32 numbers in a CPU's vector register
 _MANY_PAIRS = (_TILE / _LANES) ** 2
 _SAMPLE_ROWS = 32
-_FEW_CHANNELS = 8  #: up to here products are summed in place, rather than by a matrix product
-
-
-def nngp_kernel(
-    model: Any,
-    *,
-    weight_variance: Any = None,
-    bias_variance: Any = None,
-    input_norm: float | None = None,
-    memory_budget: int = DEFAULT_MEMORY_BUDGET,
-) -> Kernel:
-    """The covariance of a model's outputs over initialisations, as every layer grows wide.
-
-    A weighted layer gives K ← σw² K + σb², from K = x·x'/d, and an activation K ← E[φ(u) φ(v)]
-    (Lee et al., arXiv 1711.00165). A fully connected kernel costs O(n m (d + depth)). A
-    convolutional one multiplies that by the positions, or after global pooling by their square.
-
-    Args:
-        model: An `MLP`, a `ConvNet`, or a `flax.linen.Sequential` of `Dense`, `Conv`,
-            `LayerNorm`, elementwise functions and `jaxgp.layers`.
-        weight_variance: σw², so that weights have variance σw²/fan-in. One number, or one for each
-            dense and convolutional layer. Defaults to a jaxgp model's own.
-        bias_variance: σb², likewise.
-        input_norm: The Euclidean norm of every input, if all are equal. A fully connected kernel
-            is then a function of one cosine, and its cost does not grow with depth.
-        memory_budget: Bytes of working memory beside the result.
-    """
-    return _limit(NNGP, model, weight_variance, bias_variance, input_norm, memory_budget)
-
-
-def ntk_kernel(
-    model: Any,
-    *,
-    weight_variance: Any = None,
-    bias_variance: Any = None,
-    input_norm: float | None = None,
-    memory_budget: int = DEFAULT_MEMORY_BUDGET,
-) -> Kernel:
-    """The neural tangent kernel: the limit of `jacobian_kernel` under `matching_precision`.
-
-    Beside the NNGP's K, a weighted layer gives Θ ← σw² Θ + K and an activation
-    Θ ← E[φ'(u) φ'(v)] Θ (Jacot et al., arXiv 1806.07572). Arguments and cost are `nngp_kernel`'s.
-    """
-    return _limit(NTK, model, weight_variance, bias_variance, input_norm, memory_budget)
-
-
-def _limit(
-    kind: type["NNGP"], model: Any, weight: Any, bias: Any, norm: float | None, budget: int
-) -> Kernel:
-    read = architecture.read(model)
-    count = sum(isinstance(layer, Weighted) for layer in walk(read.layers))
-    weight, bias = variances(model, count, weight, bias)
-    if norm is not None:
-        checks.require_positive("input_norm", norm)
-        first = next(layer for layer in read.layers if not isinstance(layer, Collapse))
-        if not isinstance(first, Weighted) or first.window:
-            raise InputError("input_norm is for fully connected models that begin with Dense.")
-        norm = float(norm)
-    return kind(weight, bias, read, norm).with_budget(budget)
+_BY_ARRAY = ("prior_precision", "learning_rates")
+_HYPERPARAMETERS = ("weight_variance", "bias_variance", *_BY_ARRAY)
 
 
 class Points(NamedTuple):
     """What is computed once a point. Every array has the rows first."""
 
-    x: Array  #: (n, *positions, channels)
     fingerprint: Array
     diagonal: Array
     records: Any
 
 
 @pytree
+class Constants(Fixed):
+    """The arrays that a model's graph names, and its weights' fan-ins."""
+
+    arrays: list[Any]
+    fan_ins: Any
+
+
+@pytree
 class NNGP(Kernel):
-    """See `nngp_kernel`. The hyperparameters are scalars, or have an entry a weighted layer."""
+    """See `nngp_kernel`. Either the two variances or the prior precision are None."""
 
     weight_variance: Any
     bias_variance: Any
     architecture: Architecture = static()
     input_norm: float | None = static(default=None)
+    prior_precision: PyTree = None
+    learning_rates: PyTree = None
+    constants: Constants | None = None
 
     @property
     def tangent(self) -> bool:
         return False
+
+    @property
+    def graph(self) -> Graph:
+        assert self.architecture.graph is not None, "call `pinned` first"
+        return self.architecture.graph
 
     def series_error(self, x: Any) -> float:
         """The relative error that a numerical activation may make in one layer on these inputs.
@@ -132,25 +103,62 @@ class NNGP(Kernel):
         return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
 
     def with_real_hyperparameters(self) -> Self:
-        weight, bias = (
-            checks.positive_or_nan(checks.as_array(name, getattr(self, name)) * 1.0)
-            for name in ("weight_variance", "bias_variance")
-        )
-        return replace(self, weight_variance=weight, bias_variance=bias)
+        def real(name: str) -> Any:
+            value, is_array = getattr(self, name), lambda _: name.endswith("variance")
+            fn = lambda leaf: leaf if leaf is None else checks.as_array(name, leaf) * 1.0
+            return checks.positive_or_nan(jax.tree.map(fn, value, is_leaf=is_array))
+
+        return replace(self, **{name: real(name) for name in _HYPERPARAMETERS})
 
     def listed(self, name: str, x: list[Any]) -> Any:
         return checks.as_array(name, x)
 
+    def cast_inputs(self, x: PyTree, dtype: Any) -> PyTree:
+        leaves, structure = jax.tree.flatten(x)
+        if all(map(checks.is_floating, leaves)) and self.architecture.graph is None:
+            return checks.cast(x, dtype)
+        fits = self.architecture.fits(x)
+        inputs = (self.graph if fits else self.architecture.read(x, dtype).graph).inputs
+        for leaf, (_, real) in zip(leaves, inputs, strict=True):
+            if checks.is_floating(leaf) and not real:
+                raise InputError(f"The model takes whole numbers where x holds {leaf.dtype}.")
+        casts = (checks.as_reals if real else checks.cast for _, real in inputs)
+        leaves = [fn(leaf, dtype) for fn, leaf in zip(casts, leaves, strict=True)]
+        return jax.tree.unflatten(structure, leaves)
+
+    def pinned(self, x: PyTree) -> Self:
+        if self.architecture.fits(x):
+            return self
+        if not all(leaf.size for leaf in jax.tree.leaves(x)):
+            raise InputError("x must have features for an infinite-width kernel.")
+        dtype = self.dtype(x)
+        reading = self.architecture.read(x, dtype)
+        if self.prior_precision is None:
+            count = 1 + max(layer for layer, _ in reading.graph.layers)
+            variances(None, count, self.weight_variance, self.bias_variance)
+        else:
+            checked_precision(self.prior_precision, priors.shapes_of(reading))
+            priors.require_limit(self.prior_precision, reading)
+        places = tuple(priors.places(name, getattr(self, name), reading) for name in _BY_ARRAY)
+        constants = Constants(reading.constants, np.array([role.fan_in for role in reading.roles]))
+        return replace(
+            self,
+            architecture=replace(self.architecture, graph=reading.graph, places=places),
+            constants=checks.cast(constants, dtype),
+        )
+
     def output_shape(self, x: Any) -> tuple[int, ...]:
-        return (self.architecture.outputs,)
+        return (self.pinned(x).graph.outputs,)
 
     def check(self, x: Any) -> None:
-        if not isinstance(x, jax.Array) or not x.size:
-            raise InputError("x must be one array, with features, for an infinite-width kernel.")
-        checks.require_positive("weight_variance", self.weight_variance, zero=True)
-        checks.require_positive("bias_variance", self.bias_variance, zero=True)
-        if self._plan(x).pairs.sizes and self.input_norm is not None:
-            raise InputError(f"input_norm needs inputs without position axes; x has {x.shape}.")
+        for name in _HYPERPARAMETERS:
+            precision = name == "prior_precision"
+            checks.require_positive(name, getattr(self, name), zero=not precision, inf=precision)
+        if self.input_norm is not None and not _is_fully_connected(self.graph):
+            raise InputError(
+                "input_norm is for fully connected models that begin with Dense, on inputs without "
+                f"position axes; x has shape {jax.tree.map(np.shape, x)}."
+            )
         if is_traced(self, x):
             return
         if self.input_norm is not None:
@@ -166,17 +174,21 @@ class NNGP(Kernel):
                     stacklevel=2,
                 )
 
-    def sensitivity(self, x: Array) -> Array | float:
+    def sensitivity(self, x: PyTree) -> Array | float:
         """A kernel with a cusp falls with the angle θ between inputs, which is known to eps / θ.
 
         A saturating activation has nearly a cusp, rounded off over angles of 1 / √variance.
         """
-        activations = [a for a in walk(self.architecture.layers) if isinstance(a, Moments)]
-        if self._smooth() and all(isinstance(a, Rectifier) for a in activations):
+        reals = list(filter(checks.is_floating, jax.tree.leaves(x)))
+        if not reals or (
+            self._smooth() and all(isinstance(a, Rectifier) for a in self.graph.activations)
+        ):
             return 1.0
-        weight, bias = jnp.sqrt(self._variances(self._plan(x), x)[0])
-        rows = x.reshape(len(x), -1) * weight / math.sqrt(x[0].size)
-        rows = jnp.concatenate([rows, jnp.full((len(rows), 1), bias)], axis=1)
+        x = _as_rows(reals, self.dtype(x))
+        weight, *others = jnp.sqrt(self._variances(x.dtype)[:, 0])
+        bias = others[0] if self.graph.layers[1:2] == ((0, True),) else 0
+        rows = x * weight / math.sqrt(x.shape[1])
+        rows = jnp.concatenate([rows, jnp.full((len(rows), 1), bias, x.dtype)], axis=1)
         variances = (rows**2).sum(1, keepdims=True)
         rows *= lax.rsqrt(variances)
         sample, variances = spread_rows((rows, variances[:, 0]), min(len(x), _SAMPLE_ROWS))
@@ -186,28 +198,27 @@ class NNGP(Kernel):
         return jnp.nan_to_num(jnp.quantile(lax.rsqrt(nearest + rounded) / 2, 0.75)).clip(1)
 
     def footprint(self, x: Any) -> Footprint:
-        planned = self._plan(x)
-        arrays = (6 + 4 * bool(self._series())) * (1 + self.tangent)
-        channels = self._example_shape(x)[-1]
-        point = 2 * channels * math.prod(planned.pairs.shape)
-        if self._series():
-            point += 16 * hermite.NODES * math.prod(planned.pairs.sizes)
-            point += 2 * hermite.TERMS * planned.widest
-        if self._by_rows(x):
-            return Footprint(point=point + arrays * planned.widest / 2, tile=_LANES)
-        return Footprint(arrays * planned.widest, point, _TILE / math.sqrt(planned.widest))
+        planned, series, copies = plan(self.graph), self._has_series(), 1 + self.tangent
+        pair = copies * (
+            max(6 * planned.widest, planned.held + 3 * planned.widest) + 4 * series * planned.widest
+        )
+        point = planned.own
+        if series:
+            point += 16 * hermite.NODES * planned.positions + 2 * hermite.TERMS * planned.widest
+        if self._by_rows():
+            return Footprint(point=point + pair / 2, tile=_LANES)
+        return Footprint(pair, point, _TILE / math.sqrt(planned.widest))
 
-    def features(self, x: Array) -> Points:
-        x = x.reshape(len(x), *self._example_shape(x))
-        fingerprint = fingerprints(x)
+    def features(self, x: PyTree) -> Points:
+        rows = _as_rows(jax.tree.leaves(x), self.dtype(x))
         if self.input_norm is not None:
-            norms = jnp.linalg.norm(x, axis=1)
+            norms = jnp.linalg.norm(rows, axis=1)
             ok = jnp.abs(norms / self.input_norm - 1) <= NORM_TOLERANCE
-            diagonal = self._result(self._own(self._reference(x))[0])
-            return Points(x / norms[:, None], fingerprint, jnp.where(ok, diagonal, jnp.nan), None)
-        state, records = self._own(x)
+            diagonal = jnp.where(ok, self._result(self._reference(rows)[0]), jnp.nan)
+            return Points(fingerprints(rows), diagonal, rows / norms[:, None])
+        state, records = self._first_pass(x)
         records = jax.tree.map(lambda record: jnp.moveaxis(record, -1, 0), records)
-        return Points(x, fingerprint, self._result(state), records)
+        return Points(fingerprints(rows), self._result(state), records)
 
     def diagonal(self, a: Points) -> Array:
         return a.diagonal
@@ -215,11 +226,9 @@ class NNGP(Kernel):
     def cross(self, a: Points, b: Points) -> Array:
         same = equal_rows(a.fingerprint, b.fingerprint)
         if self.input_norm is not None:
-            matrix = self._from_table(a, b, same)
-        elif self._by_rows(a.x):
-            matrix = self._row_by_row(a, b)
+            matrix = self._from_table(a.records, b.records, same)
         else:
-            matrix = self._propagate(a, b)
+            matrix = self._row_by_row(a, b) if self._by_rows() else self._propagate(a, b)
         # On a cusp, the mean of the two diagonals also has the right slope in each argument.
         diagonal = (a.diagonal[:, None] + b.diagonal[None, :]) / 2
         exact = jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
@@ -227,11 +236,56 @@ class NNGP(Kernel):
 
     def _smooth(self) -> bool:
         """Whether the kernel has second derivatives at x = x', and so no cusp."""
-        layers = walk(self.architecture.layers)
-        return all(a.smoothness >= self.tangent for a in layers if isinstance(a, Moments))
+        return all(one.smoothness >= self.tangent for one in self.graph.activations)
 
-    def _from_table(self, a: Points, b: Points, same: Array) -> Array:
-        cosines, of_cosine = _inner(a.x, b.x), lambda rho: self._of_cosine(rho, a.x)
+    def _has_series(self) -> bool:
+        return any(isinstance(one, Series) for one in self.graph.activations)
+
+    def _by_rows(self) -> bool:
+        """Whether pairs of positions are so many that a square tile would overflow the caches."""
+        return plan(self.graph).widest > _MANY_PAIRS and backend.on_cpu()
+
+    def _row_by_row(self, a: Points, b: Points) -> Array:
+        m = len(b.diagonal)
+        if m > _LANES / 2:  # repeating a column costs less than a loop that fills no register
+            b = take_rows(b, np.minimum(np.arange(-(-m // _LANES) * _LANES), m - 1))
+        rows = jax.tree.map(lambda leaf: leaf[:, None], a)
+        return lax.map(jax.checkpoint(lambda row: self._propagate(row, b)[0, :m]), rows)
+
+    def _propagate(self, a: Points, b: Points) -> Array:
+        left = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., :, None], a.records)
+        right = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., None, :], b.records)
+        same = equal_rows(a.fingerprint, b.fingerprint) if self._has_series() else None
+        return self._second_pass(left, right, (len(a.diagonal), len(b.diagonal)), same)
+
+    def _first_pass(self, x: PyTree) -> tuple[steps.State, list[Any]]:
+        assert self.constants is not None
+        given = {"input": jax.tree.leaves(x), "constant": self.constants.arrays}
+        run = passes.Pass(self._variances(self.dtype(x)), (row_count(x),), self.tangent, given)
+        return passes.first_pass(plan(self.graph).items, run)
+
+    def _second_pass(self, left: Any, right: Any, points: tuple[int, int], same: Any) -> Array:
+        run = passes.Pass(self._variances(self.dtype(left)), points, self.tangent, None, same)
+        return passes.second_pass(plan(self.graph).items, run, left, right, self._result)
+
+    def _result(self, state: steps.State) -> Array:
+        return state.ntk if self.tangent else state.nngp
+
+    def _reference(self, rows: Array) -> tuple[steps.State, list[Any]]:
+        """The first pass for one input of norm `input_norm`."""
+        assert self.input_norm is not None
+        entry = self.input_norm / math.sqrt(rows.shape[1])
+        return self._first_pass(jnp.full((1, *self.graph.inputs[0][0]), entry, rows.dtype))
+
+    def _from_table(self, a: Array, b: Array, same: Array) -> Array:
+        def of_cosine(rho: Array) -> Array:
+            left = jax.tree.map(lambda record: record[..., None], self._reference(a)[1])
+            right, at = list(left), passes.lifts(plan(self.graph).items)[0]
+            left[at] = left[at][:1]  # one channel, in which the second input is shrunk by rho
+            right[at] = left[at] * rho[None, None]
+            return self._second_pass(left, right, (1, len(rho)), None)[0]
+
+        cosines = matmul(a, b.T)
         matrix = interpolate(of_cosine, cosines)
         if not self._smooth():
             return matrix
@@ -239,86 +293,33 @@ class NNGP(Kernel):
         value, slope = (part[0] for part in jax.jvp(of_cosine, (one,), (one,)))
         return corrected(jnp.where(same, value + slope * (cosines - 1), matrix), matrix)
 
-    def _propagate(self, a: Points, b: Points) -> Array:
-        planned = self._plan(a.x)
-        left = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., :, None], a.records)
-        right = jax.tree.map(lambda record: jnp.moveaxis(record, 0, -1)[..., None, :], b.records)
-        covariances = _input_covariances(planned, a.x, b.x)
-        if self._series() and not planned.pairs.sizes:
-            # A long sum rounds enough to hide equal rows from a series, which would then run long.
-            squares = (a.x * a.x).mean(1, keepdims=True)
-            same = equal_rows(a.fingerprint, b.fingerprint)
-            covariances = corrected(covariances, jnp.where(same, squares, covariances))
-
-        def run(covariances: Array, *arguments: Any) -> Array:
-            return self._result(planned.chain.cross(self._start(covariances), *arguments))
-
-        return isolated(run, covariances, self._variances(planned, a.x), left, right)
-
-    def _by_rows(self, x: Any) -> bool:
-        """Whether pairs of positions are so many that a square tile would overflow the caches."""
-        return self._plan(x).widest > _MANY_PAIRS and backend.on_cpu()
-
-    def _row_by_row(self, a: Points, b: Points) -> Array:
-        m = len(b.x)
-        if m > _LANES / 2:  # repeating a column costs less than a loop that fills no register
-            b = take_rows(b, np.minimum(np.arange(-(-m // _LANES) * _LANES), m - 1))
-        rows = jax.tree.map(lambda leaf: leaf[:, None], a)
-        return lax.map(jax.checkpoint(lambda row: self._propagate(row, b)[0, :m]), rows)
-
-    def _own(self, x: Array) -> tuple[steps.State, Any]:
-        planned, units = self._plan(x), jnp.moveaxis(x, 0, -2)
-        u, v = (planned.pairs.spread(units, side) for side in (0, 1))
-        state = self._start((u * v).mean(-1))
-        if planned.needs_mean:
-            state = state._replace(mean=units.mean(-1))
-        return planned.chain.own(state, self._variances(planned, x))
-
-    def _reference(self, x: Array) -> Array:
-        """One input of norm `input_norm`."""
-        assert self.input_norm is not None
-        return jnp.full((1, 1), self.input_norm / math.sqrt(x.shape[1]), x.dtype)
-
-    def _of_cosine(self, rho: Array, x: Array) -> Array:
-        reference, planned = self._reference(x), self._plan(x)
-        records = self._own(reference)[1]
-        start = self._start(rho * reference[0] ** 2)
-        return self._result(
-            planned.chain.cross(start, self._variances(planned, x), records, records)
+    def _variances(self, dtype: Any) -> Array:
+        """A row for each array of weights: its variance times its fan-in, and any learning rate."""
+        assert self.constants is not None
+        layers, biases = np.array(self.graph.layers).T
+        precision, rates = (
+            prefix is not None and jnp.stack(jax.tree.leaves(prefix))[np.array(places)]
+            for prefix, places in zip(
+                (self.prior_precision, self.learning_rates), self.architecture.places, strict=True
+            )
         )
+        if precision is False:
+            both = self.weight_variance, self.bias_variance
+            weight, bias = (jnp.broadcast_to(one, (layers.max() + 1,))[layers] for one in both)
+            columns = [jnp.where(biases, bias, weight)]
+        else:
+            columns = [self.constants.fan_ins.astype(dtype) / precision]
+        return jnp.stack(columns + [rates] * (rates is not False), 1).astype(dtype)
 
-    def _start(self, covariances: Array) -> steps.State:
-        return steps.State(covariances, jnp.zeros_like(covariances) if self.tangent else None)
-
-    def _result(self, state: steps.State) -> Array:
-        return state.ntk if self.tangent else state.nngp
-
-    def _example_shape(self, x: Any) -> tuple[int, ...]:
-        if self.architecture.layers[0] == Collapse(averaged=False):
-            return (math.prod(x.shape[1:]),)
-        return self.architecture.example_shape(x.shape[1:])
-
-    def _plan(self, x: Any) -> Plan:
-        return plan(self.architecture.layers, self._example_shape(x)[:-1])
-
-    def _variances(self, planned: Plan, x: Array) -> Array:
-        """(weighted layers, 2)."""
-        both = self.weight_variance, self.bias_variance
-        shape = (planned.chain.weighted,)
-        return jnp.stack([jnp.broadcast_to(v, shape) for v in both], 1).astype(x.dtype)
-
-    def _series(self) -> list[Series]:
-        return [layer for layer in walk(self.architecture.layers) if isinstance(layer, Series)]
-
-    def _series_errors(self, x: Array) -> list[tuple[float, Any, float]]:
+    def _series_errors(self, x: PyTree) -> list[tuple[float, Any, float]]:
         """For each numerical activation: its error, itself, and the largest variance it meets."""
-        if not self._series() or under_trace(self, x):
+        if not self._has_series() or under_trace(self, x):
             return []
-        records = _largest_records(self, x)
+        records = jax.device_get(_largest_records(self, x))
         return [
-            (layer.error(float(q.max()), self.tangent), layer.activation, float(q.max()))
-            for layer, q in steps.activations(self._plan(x).chain, jax.device_get(records))
-            if isinstance(layer, Series)
+            (one.error(q := float(np.nanmax(seen, initial=0)), self.tangent), one.activation, q)
+            for one, seen in passes.activations(plan(self.graph).items, records)
+            if isinstance(one, Series)
         ]
 
 
@@ -330,33 +331,54 @@ class NTK(NNGP):
     def tangent(self) -> bool:
         return True
 
+    def with_nngp(
+        self, x1: PyTree, x2: PyTree = None, *, memory_budget: int | None = None
+    ) -> tuple[Array, Array]:
+        """The (n, m) matrices of the NNGP and of this NTK, from the one pass that gives the NTK."""
+        both = replace(_Both(**vars(self)), input_norm=None)(x1, x2, memory_budget=memory_budget)
+        return both.real, both.imag
+
+
+@pytree
+class _Both(NTK):
+    """K + iΘ: as one array, the two go through the tiling that every kernel has."""
+
+    def _result(self, state: steps.State) -> Array:
+        return lax.complex(state.nngp, state.ntk)
+
 
 @jax.jit
-def _largest_records(kernel: NNGP, x: Array) -> Any:
-    def largest(rows: Array) -> Any:
-        records = kernel._own(rows.reshape(len(rows), *kernel._example_shape(rows)))[1]
-        return jax.tree.map(lambda r: r.reshape(-1, len(rows)).max(0), records)
+def _largest_records(kernel: NNGP, x: PyTree) -> Any:
+    def largest(rows: PyTree) -> Any:
+        records = kernel._first_pass(rows)[1]
+        return jax.tree.map(lambda r: r.reshape(-1, row_count(rows)).max(0), records)
 
     return map_rows(largest, x if kernel.input_norm is None else x[:1], kernel.row_limit(x))
 
 
-def _inner(x1: Array, x2: Array) -> Array:
-    return jnp.matmul(x1, x2.mT, precision="highest")
+def _as_rows(leaves: list[Array], dtype: Any) -> Array:
+    return jnp.concatenate([leaf.reshape(len(leaf), -1).astype(dtype) for leaf in leaves], 1)
 
 
-def _input_covariances(planned: Plan, x1: Array, x2: Array) -> Array:
-    """The mean over channels of x(p) x'(p'), (*pairs, n, m)."""
-    channels, spread = x1.shape[-1], planned.pairs.spread
-    u, v = jnp.moveaxis(x1, 0, -2), jnp.moveaxis(x2, 0, -2)
-    if channels > _FEW_CHANNELS:
-        return _inner(spread(u, 0), spread(v, 1)) / channels
-
-    def summed(us: list[Array], vs: list[Array]) -> Array:
-        terms = [spread(u, 0) * spread(v, 1) for u, v in zip(us, vs, strict=True)]
-        return sum(terms[1:], terms[0]) / channels
-
-    us, vs = jnp.unstack(u[..., :, None, :], axis=-1), jnp.unstack(v[..., None, :, :], axis=-1)
-    return isolated(summed, us, vs)
+def _is_fully_connected(graph: Graph) -> bool:
+    """Whether weights alone read the input, and as one vector."""
+    seen = [len(graph.inputs) == 1 and graph.inputs[0][1]]
+    lifts = 0
+    raw: set[int] = set()
+    for key, (step, inputs, shape, _) in enumerate(graph.entries):
+        if step.wide and shape:
+            return False
+        if getattr(step, "kind", None) == "input":
+            raw.add(key)
+        elif raw.intersection(inputs) and not isinstance(step, steps.Affine):
+            raw.add(key)
+            lifts += isinstance(step, steps.Lift)
+            seen.append(
+                isinstance(step, steps.Lift | Scale) or getattr(step, "name", "") == "reshape"
+            )
+        elif isinstance(step, steps.Lift) and not lifts:
+            return False
+    return all(seen) and lifts == 1
 
 
 def _require_norm(x: Array, norm: float) -> None:

@@ -1,184 +1,176 @@
-"""Turn an architecture and an input shape into steps that carry only the covariances needed.
+"""From a graph to instructions that carry only the covariances needed, with repeats as loops.
 
-Sizes are worked out from the input forward, and needs from the output backward. Flattening needs
-each position with itself. A convolution needs the pairs that its taps read, so it adds no new
-offsets. A pooling window widens them by its own size, and only global pooling needs every pair.
+Needs are worked out from the output backward. Flattening needs each position with itself. A
+convolution needs the pairs that its taps read, so it adds no new offsets. A pooling window widens
+them by its own size, and only global pooling and attention need every pair.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgp.errors import InputError
 from jaxgp.kernels.infinite import steps
-from jaxgp.kernels.infinite.architecture import Collapse, Layer, Norm, Pool, Sum, Weighted, walk
-from jaxgp.kernels.infinite.closed_forms import Rectifier
-from jaxgp.kernels.infinite.moments import Moments
-from jaxgp.kernels.infinite.positions import PADDED, Pairs, read_pairs, window_taps
-from jaxgp.layers import AvgPool
+from jaxgp.kernels.infinite.graph import Graph
+from jaxgp.kernels.infinite.maps import Taps
+from jaxgp.kernels.infinite.passes import Instruction, Loop
+from jaxgp.kernels.infinite.positions import Pairs
 
-Sizes = tuple[int, ...]
-# From the pairs wanted of a layer, its steps and the pairs that it wants in turn.
-Builder = Callable[[Pairs], tuple[list[steps.Step], Pairs]]
-
-_LONGEST_BLOCK = 12
-_MOST_FUSED = 12
+_LONGEST_BLOCK = 600
 
 
 class Plan(NamedTuple):
-    chain: steps.Chain
-    pairs: Pairs  #: of the input, whose covariances start the chain
-    widest: int  #: the most pairs of positions that any step holds
-    needs_mean: bool
+    """The instructions and loops, and the sizes from which those of tiles follow."""
+
+    items: tuple[Instruction | Loop, ...]
+    widest: int  #: the most pairs of positions in one array of the second pass
+    held: int  #: the most in all the arrays that it holds at once
+    own: int  #: the numbers that the first pass holds for a point
+    positions: int  #: the most that an activation acts on
 
 
 @functools.lru_cache(maxsize=64)
-def plan(layers: tuple[Layer, ...], sizes: Sizes) -> Plan:
-    """The steps for inputs whose position axes have the given sizes."""
-    seen: list[Pairs] = []
-    build, left = _sequence(layers, sizes, seen)
-    if left:
-        raise InputError(
-            f"The model's outputs keep position axes of sizes {left}, so they are not independent "
-            "in the limit: put jaxgp.layers.Flatten() or GlobalAvgPool() before the last layer."
-        )
-    chain, pairs = build(Pairs())
-    needs_mean = any(isinstance(layer, Norm) for layer in walk(layers))
-    return Plan(_rolled(chain), pairs, max(math.prod(p.shape) for p in seen), needs_mean)
-
-
-def _sequence(layers: Sequence[Layer], sizes: Sizes, seen: list[Pairs]) -> tuple[Builder, Sizes]:
-    builders = []
-    for layer in layers:
-        builder, sizes = _layer(layer, sizes, seen)
-        builders.append(builder)
-
-    def build(pairs: Pairs) -> tuple[list[steps.Step], Pairs]:
-        chain: list[steps.Step] = []
-        for builder in reversed(builders):
-            more, pairs = builder(pairs)
-            seen.append(pairs)
-            chain = more + chain
-        return chain, pairs
-
-    return build, sizes
-
-
-def _layer(layer: Layer, sizes: Sizes, seen: list[Pairs]) -> tuple[Builder, Sizes]:
-    if isinstance(layer, Moments):
-        return lambda pairs: ([steps.Activate(layer, pairs)], pairs), sizes
-    if isinstance(layer, Norm):
-        return lambda pairs: ([steps.Normalise(layer.epsilon, pairs)], pairs), sizes
-    if isinstance(layer, Collapse):
-        needed = Pairs.every if layer.averaged else Pairs.same
-        return lambda _: ([steps.Average(len(sizes))], needed(sizes)), ()
-    if isinstance(layer, Sum):
-        return _residual(layer, sizes, seen)
-    if isinstance(layer, Pool):
-        window, strides = AvgPool(layer.window, layer.strides, layer.padding).geometry(len(sizes))
-        geometry = [(w, s, 1, layer.padding) for w, s in zip(window, strides, strict=True)]
-        return _windowed(sizes, geometry, [], pooled=True)
-    return _weighted(layer, sizes)
-
-
-def _weighted(layer: Weighted, sizes: Sizes) -> tuple[Builder, Sizes]:
-    affine: list[steps.Step] = [steps.Affine(layer.bias)]
-    if not layer.window:
-        return lambda pairs: (affine, pairs), sizes
-    if len(layer.window) != len(sizes):
-        raise InputError(
-            f"A Conv with a {layer.window} filter needs inputs of shape (n, *positions, channels) "
-            f"with {len(layer.window)} position axes, but its input has {len(sizes)}."
-        )
-    geometry = list(zip(layer.window, layer.strides, layer.dilation, layer.padding, strict=True))
-    return _windowed(sizes, geometry, affine, pooled=False)
-
-
-def _windowed(
-    sizes: Sizes, geometry: Sequence[tuple], after: list[steps.Step], pooled: bool
-) -> tuple[Builder, Sizes]:
-    taps = [window_taps(size, *axis) for size, axis in zip(sizes, geometry, strict=True)]
-    if any((table == PADDED).all() for table in taps):
-        raise InputError(
-            f"x is too small for the model: a {tuple(axis[0] for axis in geometry)} window does "
-            f"not fit the {sizes} positions that reach it."
-        )
-
-    def build(pairs: Pairs) -> tuple[list[steps.Step], Pairs]:
-        reads = [read_pairs(*axis, pooled) for axis in zip(pairs.axes, taps, strict=True)]
-        axes = [{pair for row in rows for pair in row if PADDED not in pair} for rows in reads]
-        needed = Pairs(tuple(tuple(sorted(axis or {(0, 0)})) for axis in axes), sizes)
-        return [*_windows(needed, reads, taps), *after], needed
-
-    return build, tuple(map(len, taps))
-
-
-def _windows(source: Pairs, reads: Sequence, taps: Sequence[np.ndarray]) -> list[steps.Step]:
-    """A step for each axis, from the pairs and the positions that its outputs read."""
-    windows: list[steps.Step] = []
-    for axis, (pairs, rows, table) in enumerate(zip(source.axes, reads, taps, strict=True)):
-        where = {pair: index for index, pair in enumerate(pairs)}
-        indices = tuple(
-            tuple(where.get(pair, PADDED) for pair in tap) for tap in zip(*rows, strict=True)
-        )
-        windows.append(steps.Window(axis, len(pairs), indices, tuple(map(tuple, table.T.tolist()))))
-    return windows
-
-
-def _residual(layer: Sum, sizes: Sizes, seen: list[Pairs]) -> tuple[Builder, Sizes]:
-    builders, outputs = zip(
-        *(_sequence(path, sizes, seen) for path in (layer.branch, layer.shortcut)), strict=True
+def plan(graph: Graph) -> Plan:
+    instructions = _instructions(graph)
+    users = defaultdict(list)
+    for one in instructions:
+        for source in one.inputs:
+            users[source].append(one.key)
+    sizes = np.array([math.prod(one.pairs.shape) if one.step.wide else 0 for one in instructions])
+    crossed = sizes * [one.crossed for one in instructions]
+    held = np.zeros(len(sizes), int)
+    for one in instructions:
+        held[one.key : max(users[one.key], default=one.key) + 1] += crossed[one.key]
+    own = 8 * sizes.max()
+    for one in instructions:
+        own += 2 * math.prod(one.shape)
+        if isinstance(one.step, steps.Lift):
+            own += 2 * sizes[one.key] * graph.entries[one.inputs[0]].shape[-1]
+    activated = (one.shape for one in instructions if isinstance(one.step, steps.Activate))
+    positions = max(map(math.prod, activated), default=1)
+    return Plan(
+        _rolled(instructions, users), int(crossed.max()), int(held.max()), int(own), positions
     )
-    if outputs[0] != outputs[1]:
-        raise InputError(
-            f"Residual's branch gives {outputs[0]} positions and its skip path {outputs[1]}; "
-            "match them, or pass shortcut= layers that do."
+
+
+def _instructions(graph: Graph) -> list[Instruction]:
+    entries, last = graph.entries, len(graph.entries) - 1
+    pairs, wanted, crossed = {last: Pairs()}, {}, {last}
+    for key in range(last, -1, -1):
+        entry = entries[key]
+        sources = [source for source in entry.inputs if entries[source].step.wide]
+        if sources:
+            wanted[key] = entry.step.needs(pairs.get(key), entries[sources[0]].shape)
+        for source in sources:
+            pairs[source] = pairs[source] | wanted[key] if source in pairs else wanted[key]
+        crossed.update(sources if key in crossed else ())
+    instructions = []
+    for key, (step, inputs, shape, slots) in enumerate(entries):
+        held = tuple(pairs.get(source) for source in inputs)
+        source = wanted.get(key, Pairs())
+        if step.indexes:  # along its own axis it takes what there is
+            source = source.with_axis(step.axis, held[0].masks[step.axis])  # type: ignore[union-attr]
+        layout = pairs.get(key, Pairs()), source, held
+        instructions.append(Instruction(key, inputs, slots, step, shape, *layout, key in crossed))
+    return instructions
+
+
+def _rolled(instructions: list[Instruction], users: dict[int, list[int]]) -> tuple[Any, ...]:
+    """The instructions, with each run of a repeated block as a loop."""
+    kinds: dict[Any, int] = {}
+    looks = [
+        kinds.setdefault(
+            (*one[3:], len(one.slots), *(instructions[k].shape for k in one.inputs)), len(kinds)
         )
-
-    def build(pairs: Pairs) -> tuple[list[steps.Step], Pairs]:
-        paths = [builder(pairs) for builder in builders]
-        needed = paths[0][1] | paths[1][1]
-        chains = tuple(_rolled(_narrowed(needed, wanted) + chain) for chain, wanted in paths)
-        return [steps.Add(chains)], needed
-
-    return build, outputs[0]
-
-
-def _narrowed(source: Pairs, wanted: Pairs) -> list[steps.Step]:
-    if source == wanted:
-        return []
-    reads = [[(pair,) for pair in axis] for axis in wanted.axes]
-    return _windows(source, reads, [np.arange(size)[:, None] for size in source.sizes])
-
-
-def _rolled(chain: list[steps.Step]) -> steps.Chain:
-    """The chain with each run of a repeated block turned into a loop."""
-    rolled: list[steps.Step] = []
-    while chain:
-        count, length = max(
-            ((_repeats(chain, length), length) for length in range(1, _LONGEST_BLOCK + 1)),
-            key=lambda run: (run[0] - 1) * run[1],
-        )
-        block = steps.Chain(tuple(chain[:length]))
-        rolled.append(steps.Repeat(block, count, _fusible(block, count)) if count > 1 else chain[0])
-        chain = chain[count * length :]
-    return steps.Chain(tuple(rolled))
+        for one in instructions
+    ]
+    items: list[Any] = []
+    start = 0
+    while start < len(instructions):
+        runs: list[tuple[int, int]] = []
+        for length in range(1, min(_LONGEST_BLOCK, (len(looks) - start) // 2) + 1):
+            if looks[start] == looks[start + length] and not any(
+                length % n == 0 and c * n >= 2 * length for n, c in runs
+            ):
+                runs.append((length, _repeats(instructions, looks, start, length)))
+        length, count = max(runs, key=lambda run: run[0] * (run[1] - 1), default=(1, 1))
+        if count > 1:
+            loop = _loop(instructions, users, start, length, count)
+            items.append(loop)
+            start += length * len(loop.slots)
+        else:
+            items.append(instructions[start])
+            start += 1
+    return tuple(items)
 
 
-def _repeats(chain: list[steps.Step], length: int) -> int:
-    count = 1
-    while chain[count * length : (count + 1) * length] == chain[:length]:
+def _repeats(instructions: list[Instruction], looks: list[int], start: int, length: int) -> int:
+    """How often the block repeats, with each round reading the same places as the others do."""
+    block, count = instructions[start : start + length], 1
+    if not any(isinstance(one.step, steps.Affine | steps.Activate | Taps) for one in block):
+        return 1
+    while looks[start + count * length :][:length] == looks[start : start + length]:
+        for offset, first in enumerate(block):
+            second, this = (instructions[start + k * length + offset] for k in (1, count))
+            for a, b, c in zip(first.inputs, second.inputs, this.inputs, strict=True):
+                inside = a >= start and c == a + count * length
+                carried = a < start <= b < start + length and c == b + (count - 1) * length
+                if not (inside or (carried and instructions[b].step.wide) or max(a, b, c) < start):
+                    return count
         count += 1
     return count
 
 
-def _fusible(block: steps.Chain, count: int) -> bool:
-    """Only a rectifier is so cheap that a pass over memory for each layer would show."""
-    cheap = all(
-        isinstance(step, steps.Affine) or isinstance(getattr(step, "activation", None), Rectifier)
-        for step in block.steps
-    )
-    return cheap and count <= _MOST_FUSED
+def _loop(
+    instructions: list[Instruction],
+    users: dict[int, list[int]],
+    start: int,
+    length: int,
+    count: int,
+) -> Loop:
+    def rounds(key: int, count: int) -> Sequence[int]:
+        return range(key, key + count * length, length)
+
+    block = instructions[start : start + length]
+    seconds = (k for one in block for k in instructions[one.key + length].inputs)
+    carried = {key for key in seconds if start <= key < start + length}
+
+    def read_later(count: int) -> dict[int, list[int]]:
+        """For the keys of the first round, those of all rounds that are read after the loop."""
+        stop = start + count * length
+        later = {
+            one.key: [
+                k for k in rounds(one.key, count) if max(users[k], default=k + length) >= stop
+            ]
+            for one in block
+        }
+        return {key: keys for key, keys in later.items() if keys}
+
+    # Keeping every round's value for the sake of the last would cost memory: that round runs alone.
+    if count > 2 and any(
+        key not in carried and len(keys) == 1 for key, keys in read_later(count).items()
+    ):
+        count -= 1
+    body = []
+    carries: dict[Any, None] = {}
+    each: dict[Any, None] = {}
+    slots: list[tuple[int, ...]] = []
+    for one in block:
+        inputs = []
+        for column in zip(*(instructions[k].inputs for k in rounds(one.key, count)), strict=True):
+            if column[0] < start <= column[1]:
+                carries[column[:2]] = None
+                inputs.append(column[:2])
+            elif column[0] < start and len(set(column)) > 1:
+                each[("each", *column)] = None
+                inputs.append(("each", *column))
+            else:
+                inputs.append(column[0])
+        own = tuple(range(len(slots), len(slots) + len(one.slots)))
+        slots += zip(*(instructions[k].slots for k in rounds(one.key, count)), strict=True)
+        body.append(one._replace(inputs=tuple(inputs), slots=own))
+    table = np.array(slots, int).reshape(-1, count).T
+    return Loop(tuple(body), tuple(carries), tuple(each), table, read_later(count))

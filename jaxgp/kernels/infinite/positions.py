@@ -1,4 +1,4 @@
-"""Which pairs of positions a covariance array holds, and how a window maps them.
+"""Which pairs of positions a covariance array holds.
 
 A covariance array is (*pairs, n, m): one axis for each position axis of the network, along which
 lies a fixed list of pairs (p, p'), then the two tiles' points. Convolution and pooling act on each
@@ -6,67 +6,105 @@ axis separately, so each axis has a list of its own. The points come last so tha
 runs over long contiguous rows, whatever the lists are.
 """
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-AxisPairs = tuple[tuple[int, int], ...]
+Shape = tuple[int, ...]
 PADDED = -1  #: the position that a tap reads when it falls on zero padding
-
-_NUMPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """The pairs listed along each axis, among `sizes` positions. A listed p also has (p, p)."""
+    """The pairs listed along each axis, among `sizes` positions. A listed p also has (p, p).
 
-    axes: tuple[AxisPairs, ...] = ()
-    sizes: tuple[int, ...] = ()
+    Attributes:
+        axes: For each, the bytes of a boolean matrix that marks them. They are listed row by row.
+    """
+
+    axes: tuple[bytes, ...] = ()
+    sizes: Shape = ()
 
     @classmethod
-    def same(cls, sizes: tuple[int, ...]) -> "Pairs":
-        return cls(tuple(tuple((p, p) for p in range(size)) for size in sizes), sizes)
+    def of(cls, masks: Iterable[np.ndarray]) -> "Pairs":
+        closed = [(mask > 0) | np.diag(mask.any(0) | mask.any(1)) for mask in masks]
+        for mask in closed:
+            mask[0, 0] |= not mask.any()  # an array cannot be empty
+        return cls(tuple(mask.tobytes() for mask in closed), tuple(map(len, closed)))
 
     @classmethod
-    def every(cls, sizes: tuple[int, ...]) -> "Pairs":
-        return cls(
-            tuple(tuple(itertools.product(range(size), range(size))) for size in sizes), sizes
-        )
+    def same(cls, sizes: Shape) -> "Pairs":
+        return cls.of(np.eye(size, dtype=bool) for size in sizes)
+
+    @classmethod
+    def every(cls, sizes: Shape) -> "Pairs":
+        return cls.of(np.ones((size, size), bool) for size in sizes)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.axes))
+    def masks(self) -> list[np.ndarray]:
+        axes = zip(self.axes, self.sizes, strict=True)
+        return [np.frombuffer(axis, bool).reshape(size, size) for axis, size in axes]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.count(1) for axis in self.axes)
 
     @property
     def is_diagonal(self) -> bool:
-        return all(p == q for axis in self.axes for p, q in axis)
+        return all(mask.sum() == mask.trace() for mask in self.masks)
+
+    def listed(self, axis: int) -> tuple[np.ndarray, ...]:
+        """The first position of each pair, and the second."""
+        return self.masks[axis].nonzero()
+
+    def places(self, axis: int) -> np.ndarray:
+        """Where in the list each (p, p') lies. One that is not listed gets another's place."""
+        mask = self.masks[axis]
+        return (mask.cumsum() - 1).clip(0).reshape(mask.shape)
+
+    def with_axis(self, axis: int, mask: np.ndarray) -> "Pairs":
+        masks = self.masks
+        masks[axis] = mask
+        return self.of(masks)
 
     def __or__(self, other: "Pairs") -> "Pairs":
-        axes = zip(self.axes, other.axes, strict=True)
-        return Pairs(tuple(tuple(sorted({*a, *b})) for a, b in axes), self.sizes)
+        return self.of(a | b for a, b in zip(self.masks, other.masks, strict=True))
 
     def spread(self, values: Array, side: int, start: int = 0) -> Array:
-        """Values at positions, whose axes begin at `start`, at each pair's first or second."""
-        for axis, pairs in enumerate(self.axes, start):
-            values = take(values, [pair[side] for pair in pairs], axis)
+        """Values at positions, whose axes begin at `start`, at each pair's first or second.
+
+        An axis of length one stands for all positions, and stays so.
+        """
+        for axis in range(len(self.axes)):
+            if values.shape[start + axis] > 1:
+                values = take(values, self.listed(axis)[side], start + axis)
         return values
 
     def variances(self, covariances: Array) -> Array:
         """The entries (p, p) for every position; one that is not listed gets another's."""
-        for axis, (pairs, size) in enumerate(zip(self.axes, self.sizes, strict=True)):
-            where = {p: index for index, (p, q) in enumerate(pairs) if p == q}
-            filler = min(where.values())
-            covariances = take(covariances, [where.get(p, filler) for p in range(size)], axis)
+        for axis, mask in enumerate(self.masks):
+            places, listed = self.places(axis).diagonal(), mask.diagonal()
+            covariances = take(covariances, np.where(listed, places, places[listed][0]), axis)
+        return covariances
+
+    def narrowed(self, covariances: Array, wanted: "Pairs") -> Array:
+        """The entries of `wanted`, which are among these."""
+        for axis, (held, kept) in enumerate(zip(self.axes, wanted.axes, strict=True)):
+            if held != kept:
+                covariances = take(covariances, self.places(axis)[wanted.listed(axis)], axis)
         return covariances
 
 
-def take(values: Array, indices: Sequence[int], axis: int) -> Array:
+def take(values: Array, indices: Any, axis: int) -> Array:
     """Index one axis; by a broadcast where that does it, since a broadcast never needs memory."""
     everything, copies = np.arange(values.shape[axis]), len(indices) // values.shape[axis]
+    if np.array_equal(indices, everything):
+        return values
     if np.array_equal(indices, np.repeat(everything, copies)):
         return jnp.repeat(values, copies, axis)
     if np.array_equal(indices, np.tile(everything, copies)):
@@ -75,29 +113,29 @@ def take(values: Array, indices: Sequence[int], axis: int) -> Array:
 
 
 def window_taps(
-    size: int, window: int, stride: int, dilation: int, padding: str | tuple[int, int]
+    size: int, window: int, stride: int, padding: Sequence[int], dilation: int, spacing: int
 ) -> np.ndarray:
-    """The input position that each tap of each output reads, (outputs, window), as Flax pads."""
-    span = (window - 1) * dilation + 1
-    if padding in _NUMPY_MODES:
-        padded = np.pad(np.arange(size), ((span - 1) // 2, span // 2), _NUMPY_MODES[padding])  # type: ignore[call-overload, index]
-    else:
-        if padding == "CAUSAL":
-            padding = (span - 1, 0)
-        elif isinstance(padding, str):
-            padding = lax.padtype_to_pads((size,), (span,), (stride,), padding)[0]
-        padded = np.pad(np.arange(size), padding, constant_values=PADDED)
-    return padded[
-        np.arange(0, len(padded) - span + 1, stride)[:, None] + np.arange(0, span, dilation)
-    ]
+    """The input position that each tap of each output reads, (outputs, window).
 
-
-def read_pairs(outputs: AxisPairs, taps: np.ndarray, pooled: bool) -> list[AxisPairs]:
-    """For each output pair, the input pairs that it averages.
-
-    A convolution's taps have independent weights, so only like taps meet. Pooling sums the taps
-    themselves, so all meet all.
+    The taps are `dilation` apart. The inputs are `spacing` apart, as in a transposed convolution.
     """
-    rows = taps.tolist()
-    meet = itertools.product if pooled else zip
-    return [tuple(meet(rows[p], rows[q])) for p, q in outputs]
+    last = (size - 1) * spacing
+    starts = np.arange(-padding[0], last + padding[1] - (window - 1) * dilation + 1, stride)
+    places = starts[:, None] + dilation * np.arange(window)[None]
+    inside = (places >= 0) & (places <= last) & (places % spacing == 0)
+    return np.where(inside, places // spacing, PADDED)
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """The shortest runs of old axes that a reshape turns into runs of new ones."""
+    groups, i, j = [], 0, 0
+    while i < len(old) or j < len(new):
+        if old[i : i + 1] == (1,) or new[j : j + 1] == (1,):
+            a, b = i + (old[i : i + 1] == (1,)), j + (new[j : j + 1] == (1,))
+        else:
+            a, b = i + 1, j + 1
+            while (left := math.prod(old[i:a])) != (right := math.prod(new[j:b])):
+                a, b = a + (left < right), b + (left > right)
+        groups.append((range(i, a), range(j, b)))
+        i, j = a, b
+    return groups

@@ -60,8 +60,8 @@ def is_elementwise(fn: Callable[[Any], Any], host_fn: HostFn) -> bool:
         return False
 
 
-def agree(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.allclose(a, b, rtol=1e-13, atol=1e-14)
+def agree(a: np.ndarray, b: np.ndarray, tolerance: float = 1e-13) -> bool:
+    return np.allclose(a, b, rtol=tolerance, atol=tolerance / 10)
 
 
 def find_kinks(host_fns: list[HostFn]) -> list[float] | None:
@@ -97,11 +97,15 @@ def expansion(fn: Callable[[Any], Any], host_fn: HostFn, kinks: list[float]) -> 
         return Expansion(constant, (odd,))
     if agree(right, left):
         return Expansion(0.0, (_part(fn, host_fn, 0, kinks),))
+    return halves(fn, host_fn, kinks)
+
+
+def halves(fn: Callable[..., Any], host_fn: HostFn, kinks: list[float]) -> Expansion:
     return Expansion(0.0, tuple(_part(_half(fn, p), _half(host_fn, p), p, kinks) for p in (0, 1)))
 
 
-def _half(fn: Callable[[Any], Any], parity: int) -> Callable[[Any], Any]:
-    return lambda x: (fn(x) + (-1) ** parity * fn(-x)) / 2
+def _half(fn: Callable[..., Any], parity: int) -> Callable[..., Any]:
+    return lambda x, *rest: (fn(x, *rest) + (-1) ** parity * fn(-x, *rest)) / 2
 
 
 def _part(fn: Callable[[Any], Any], host_fn: HostFn, parity: int, kinks: list[float]) -> Integrand:

@@ -1,247 +1,373 @@
-"""How each kind of layer transforms the NNGP covariance K and the tangent kernel Θ.
+"""How each kind of operation transforms the NNGP covariance K and the tangent kernel Θ.
 
-A network is run twice. `own` sends each point through with itself, and records what a nonlinear
-layer must know of it, such as its variance. `cross` then sends pairs of points through, given
-their two records. Arrays are (*pairs, n) in `own` and (*pairs, n, m) in `cross`; see `positions`.
-Every step receives the rows (σw², σb²) of the weighted layers inside it.
+A network is run twice. The first pass sends each point through with itself, and `record`s what a
+step must know of it, such as its variance. The second sends pairs of points through, given their
+two records. Covariances are (*pairs, n) in the first and (*pairs, n, m) in the second.
+
+Steps count position axes from the end, so that they serve with a further axis in front too.
 """
 
-import math
-from collections.abc import Iterator
+import functools
+import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxgp.kernels.infinite.moments import Moments
-from jaxgp.kernels.infinite.positions import PADDED, Pairs, take
+from jaxgp.kernels.infinite.positions import Pairs, Shape
+from jaxgp.linalg.derivatives import corrected
+from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.tiling import isolated
 
-Table = tuple[tuple[int, ...], ...]
+_FEW_CHANNELS = 8  #: up to here products are summed in place, rather than by a matrix product
 
 
 class State(NamedTuple):
+    """A value with a wide axis, whose coordinates are called channels."""
+
     nngp: Array  #: the mean over channels of the product of two units
     ntk: Any  #: None where only the NNGP is wanted
-    mean: Any = None  #: (*positions, n), the mean over channels, where a LayerNorm will need it
+    mean: Any = None  #: in the first pass, the mean over channels, (n, *positions)
 
     def map(self, fn: Any) -> "State":
         """Apply one linear map to both kernels."""
-        return self._replace(nngp=fn(self.nngp), ntk=jax.tree.map(fn, self.ntk))
+        return State(fn(self.nngp), jax.tree.map(fn, self.ntk))
 
-    def map_mean(self, fn: Any) -> "State":
-        return self._replace(mean=jax.tree.map(fn, self.mean))
+
+class Site(NamedTuple):
+    """What a step is told of where it runs."""
+
+    pairs: Pairs  #: of its result
+    source: Pairs  #: of its wide inputs
+    variances: list[list[Array]]  #: for each of its arrays of weights: the variance, and any rate
+    points: Shape  #: (n,) in the first pass, and (n, m) in the second
+    dtype: Any
+    tangent: bool
+    same: Any = None  #: (n, m): which points are equal, if that should be made exact
+
+    def start(self, nngp: Array) -> State:
+        """A state with Θ = 0."""
+        nngp = jnp.broadcast_to(nngp, self.pairs.shape + self.points)
+        return State(nngp, jnp.zeros_like(nngp) if self.tangent else None)
+
+    def outer(self, a: Array, b: Array) -> Array:
+        """a(p) b(p') for each pair, from two records of values at positions."""
+        return self.pairs.spread(a, 0) * self.pairs.spread(b, 1)
+
+
+def as_record(values: Array) -> Array:
+    """(n, ...) as (..., n)."""
+    return jnp.moveaxis(values, 0, -1)
 
 
 class Step:
-    """By default a step is linear, and has nothing to record."""
+    """One operation. Its wide inputs come first, and are all of one shape.
 
-    @property
-    def weighted(self) -> int:
-        """How many weighted layers the step holds."""
-        return 0
+    Attributes:
+        wide: Whether its result has a wide axis. If not, it is an ordinary array, from `compute`.
+        linear: Whether it is a linear map over positions, which `act` then applies to an array.
+        keeps: What its result has if all its inputs have it: "gaussian", "centred", "aligned".
+        averages: Whether it takes a mean over its input's channels, which must then be many.
+        indexes: Whether it picks the pairs that it needs from those that its input has.
+    """
 
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        return self.cross(state, variances, None, None), None
+    wide: ClassVar[bool] = True
+    linear: ClassVar[bool] = False
+    keeps: ClassVar[tuple[str, ...]] = ("gaussian", "centred", "aligned")
+    averages: ClassVar[bool] = False
+    indexes: ClassVar[bool] = False
 
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        raise NotImplementedError
+    def needs(self, pairs: Pairs, source: Shape) -> Pairs:
+        """The pairs of its inputs, whose positions are `source`, that give these of its result."""
+        return pairs
+
+    def record(self, site: Site, *inputs: Any) -> Any:
+        """What the second pass must know of each point: arrays with the points last."""
+        return None
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        """The result, from two sets of records and the wide inputs."""
+        return states[0]
+
+    def own(self, site: Site, record: Any, *states: State) -> State:
+        return self.cross(site, record, record, *states)
+
+    def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
+        return self.act(jnp, *(one.mean if isinstance(one, State) else one for one in inputs))
+
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        """The map, on arrays that have one more axis before their positions."""
+        return arrays[0]
+
+
+@dataclass(frozen=True)
+class Lift(Step):
+    """An ordinary array, (*positions, channels), taken as wide: K = x·x' / channels."""
+
+    keeps = ()
+
+    def record(self, site: Site, *inputs: Any) -> Any:
+        return as_record(inputs[0].astype(site.dtype))
+
+    def own(self, site: Site, record: Any, *states: State) -> State:
+        return site.start(site.outer(record, record).mean(-2))
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        channels, spread = a.shape[-3], site.pairs.spread
+
+        def summed(us: list[Array], vs: list[Array]) -> Array:
+            return functools.reduce(operator.add, map(site.outer, us, vs)) / channels
+
+        if channels > _FEW_CHANNELS:
+            nngp = matmul(spread(a[..., 0].mT, 0), spread(b[..., 0, :], 1)) / channels
+        else:
+            nngp = isolated(summed, jnp.unstack(a, axis=-3), jnp.unstack(b, axis=-3))
+        if site.same is not None and not site.pairs.sizes:
+            # A long sum rounds enough to hide equal rows from a series, which would then run long.
+            nngp = corrected(nngp, jnp.where(site.same, (a * a).mean(0), nngp))
+        return site.start(nngp)
+
+    def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
+        return inputs[0].astype(site.dtype).mean(-1)
+
+
+@dataclass(frozen=True)
+class Lookup(Step):
+    """Rows of a table of weights: K = σ² [row = row'], and NaN for a row that it lacks."""
+
+    rows: int
+
+    def record(self, site: Site, *inputs: Any) -> Any:
+        rows = inputs[0].astype(site.dtype)
+        return as_record(jnp.where((rows >= 0) & (rows < self.rows), rows, jnp.nan))
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        gap = jnp.abs(site.pairs.spread(a, 0) - site.pairs.spread(b, 1))
+        variance, *rate = site.variances[0]
+        state = site.start(variance * (1 - jnp.sign(gap)))
+        return state._replace(ntk=(rate[0] if rate else 1) * state.nngp) if site.tangent else state
+
+    def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
+        return 0.0
 
 
 @dataclass(frozen=True)
 class Affine(Step):
-    """K ← σw² K + σb², then Θ ← σw² Θ + K."""
-
-    bias: bool
-
-    @property
-    def weighted(self) -> int:
-        return 1
-
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        weight, bias = variances[0, 0], variances[0, 1]
-        nngp = weight * state.nngp + bias if self.bias else weight * state.nngp
-        ntk = None if state.ntk is None else weight * state.ntk + nngp
-        return State(nngp, ntk, state.mean).map_mean(jnp.zeros_like)
-
-
-@dataclass(frozen=True)
-class Window(Step):
-    """Along one axis, each output pair is the mean of some input pairs, padding counting as zero.
+    """Weights, and a bias if it has two arrays: K ← σw² K + σb², Θ ← σw² Θ + η σw² K + η σb².
 
     Attributes:
-        axis: The position axis.
-        inputs: How many pairs come in.
-        reads: (taps, output pairs), the input pair that each tap reads.
-        positions: The same for single positions, by which the mean over channels is mapped.
+        trained: False where the weights pass no gradient.
+        depthwise: Whether each unit reads one channel alone, and so is not Gaussian.
     """
 
-    axis: int
-    inputs: int
-    reads: Table
-    positions: Table
+    trained: bool = True
+    depthwise: bool = False
+    averages = True
 
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        state = isolated(lambda s: s.map(lambda k: _average(k, self.reads, self.axis)), state)
-        return state.map_mean(lambda mean: _average(mean, self.positions, self.axis))
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        weight, *bias = site.variances
+        shares = [weight[0] * states[0].nngp, *(one[0] for one in bias)]
+        nngp = own = functools.reduce(operator.add, shares)
+        if not site.tangent:
+            return State(nngp, None)
+        if len(weight) > 1 or not self.trained:
+            rates = [one[1] if len(one) > 1 else 1 for one in site.variances]
+            own = sum(map(operator.mul, [rates[0] * self.trained, *rates[1:]], shares))
+        return State(nngp, weight[0] * states[0].ntk + own)
 
-
-def _average(values: Array, table: Table, axis: int) -> Array:
-    reads, before, after = np.array(table), values.shape[:axis], values.shape[axis + 1 :]
-    weights = ((reads != PADDED) / len(reads)).astype(values.dtype)
-    values = values.reshape(math.prod(before), -1, math.prod(after))
-    taps = [
-        take(values, row.clip(0).tolist(), 1) * weight[None, :, None]
-        for row, weight in zip(reads, weights, strict=True)
-    ]
-    return sum(taps[1:], taps[0]).reshape(*before, -1, *after)
-
-
-@dataclass(frozen=True)
-class Average(Step):
-    """The mean over the listed pairs: all of them for global pooling, (p, p) for flattening."""
-
-    rank: int
-
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        def average(values: Array) -> Array:
-            # Short sums round less, and on a CPU a product is faster than a reduction.
-            for _ in range(self.rank):
-                weights = jnp.full(len(values), 1 / len(values), values.dtype)
-                values = jnp.tensordot(weights, values, 1, precision="highest")
-            return values
-
-        return state.map(average).map_mean(average)
+    def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
+        return 0.0
 
 
 @dataclass(frozen=True)
 class Activate(Step):
-    """K ← E[φφ] and Θ ← E[φ'φ'] Θ. Records the variance at each position."""
+    """K ← E[φφ] and Θ ← E[φ'φ'] Θ. Further inputs are φ's parameters, the same for all points."""
 
     activation: Moments
-    pairs: Pairs
+    keeps = ("aligned",)
 
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        q = self.pairs.variances(state.nngp)
-        if self.pairs.is_diagonal:
-            state = _activated(state, *self.activation.diagonal(state.nngp))
+    def record(self, site: Site, *inputs: Any) -> Any:
+        parameters = [one.reshape(-1).astype(site.dtype) for one in inputs[1:]]
+        return site.pairs.variances(inputs[0].nngp), parameters
+
+    def own(self, site: Site, record: Any, *states: State) -> State:
+        if site.pairs.is_diagonal:
+            state = self._applied(states[0], *self._given(record).diagonal(states[0].nngp))
         else:
-            state = self.cross(state, variances, q, q)
-        return state.map_mean(lambda _: self.activation.mean(q)), q
+            state = self.cross(site, record, record, *states)
+        if (reach := getattr(self.activation, "reach", np.inf)) == np.inf:
+            return state
+        # Under a trace nothing can warn, and beyond its reach a series is not even roughly right.
+        return state.map(lambda k: jnp.where(states[0].nngp > reach, jnp.nan, k))
 
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        return _activated(state, *self.activation.moments(a, b, state.nngp, self.pairs))
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        moments = self._given(a).moments(a[0], b[0], states[0].nngp, site.pairs)
+        return self._applied(states[0], *moments)
 
+    def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
+        return jnp.moveaxis(self._given(record).mean(record[0]), -1, 0)
 
-def _activated(state: State, values: Array, slopes: Array) -> State:
-    return State(values, None if state.ntk is None else slopes * state.ntk, state.mean)
+    def _given(self, record: Any) -> Moments:
+        return self.activation.given(*(values.reshape(-1)[0] for values in record[1]))
 
-
-@dataclass(frozen=True)
-class Normalise(Step):
-    """K ← (K − μμ')/σσ' and Θ ← Θ/σσ'. Records μ and 1/σ, taken over the channels."""
-
-    epsilon: float
-    pairs: Pairs
-
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        spread = jnp.maximum(self.pairs.variances(state.nngp) - state.mean**2, 0)
-        record = state.mean, lax.rsqrt(spread + self.epsilon)
-        return self.cross(state, variances, record, record).map_mean(jnp.zeros_like), record
-
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        means, scales = (
-            self.pairs.spread(u, 0) * self.pairs.spread(v, 1) for u, v in zip(a, b, strict=True)
-        )
-        return state._replace(nngp=state.nngp - means).map(lambda k: k * scales)
+    @staticmethod
+    def _applied(state: State, values: Array, slopes: Array) -> State:
+        return State(values, None if state.ntk is None else slopes * state.ntk)
 
 
 @dataclass(frozen=True)
-class Chain(Step):
-    """Steps in order. Records a list of their records."""
+class Sum(Step):
+    """Of two independent values. If neither is centred, the products of their means count too."""
 
-    steps: tuple[Step, ...]
+    offset: bool
+    linear = True
 
-    @property
-    def weighted(self) -> int:
-        return sum(step.weighted for step in self.steps)
+    def record(self, site: Site, *inputs: Any) -> Any:
+        return [as_record(state.mean) for state in inputs] if self.offset else None
 
-    def shares(self, variances: Array) -> Iterator[tuple[Step, Array]]:
-        start = 0
-        for step in self.steps:
-            yield step, variances[start : start + step.weighted]
-            start += step.weighted
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        total = jax.tree.map(jnp.add, *(State(*state[:2]) for state in states))
+        if not self.offset:
+            return total
+        return total._replace(nngp=total.nngp + site.outer(a[0], b[1]) + site.outer(a[1], b[0]))
 
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        records = []
-        for step, share in self.shares(variances):
-            state, record = step.own(state, share)
-            records.append(record)
-        return state, records
-
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        for (step, share), *records in zip(self.shares(variances), a, b, strict=True):
-            state = step.cross(state, share, *records)
-        return state
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return arrays[0] + arrays[1]
 
 
 @dataclass(frozen=True)
-class Add(Chain):
-    """Independent paths from one input: their kernels add."""
+class Product(Step):
+    """Of two independent values: K = K₁ K₂ and Θ = Θ₁ K₂ + K₁ Θ₂."""
 
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        states, records = zip(*(s.own(state, v) for s, v in self.shares(variances)), strict=True)
-        return jax.tree.map(jnp.add, *states), list(records)
+    keeps = ("centred", "aligned")
 
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        paths = zip(self.shares(variances), a, b, strict=True)
-        return jax.tree.map(jnp.add, *(s.cross(state, v, u, w) for (s, v), u, w in paths))
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        u, v = states
+        return State(u.nngp * v.nngp, u.ntk * v.nngp + u.nngp * v.ntk if site.tangent else None)
+
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return arrays[0] * arrays[1]
 
 
 @dataclass(frozen=True)
-class Repeat(Step):
-    """One block many times, as a loop, so that compilation does not grow with depth.
+class Concatenate(Step):
+    """Along the wide axis: the mean of the parts, each with its share of the channels."""
 
-    A `fusible` one is unrolled for the NTK: a CPU's loop has one output, so K and Θ would cost two
-    passes over memory a layer. For K alone a short loop a layer is the faster.
+    shares: tuple[float, ...]
+    keeps = ("centred",)
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        return jax.tree.map(functools.partial(self.act, jnp), *(State(*s[:2]) for s in states))
+
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return functools.reduce(operator.add, map(operator.mul, self.shares, arrays))
+
+
+@dataclass(frozen=True)
+class Channels(Step):
+    """The channels between two shares of the wide axis. They are like all the others."""
+
+    start: float
+    stop: float
+    keeps = ("gaussian", "centred")
+
+
+@dataclass(frozen=True)
+class Detach(Step):
+    """`stop_gradient`: Θ ← 0."""
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        return site.start(states[0].nngp)
+
+
+@dataclass(frozen=True)
+class Flatten(Step):
+    """A position axis joins the channels: the mean over its pairs (p, p)."""
+
+    axis: int
+    keeps = ("centred",)
+
+    def needs(self, pairs: Pairs, source: Shape) -> Pairs:
+        masks = pairs.masks
+        masks.insert(len(source) + self.axis, np.eye(source[self.axis], dtype=bool))
+        return Pairs.of(masks)
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        # Short sums round less, and on a CPU a product is faster than a reduction.
+        size, axis = site.source.sizes[self.axis], len(site.source.sizes) + self.axis
+        weights = jnp.full(size, 1 / size, site.dtype)
+        return states[0].map(lambda k: jnp.tensordot(weights, k, (0, axis), precision="highest"))
+
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return arrays[0].mean(self.axis)
+
+
+@dataclass(frozen=True)
+class Split(Step):
+    """The channels fall into independent groups, such as heads, along a new last position axis."""
+
+    keeps = ("gaussian", "centred")
+
+    def needs(self, pairs: Pairs, source: Shape) -> Pairs:
+        return Pairs.of(pairs.masks[:-1])
+
+    def record(self, site: Site, *inputs: Any) -> Any:
+        return as_record(inputs[0].mean[..., None])
+
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        axis = len(site.source.sizes)
+        same = np.equal(*site.pairs.listed(-1)).reshape(*[1] * axis, -1, *[1] * len(site.points))
+        state = states[0].map(lambda k: jnp.where(same, jnp.expand_dims(k, axis), 0))
+        return state._replace(nngp=jnp.where(same, state.nngp, site.outer(a, b)))
+
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return arrays[0][..., None]
+
+
+@dataclass(frozen=True)
+class Recall(Step):
+    """A recurrence's last round: its input, or without one the zeros from which it starts.
+
+    It asks for the same pairs along the first axis in every round, so that all rounds are alike.
     """
 
-    block: Chain
-    count: int
-    fusible: bool
+    def needs(self, pairs: Pairs, source: Shape) -> Pairs:
+        first = pairs.masks[0]
+        diagonal = first.sum() == first.trace()
+        return pairs.with_axis(0, np.eye(len(first)) if diagonal else np.ones_like(first))
 
-    @property
-    def weighted(self) -> int:
-        return self.count * self.block.weighted
+    def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
+        if not states:
+            return site.start(jnp.zeros((), site.dtype))
+        return states[0].map(lambda k: site.source.narrowed(k, site.pairs))
 
-    def own(self, state: State, variances: Array) -> tuple[State, Any]:
-        return lax.scan(self.block.own, state, self._split(variances))
-
-    def cross(self, state: State, variances: Array, a: Any, b: Any) -> State:
-        fused = self.fusible and state.ntk is not None
-
-        def step(state: State, arguments: Any) -> tuple[State, None]:
-            if fused:
-                return self.block.cross(state, *arguments), None
-            return isolated(self.block.cross, state, *arguments), None
-
-        # Recomputing a block leaves a gradient one pair of arrays to store for it.
-        step = jax.checkpoint(step, prevent_cse=False)
-        return lax.scan(step, state, (self._split(variances), a, b), unroll=fused)[0]
-
-    def _split(self, variances: Array) -> Array:
-        return variances.reshape(self.count, self.block.weighted, 2)
+    def act(self, xp: Any, *arrays: Any) -> Any:
+        return arrays[0] if arrays else 0.0
 
 
-def activations(step: Step, record: Any) -> Iterator[tuple[Moments, Array]]:
-    """Each activation inside `step`, with the variances recorded for it."""
-    if isinstance(step, Activate):
-        yield step.activation, record
-    elif isinstance(step, Repeat):
-        yield from activations(step.block, record)
-    elif isinstance(step, Chain):
-        for inner, inner_record in zip(step.steps, record, strict=True):
-            yield from activations(inner, inner_record)
+@dataclass(frozen=True)
+class Statistic(Step):
+    """A mean over the channels of one point, which is an ordinary array in the limit.
+
+    Attributes:
+        kind: "mean" of the value, "square" for that of its square, or "gram" for that of its
+            product between every two positions, (*positions, *positions).
+    """
+
+    kind: str
+    wide = False
+    averages = True
+
+    def needs(self, pairs: Pairs, source: Shape) -> Pairs:
+        return Pairs.every(source) if self.kind == "gram" else Pairs.same(source)
+
+    def compute(self, site: Site, state: State) -> Array:
+        if self.kind != "gram":
+            return state.mean if self.kind == "mean" else jnp.moveaxis(state.nngp, -1, 0)
+        rank = 2 * len(site.source.sizes)
+        gram = state.nngp.reshape(*np.repeat(site.source.sizes, 2).astype(int), -1)
+        return gram.transpose(rank, *range(0, rank, 2), *range(1, rank, 2))

@@ -69,20 +69,19 @@ def test_wide_flax_networks_agree_within_monte_carlo_error(name):
 
 
 @given(
-    st.integers(7, 9),
+    st.integers(8, 10),
     st.integers(1, 4),
     st.integers(1, 3),
     st.integers(1, 2),
-    st.sampled_from(["SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL", (2, 1)]),
+    st.integers(1, 2),
+    st.tuples(st.integers(-1, 2), st.integers(0, 2)),
 )
-def test_taps_read_the_positions_that_flax_reads(size, window, stride, dilation, padding):
-    flax_padding = padding if isinstance(padding, str) else [padding]
-    layer = nn.Conv(
-        window, (window,), stride, flax_padding, kernel_dilation=dilation, use_bias=False
-    )
+def test_taps_read_the_positions_that_flax_reads(size, window, stride, dilation, spacing, padding):
+    layer = nn.Conv(window, (window,), stride, [padding], spacing, dilation, use_bias=False)
     params = {"params": {"kernel": np.eye(window)[:, None]}}
     read = jax.jit(layer.apply)(params, np.arange(size)[None, :, None] - 1.0 * PADDED)[0] + PADDED
-    np.testing.assert_array_equal(window_taps(size, window, stride, dilation, padding), read)
+    taps = window_taps(size, window, stride, padding, dilation, spacing)
+    np.testing.assert_array_equal(taps, read)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_taps_read_the_positions_that_flax_reads(size, window, stride, dilation,
     ],
 )
 def test_only_the_covariances_needed_are_carried(model, pairs):
-    assert plan(nngp_kernel(model).architecture.layers, (28, 28)).widest <= pairs
+    assert plan(nngp_kernel(model).read(x=np.ones((1, 28, 28)))[0].graph).widest <= pairs
 
 
 @pytest.mark.slow
@@ -112,8 +111,10 @@ def test_a_pooled_kernel_stays_within_its_budget_and_equals_the_untiled_one():
 def test_a_series_over_many_pairs_of_positions_equals_the_closed_form():
     # Enough pairs to be taken a row at a time, with columns that do not fill a register.
     x = np.random.default_rng(0).normal(size=(5, 10, 10, 1))
-    series = ConvNet((1,), readout="global_avg", activation=lambda x: 2 * jax.lax.erf(x))
-    closed = series.clone(activation="erf", weight_variance=(2, 8))
+    series = ConvNet(
+        (1,), readout="global_avg", activation=lambda x: jax.lax.erf(x / 2) + jax.lax.erf(0.5 * x)
+    )
+    closed = series.clone(activation="erf", weight_variance=(0.5, 8), bias_variance=(0.025, 0.1))
     np.testing.assert_allclose(nngp_kernel(series)(x), nngp_kernel(closed)(x), rtol=1e-11)
 
 
@@ -127,30 +128,21 @@ def test_kernels_lower_for_cuda_and_tpu(kernel):
     assert exported.out_avals[0] == jax.core.ShapedArray((3, 3), jnp.float32)
 
 
-TIED = nn.Dense(3)
 MAX_POOL = partial(nn.max_pool, window_shape=(2, 2))
 
 
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        ([LeNet()], "LeNet"),
         ([conv((2, 2)), MAX_POOL, Flatten(), dense()], "max_pool.*monte_carlo_kernel"),
-        ([dense(), nn.BatchNorm(), dense()], "BatchNorm"),
-        ([dense(), nn.Dropout(0.5), dense()], "Dropout"),
-        ([TIED, nn.relu, TIED], "shares weights"),
-        ([conv((2, 2), feature_group_count=2)], "groups"),
-        ([dense(), nn.LayerNorm(reduction_axes=(1, 2))], "channels alone"),
-        ([nn.relu, dense()], "relu.*not Gaussian"),
-        ([conv((2, 2)), Flatten(), nn.relu, dense()], "relu.*not Gaussian"),
-        ([dense(), Residual([dense(), nn.relu]), dense()], "branch must end in Dense"),
-        ([dense(), nn.relu], "end it with a Dense"),
-        ([Flatten(), dense(), nn.LayerNorm()], "LayerNorm acts on the model's outputs"),
-        ([conv((2, 2)), nn.LayerNorm(), GlobalAvgPool()], "LayerNorm acts"),
-        ([Flatten(), dense(), Residual([dense(), nn.LayerNorm()])], "LayerNorm acts"),
-        ([Flatten(), dense(), nn.LayerNorm(), Residual([dense()])], "LayerNorm acts"),
+        ([dense(), nn.BatchNorm(False), dense()], "BatchNorm.*training"),
+        ([Flatten(), dense(), Residual([dense(), nn.relu]), nn.relu, dense()], "not Gaussian"),
+        ([Flatten(), dense(), nn.relu], "End it with a Dense"),
+        ([Flatten(), dense(), nn.LayerNorm()], "the model's outputs"),
+        ([conv((2, 2)), nn.LayerNorm(), GlobalAvgPool()], "the model's outputs"),
+        ([Flatten(), dense(), Residual([dense(), nn.LayerNorm()])], "the model's outputs"),
+        ([Flatten(), dense(), Residual([nn.relu, dense()])], "the model's outputs"),
         ([conv((2, 2))], "keep position axes"),
-        ([conv((2,)), GlobalAvgPool()], "1 position axes, but its input has 2"),
         ([conv((5, 5), padding="VALID"), GlobalAvgPool()], "too small"),
     ],
 )

@@ -58,7 +58,7 @@ def test_gradients_equal_finite_differences_with_duplicates_and_zeros(limit, act
 
 def test_a_smooth_kernel_keeps_its_gradient_at_a_zero_input():
     kernel = nngp_kernel(MLP((1,), 1, "erf", 1.0, 0.0))
-    series = nngp_kernel(MLP((1,), 1, lambda x: 2 * jax.lax.erf(x), (1.0, 0.25), 0.0))
+    series = nngp_kernel(MLP((1,), 1, lambda x: jax.lax.erf(x) + jax.lax.erf(x), (1.0, 0.25), 0.0))
     slopes = [
         jax.jit(jax.jacfwd(lambda x, k=k: k(x, AXES[:1])))(AXES[3:]) for k in (kernel, series)
     ]
