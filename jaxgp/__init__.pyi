@@ -13,6 +13,7 @@ from .errors import JaxgpError as JaxgpError
 from .errors import NumericalError as NumericalError
 from .errors import PrecisionWarning as PrecisionWarning
 from .inference.gp.condition import condition as condition
+from .inference.network.describe import describe as describe
 from .inference.network.dnn2gp import dnn2gp as dnn2gp
 from .inference.network.linear import bayesian_linear_regression as bayesian_linear_regression
 from .inference.network.step_gp import step_gp as step_gp
@@ -40,6 +41,7 @@ from .models import MLP as MLP
 from .models import ConvNet as ConvNet
 from .models import LeNet as LeNet
 from .models import matching_precision as matching_precision
+from .models.pytorch import from_torch as from_torch
 from .storage import load as load
 from .storage import save as save
 from .training.map import train_map as train_map

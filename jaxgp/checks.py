@@ -165,16 +165,22 @@ def common_dtype(*trees: PyTree) -> np.dtype:
 
 
 def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
-    """Floating leaves as JAX arrays of `dtype`; integer arrays keep their type."""
+    """Floating leaves as JAX arrays of `dtype`; integer arrays keep their type.
+
+    A node with a `cast_to` method converts itself.
+    """
+    converts_itself = lambda node: hasattr(type(node), "cast_to")
 
     def convert(leaf: Any) -> Any:
+        if converts_itself(leaf):
+            return leaf.cast_to(dtype)
         if not is_floating(leaf):
             return _whole(leaf) if isinstance(leaf, np.ndarray) else leaf
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
         return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else _copied(leaf, dtype)
 
-    return jax.tree.map(convert, tree)
+    return jax.tree.map(convert, tree, is_leaf=converts_itself)
 
 
 def _copied(values: Any, dtype: DTypeLike) -> jax.Array:

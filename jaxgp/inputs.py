@@ -4,7 +4,9 @@ A list of arrays of one shape is ambiguous: it may be the rows of one array, or 
 each have a row an example. Whatever it goes with usually settles which.
 """
 
+import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -60,25 +62,73 @@ def new_inputs(
     example: PyTree,
     columns: frames.Columns = None,
     example_name: str = "the training inputs",
+    try_fn: Callable[[PyTree], Any] | None = None,
 ) -> PyTree:
     """x, checked, in the form of `example` and with a frame's columns in the order of `columns`."""
     x = frames.aligned(name, x, columns)
     if is_array_list(x) and not isinstance(example, list):
         x = checks.as_array(name, x)
     x = checks.as_inputs(name, x)
-    require_alike({example_name: example, name: x})
+    require_alike({example_name: example, name: x}, try_fn)
     return x
 
 
-def require_alike(batches: dict[str, PyTree]) -> None:
-    """Refuse named batches whose examples differ in structure or shape."""
-    shapes = {k: jax.tree.map(lambda leaf: str(leaf.shape[1:]), x) for k, x in batches.items()}
-    (first, expected), *rest = shapes.items()
-    for name, shape in rest:
-        if shape != expected:
+def example_shapes(x: PyTree) -> PyTree:
+    """The shape of one example in each array, as text."""
+    return jax.tree.map(lambda leaf: str(leaf.shape[1:]), x)
+
+
+def require_alike(
+    batches: dict[str, PyTree], try_fn: Callable[[PyTree], Any] | None = None
+) -> None:
+    """Refuse named batches whose examples differ in structure or shape.
+
+    With `try_fn`, their axes may have other lengths, unless that raises for such a batch.
+    """
+    (first, example), *rest = batches.items()
+    for name, x in rest:
+        shape, expected = example_shapes(x), example_shapes(example)
+        if shape == expected:
+            continue
+        problem = (
+            f"An example in {name} has shape {shape}, but one in {first} has shape {expected}."
+        )
+        if try_fn is None or jax.tree.map(np.ndim, x) != jax.tree.map(np.ndim, example):
+            raise InputError(problem)
+        try:
+            try_fn(x)
+        except InputError as error:
             raise InputError(
-                f"An example in {name} has shape {shape}, but one in {first} has shape {expected}."
+                f"{problem} The network fails on it: {error.__cause__ or error}"
+            ) from error
+
+
+def output_numbers(outputs: Any, rows: int, shape: tuple[int, ...]) -> Any:
+    """(rows, k) places among outputs of that shape, flattened. A traced one out of range is −1."""
+    by_axis = isinstance(outputs, tuple) and len(outputs) == len(shape) > 1
+    by_axis = by_axis and not all(isinstance(part, int) for part in outputs)
+    parts, sizes = (outputs, shape) if by_axis else ((outputs,), (math.prod(shape),))
+    arrays = jnp if is_traced(outputs) else np
+    numbers, inside = np.zeros((rows, 1), np.int32), np.ones((1, 1), bool)
+    for part, size in zip(parts, sizes, strict=True):
+        index = arrays.atleast_2d(checks.as_array("outputs", part))
+        fits = index.ndim == 2 and len(index) in (1, rows) and index.size
+        fits = fits and (
+            1 in (index.shape[1], numbers.shape[1]) or index.shape[1] == numbers.shape[1]
+        )
+        if not fits or not jnp.issubdtype(index.dtype, jnp.integer):
+            raise InputError(
+                f"outputs must be whole numbers of shape (k,) or ({rows}, k), but holds "
+                f"{index.dtype} of shape {np.shape(part)}."
             )
+        inside = inside & (index >= -size) & (index < size)
+        if checks.known_false(inside):
+            raise InputError(
+                f"outputs runs from {index.min()} to {index.max()} where there are {size}: an "
+                f"example's outputs have shape {shape}."
+            )
+        numbers = numbers * size + index.astype(np.int32) % size
+    return jnp.asarray(arrays.where(inside, numbers, -1), jnp.int32)
 
 
 def spread_rows(x: PyTree, count: int) -> PyTree:

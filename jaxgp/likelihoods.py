@@ -18,10 +18,13 @@ from jax.typing import DTypeLike
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
+from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.scalar import log_expectation
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, is_traced, pytree, static
 from jaxgp.tracing.snapshot import Snapshot
+
+_NO_LABEL = np.iinfo(np.int32).min  # what a traced label that is out of range becomes
 
 
 @pytree
@@ -76,6 +79,10 @@ class Likelihood(Owner):
         """The likelihood of some of the training rows."""
         return self
 
+    def of_outputs(self, numbers: Array) -> Self | None:
+        """The likelihood of some outputs, (n, k), or None if they mean nothing without the rest."""
+        return None
+
     @property
     def per_example(self) -> bool:
         """Whether each training row has its own, so that a new point's is unknown."""
@@ -110,6 +117,10 @@ class Likelihood(Owner):
         """A root of Λ with as few columns as are known to do, each a backward pass: (n, c, k)."""
         return self.root(f, y)
 
+    def root_times(self, f: Array, y: Array, u: Array) -> Array:
+        """L u, (n, c). Where there can be many outputs, L is not formed."""
+        return einsum("nck,nk->nc", self.root(f, y), u)
+
     def moments(self, f: Array) -> tuple[Array, Array]:
         """The mean and variance of y given f, each (n, c)."""
         raise InputError(
@@ -117,10 +128,14 @@ class Likelihood(Owner):
             "variance, or log_prob."
         )
 
-    def log_predictive(self, y: Array, f: Array, variance: Array, covariance: Any) -> Array:
-        """log E[exp(−ℓ)] for outputs N(f, covariance), (n,). None stands for independent ones."""
+    def coupling(self, f: Array, variance: Array, covariance_fn: Callable[[], Any]) -> Any:
+        """What predictions need of the (n, c, c) covariance, which is None if it is diagonal."""
+        return None
+
+    def log_predictive(self, y: Array, f: Array, variance: Array, coupling: Any) -> Array:
+        """log E[exp(−ℓ)] for Gaussian outputs, (n,)."""
         if self.classifies:
-            return -self.nll(self.probit(f, variance, covariance), y)
+            return -self.nll(self.probit(f, variance, coupling), y)
 
         def integrate(f: Array, variance: Array, y: Array) -> Array:
             return log_expectation(lambda u: self.nll(u[None, None], y[None])[0], f, variance)
@@ -131,12 +146,13 @@ class Likelihood(Owner):
             return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
         raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
 
-    def probit(self, f: Array, variance: Array, covariance: Any) -> Array:
+    def probit(self, f: Array, variance: Array, coupling: Any) -> Array:
         """Logits shrunk so that their plain probabilities approximate the integrated ones."""
         return f / jnp.sqrt(1 + np.pi / 8 * variance)
 
     def entropy(self, probabilities: Array) -> Array:
-        return entr(probabilities).sum(-1)
+        """From probabilities in the shape of the outputs."""
+        raise NotImplementedError
 
 
 @pytree
@@ -151,6 +167,12 @@ class Elementwise(Likelihood):
 
     def root(self, f: Array, y: Array) -> Array:
         return jax.vmap(jnp.diag)(self.scale(f))
+
+    def root_times(self, f: Array, y: Array, u: Array) -> Array:
+        return self.scale(f) * u
+
+    def of_outputs(self, numbers: Array) -> Self:
+        return replace(self, columns=None)
 
 
 @pytree
@@ -213,6 +235,11 @@ class Gaussian(Elementwise):
     def take(self, rows: Any) -> Self:
         return replace(self, noise_variance=self.noise_variance[rows]) if self.per_example else self
 
+    def of_outputs(self, numbers: Array) -> Self:
+        noise = self.noise_variance
+        noise = noise if self.alike_for_outputs else jnp.take_along_axis(noise, numbers, 1)
+        return replace(self, noise_variance=noise, columns=None)
+
     def nll(self, f: Array, y: Array) -> Array:
         variance = self.noise_variance
         return 0.5 * ((f - y) ** 2 / variance + jnp.log(2 * jnp.pi * variance)).sum(-1)
@@ -223,11 +250,14 @@ class Gaussian(Elementwise):
     def moments(self, f: Array) -> tuple[Array, Array]:
         return f, jnp.broadcast_to(jnp.asarray(self.noise_variance, f.dtype), f.shape)
 
-    def log_predictive(self, y: Array, f: Array, variance: Array, covariance: Any) -> Array:
+    def coupling(self, f: Array, variance: Array, covariance_fn: Callable[[], Any]) -> Any:
+        return covariance_fn()
+
+    def log_predictive(self, y: Array, f: Array, variance: Array, coupling: Any) -> Array:
         noise = self.moments(f)[1]
-        if covariance is None:
+        if coupling is None:
             return norm.logpdf(y, f, jnp.sqrt(variance + noise)).sum(-1)
-        total = covariance + jax.vmap(jnp.diag)(noise)
+        total = coupling + jax.vmap(jnp.diag)(noise)
         return jnp.asarray(jax.vmap(multivariate_normal.logpdf)(y, f, total))
 
 
@@ -252,7 +282,9 @@ class Bernoulli(Elementwise):
         return jax.nn.sigmoid(f), self.scale(f) ** 2
 
     def entropy(self, probabilities: Array) -> Array:
-        return (entr(probabilities) + entr(1 - probabilities)).sum(-1)
+        return (
+            (entr(probabilities) + entr(1 - probabilities)).reshape(len(probabilities), -1).sum(1)
+        )
 
 
 @pytree
@@ -276,64 +308,140 @@ class Poisson(Elementwise):
 
 @pytree
 class Categorical(Likelihood):
-    """Integer labels 0 … c − 1, with probabilities softmax(f).
+    """Integer labels 0 … classes − 1, with probabilities softmax(f) along the last axis.
 
-    `classes` defaults to the number of outputs or, for a kernel that serves any number, to the
-    largest label plus one.
+    Outputs (n, ..., classes) take labels (n, ...): one an example, or one for each token or pixel.
+
+    Attributes:
+        classes: By default the outputs' last size or, for a kernel that serves any number, the
+            largest label plus one.
+        ignore: The label of positions that are not observed, such as padding.
+        per_position: Whether an example has several labels. It is set from the outputs.
     """
 
     classes: int | None = static(default=None)
+    ignore: int | None = static(default=None)
+    per_position: bool = static(default=False, kw_only=True, repr=False)
     link: ClassVar[str] = "softmax"
-    form: ClassVar[str] = "softmax"
     classifies: ClassVar[bool] = True
 
+    @property
+    def form(self) -> str:  # type: ignore[override]
+        return "full" if self.per_position or self.ignore is not None else "softmax"
+
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        if self.ignore is not None:
+            checks.require_count("ignore", self.ignore, _NO_LABEL + 1)
         outputs = _without_ones(output_shape[1:])
-        if len(outputs) != 1 or self.classes not in (None, outputs[0]):
+        if not outputs or self.classes not in (None, outputs[-1]):
             raise InputError(
-                f"Categorical(classes={self.classes}) needs one logit a class, but the outputs "
-                f"have shape {output_shape}. For one logit use Bernoulli."
+                f"Categorical(classes={self.classes}) needs one logit a class on the last axis, but "
+                f"the outputs have shape {output_shape}. For one logit use Bernoulli."
             )
-        return replace(self, classes=outputs[0])
+        several = self.per_position or len(outputs) > 1
+        return replace(self, classes=outputs[-1], per_position=several)
 
     def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        y, c = self._read(y, output_shape[0]), math.prod(output_shape[1:])
-        if _without_ones(y.shape[1:]):
+        y, (*positions, c) = self._read(y, output_shape[0]), _without_ones(output_shape[1:])
+        if _without_ones(y.shape[1:]) != tuple(positions):
+            each = f"for each row of the outputs {output_shape}" if positions else "an example"
             raise InputError(
-                f"y must hold one integer label an example, but has shape {y.shape}. For one-hot "
-                "rows pass y.argmax(-1)."
+                f"y must hold one integer label {each}, but has shape {y.shape}. The classes go on "
+                "the outputs' last axis. For one-hot rows pass y.argmax(-1)."
             )
-        labels = _whole_numbers(y.reshape(-1), c, f"the labels 0 to {c - 1}")
-        return jnp.asarray(jnp.where(jnp.isnan(labels), -1, labels), jnp.int32)
+        y, arrays = y.reshape(len(y), *[-1] * bool(positions)), jnp if is_traced(y) else np
+        seen = self.observed(y if is_traced(y) else np.asarray(y))
+        advice = ", or the one given as Categorical(ignore=...)" * bool(positions or self.ignore)
+        labels = _whole_numbers(arrays.where(seen, y, 0), c, f"the labels 0 to {c - 1}{advice}")
+        labels = jnp.where(jnp.isnan(labels), np.int32(_NO_LABEL), jnp.asarray(labels, jnp.int32))
+        return labels if self.ignore is None else jnp.where(seen, labels, self.ignore)
+
+    def observed(self, y: Any) -> Any:
+        """Whether each label counts."""
+        return np.ones(y.shape, bool) if self.ignore is None else y != self.ignore
+
+    def _softmaxes(self, f: Array) -> Array:
+        """(n, positions, classes)."""
+        return f.reshape(len(f), -1, self.classes or f.shape[-1])
+
+    def _roots(self, f: Array, y: Array) -> Array:
+        """√π, with zeros where nothing is observed."""
+        roots = jnp.exp(0.5 * jax.nn.log_softmax(self._softmaxes(f)))
+        return jnp.where(self.observed(y).reshape(len(y), -1, 1), roots, 0)
 
     def nll(self, f: Array, y: Array) -> Array:
-        chosen = y[:, None] == jnp.arange(f.shape[-1])[None, :]
+        f, y = self._softmaxes(f), y.reshape(len(y), -1)
+        chosen = y[..., None] == jnp.arange(f.shape[-1])[None, None, :]
         losses = -jnp.where(chosen, jax.nn.log_softmax(f), 0).sum(-1)
-        return jnp.where(chosen.any(-1), losses, jnp.nan)
+        return jnp.where(self.observed(y), jnp.where(chosen.any(-1), losses, jnp.nan), 0).sum(1)
 
     def root(self, f: Array, y: Array) -> Array:
-        roots = jnp.exp(0.5 * jax.nn.log_softmax(f))
-        return jax.vmap(lambda s: jnp.diag(s) - jnp.outer(s * s, s))(roots)
+        return _by_position(lambda s: jnp.diag(s) - jnp.outer(s * s, s), self._roots(f, y))
+
+    def root_times(self, f: Array, y: Array, u: Array) -> Array:
+        s = self._roots(f, y)
+        scaled = s * u.reshape(s.shape)
+        return (scaled - s * s * scaled.sum(-1, keepdims=True)).reshape(f.shape)
 
     def thin_root(self, f: Array, y: Array) -> Array:
         """Λ = S (I − s sᵀ) S with s = √π. A reflection gives the c − 1 directions across s."""
-        identity = jnp.eye(f.shape[-1], dtype=f.dtype)
 
         def across(s: Array) -> Array:
-            return identity[:, :-1] - jnp.outer(s + identity[-1], s[:-1]) / (1 + s[-1])
+            identity = jnp.eye(len(s), dtype=s.dtype)
+            return s[:, None] * (
+                identity[:, :-1] - jnp.outer(s + identity[-1], s[:-1]) / (1 + s[-1])
+            )
 
-        roots = jnp.exp(0.5 * jax.nn.log_softmax(f))
-        return roots[..., None] * jax.vmap(across)(roots)
+        return _by_position(across, self._roots(f, y))
 
     def moments(self, f: Array) -> tuple[Array, Array]:
-        probabilities = jax.nn.softmax(f)
+        probabilities = jax.nn.softmax(self._softmaxes(f)).reshape(f.shape)
         return probabilities, probabilities * (1 - probabilities)
 
-    def probit(self, f: Array, variance: Array, covariance: Any) -> Array:
+    def averages(self, f: Array) -> Array:
+        """(n, c, 2): each logit's weight in the plain mean of its softmax, and in the mean by π."""
+        even = jnp.full_like(f, 1 / self._softmaxes(f).shape[-1])
+        return jnp.stack([even, self.moments(f)[0]], -1)
+
+    def coupling(self, f: Array, variance: Array, covariance_fn: Callable[[], Any]) -> Array:
+        """(n, c, 2): each logit's covariance with those two `averages`."""
+        averages, shape = self.averages(f), self._softmaxes(f).shape
+        if (covariance := covariance_fn()) is None:
+            return variance[..., None] * averages
+        blocks = jnp.einsum("npapb->npab", covariance.reshape(*shape, *shape[1:]))
+        return einsum("npab,npbk->npak", blocks, averages.reshape(*shape, 2)).reshape(
+            averages.shape
+        )
+
+    def _centred(self, f: Array, variance: Array, coupling: Array, k: int) -> Array:
+        """The variance of each logit less the k-th of the `averages`."""
+        shared, weights = (self._softmaxes(a[..., k]) for a in (coupling, self.averages(f)))
+        centred = self._softmaxes(variance) - 2 * shared + (weights * shared).sum(-1, keepdims=True)
+        return jnp.maximum(centred, 0)
+
+    def probit(self, f: Array, variance: Array, coupling: Any) -> Array:
         # The softmax ignores a shift of all logits, so that shift's variance must not count.
-        shared = variance / f.shape[-1] if covariance is None else covariance.mean(-1)
-        variance = jnp.maximum(variance - 2 * shared + shared.mean(-1, keepdims=True), 0)
-        return super().probit(f - f.mean(-1, keepdims=True), variance, None)
+        logits = self._softmaxes(f) - self._softmaxes(f).mean(-1, keepdims=True)
+        return (
+            super().probit(logits, self._centred(f, variance, coupling, 0), None).reshape(f.shape)
+        )
+
+    def probability_variance(self, f: Array, variance: Array, coupling: Array) -> Array:
+        """To first order in f."""
+        return self.moments(f)[0] ** 2 * self._centred(f, variance, coupling, 1).reshape(f.shape)
+
+    def entropy(self, probabilities: Array) -> Array:
+        shape = probabilities.shape[:-1] if self.per_position else probabilities.shape[:1]
+        return entr(self._softmaxes(probabilities)).sum(-1).reshape(shape)
+
+
+def _by_position(block_fn: Callable[[Array], Array], values: Array) -> Array:
+    """The block-diagonal (n, c, k), from a block for each row of (n, positions, classes)."""
+    blocks, (n, positions, _) = jax.vmap(jax.vmap(block_fn))(values), values.shape
+    if positions == 1:
+        return blocks[:, 0]
+    apart = jnp.eye(positions, dtype=values.dtype)[None, :, None, :, None] * blocks[:, :, :, None]
+    return apart.reshape(n, values[0].size, -1)
 
 
 @pytree

@@ -32,7 +32,7 @@ def pytree(cls: type[T]) -> type[T]:
     keys = [jax.tree_util.GetAttrKey(name) for name in traced]
 
     def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(node, name) for name in traced], (
+        return [vars(node)[name] for name in traced], (
             cls,
             *(getattr(node, name) for name in fixed),
         )
@@ -120,7 +120,7 @@ class Owner:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if field.init and not field.metadata.get("static"):
-                object.__setattr__(self, field.name, owned(getattr(self, field.name)))
+                object.__setattr__(self, field.name, owned(vars(self)[field.name]))
 
 
 def array_digest(array: Any) -> str:

@@ -5,7 +5,8 @@ distribution, so they take a prediction. The others also take a plain array of m
 probabilities, which lets an ensemble or another library be scored by the same code.
 
 Probabilities with one entry for each target are read as P(y = 1). Otherwise their last axis
-runs over the classes and the targets are integer labels.
+runs over the classes and the targets are integer labels. With a label for each token or pixel, a
+score is over all the labels but those that the prediction's likelihood ignores.
 """
 
 from typing import Any
@@ -17,13 +18,17 @@ from jax.typing import ArrayLike
 
 from jaxgp import checks, frames
 from jaxgp.errors import InputError
+from jaxgp.likelihoods import Categorical
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 
 
 def nll(prediction: Any, y: ArrayLike) -> Array:
-    """Mean negative log predictive density of an example, in nats."""
-    return -jnp.mean(prediction.log_prob(y))
+    """Mean negative log predictive density of an example, or of one of its class labels, in nats."""
+    log_probs, likelihood = prediction.log_prob(y), getattr(prediction, "likelihood", None)
+    if not isinstance(likelihood, Categorical) or likelihood.form == "softmax":
+        return -jnp.mean(log_probs)
+    return -log_probs.sum() / _counted(prediction, _finite("y", y)).sum()
 
 
 def rmse(prediction: Any, y: ArrayLike) -> Array:
@@ -41,16 +46,16 @@ def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
 
 def accuracy(prediction: Any, y: ArrayLike) -> Array:
     """Share of the labels that are the most probable class. Any class scores may be passed."""
-    scores, labels = _class_table(prediction, y)
-    return jnp.mean(scores.argmax(axis=1) == labels, dtype=scores.dtype)
+    scores, labels, counted = _class_table(prediction, y)
+    return jnp.mean(scores.argmax(axis=1) == labels, dtype=scores.dtype, where=counted)
 
 
 def brier(prediction: Any, y: ArrayLike) -> Array:
     """Mean of Σₖ (πₖ − [y = k])². For two classes it is half that, the usual (π₁ − y)²."""
-    probabilities, labels = _probability_table(prediction, y)
+    probabilities, labels, counted = _probability_table(prediction, y)
     classes = probabilities.shape[1]
     errors = probabilities - jax.nn.one_hot(labels, classes, dtype=probabilities.dtype)
-    return jnp.mean(jnp.sum(errors**2, axis=1)) / (2 if classes == 2 else 1)
+    return jnp.mean(jnp.sum(errors**2, axis=1), where=counted) / (2 if classes == 2 else 1)
 
 
 def ece(prediction: Any, y: ArrayLike, bins: int = 15) -> Array:
@@ -61,11 +66,11 @@ def ece(prediction: Any, y: ArrayLike, bins: int = 15) -> Array:
     """
     if bins < 1:
         raise InputError(f"bins must be at least 1; got {bins}.")
-    probabilities, labels = _probability_table(prediction, y)
+    probabilities, labels, counted = _probability_table(prediction, y)
     confidence = probabilities.max(axis=1)
-    excess = confidence - (probabilities.argmax(axis=1) == labels)
+    excess = jnp.where(counted, confidence - (probabilities.argmax(axis=1) == labels), 0)
     interval = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
-    return jnp.abs(jax.ops.segment_sum(excess, interval, bins)).sum() / len(labels)
+    return jnp.abs(jax.ops.segment_sum(excess, interval, bins)).sum() / counted.sum()
 
 
 def auroc(familiar: ArrayLike, unfamiliar: ArrayLike) -> Array:
@@ -105,20 +110,27 @@ def _shaped_like(reference: Array, y: ArrayLike) -> Array:
     return y.reshape(reference.shape)
 
 
-def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
-    """Scores (m, classes) and integer labels (m,)."""
+def _counted(prediction: Any, labels: Array) -> Array:
+    ignore = getattr(getattr(prediction, "likelihood", None), "ignore", None)
+    return jnp.ones(labels.shape, bool) if ignore is None else labels != ignore
+
+
+def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
+    """Scores (m, classes), integer labels (m,), and whether each of those counts."""
     given = prediction.probabilities if _is_prediction(prediction) else prediction
     scores, y = _finite("prediction", given), _finite("y", _aligned(prediction, y))
     if scores.size == y.size:
         scores = jnp.stack([1 - scores, scores], axis=-1)
     labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]
+    counted = _counted(prediction, labels)
+    labels = jnp.where(counted, labels, 0)
     if checks.known_false(jnp.all((labels >= 0) & (labels < classes) & (labels % 1 == 0))):
         raise InputError(f"y must hold integer labels from 0 to {classes - 1}.")
-    return scores.reshape(-1, classes), labels.astype(int)
+    return scores.reshape(-1, classes), labels.astype(int), counted
 
 
-def _probability_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
-    table, labels = _class_table(prediction, y)
+def _probability_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
+    table, labels, counted = _class_table(prediction, y)
     # The slack admits probabilities that were computed or stored in half precision.
     if checks.known_false(
         jnp.all(table >= -1e-2) & jnp.all(jnp.abs(table.sum(axis=1) - 1) <= 1e-2)
@@ -127,4 +139,4 @@ def _probability_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array]:
             "prediction must hold probabilities, between 0 and 1 and summing to 1 over the "
             "classes; apply softmax or sigmoid to logits first."
         )
-    return table, labels
+    return table, labels, counted

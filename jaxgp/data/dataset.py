@@ -17,7 +17,7 @@ class Dataset:
     """Examples as NumPy arrays, with the names needed to report on them.
 
     Attributes:
-        x: inputs, `(n, d)` for a table and `(n, height, width, channels)` for images.
+        x: inputs, `(n, d)` for a table, `(n, height, width, channels)` for images, `(n,)` for text.
         y: targets, `(n,)` or `(n, c)`; for classification, integers that index `classes`.
         features: a name for each of the `d` inputs; empty for images.
         targets: a name for each target.

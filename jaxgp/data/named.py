@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from jaxgp import checks
 from jaxgp.data import catalog, synthetic
 from jaxgp.data.dataset import Dataset
 from jaxgp.data.downloads import locate
@@ -17,15 +18,18 @@ from jaxgp.errors import InputError
 
 
 def load_dataset(
-    name: str, part: Literal["all", "train", "test"] = "all", *, split: int = 0
+    name: str, part: Literal["all", "train", "validation", "test"] = "all", *, split: int = 0
 ) -> Dataset:
     """A named data set, from `$JAXGP_DATA/<name>/` or else downloaded once to the user's cache.
 
     Images are float32 in [0, 1], shaped `(n, height, width, channels)`, and their parts are the
-    official ones. Everything else is float64, and its parts are those of `standard_split`.
+    official ones. So are those of text, which is an `(n,)` array of strings. Everything else is
+    float64, and its parts are those of `standard_split`.
     """
     if name not in catalog.DATASETS:
         raise InputError(f"name must be one of {', '.join(catalog.DATASETS)}; got {name!r}.")
+    if name in catalog.TEXTS:
+        return _sentences(name, part)
     if part not in ("all", "train", "test"):
         raise InputError(f"part must be 'all', 'train' or 'test', got {part!r}.")
     if name in catalog.IMAGE_SETS:
@@ -55,6 +59,28 @@ def _images(name: str, *, training: bool) -> Dataset:
         raise InputError(f"Data set '{name}' has {len(pixels)} images but {len(labels)} labels.")
     x = np.divide(pixels, 255, dtype=np.float32, order="C")
     return Dataset(x, labels.astype(np.int32), targets=("label",), classes=classes)
+
+
+def _sentences(name: str, part: str) -> Dataset:
+    source = catalog.TEXTS[name]
+    checks.require_choice(f"The part of {name}", part, ("all", *source.parts))
+    labels, sentences = [], []
+    for resource in source.parts.values() if part == "all" else [source.parts[part]]:
+        path = locate(name, resource)
+        try:
+            lines = path.read_text(encoding="utf-8-sig").split("\n")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not UTF-8 text: {error}") from error
+        for row, (label, _, sentence) in enumerate(
+            (line.strip().partition(" ") for line in lines), 1
+        ):
+            if label and not (label.isdecimal() and int(label) < len(source.classes) and sentence):
+                raise InputError(f"Row {row} of {path} is not a label, a space and a sentence.")
+            if label:
+                labels.append(int(label))
+                sentences.append(sentence.strip())
+    x, y = np.array(sentences), np.array(labels, np.int32)
+    return Dataset(x, y, ("sentence",), ("label",), source.classes)
 
 
 def _table(name: str) -> Dataset:

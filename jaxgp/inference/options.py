@@ -34,6 +34,7 @@ class Options:
     max_iterations: int = static(default=1000)
     time_limit: float | None = static(default=None)
     memory_budget: float | None = static(default=None)
+    curvature_samples: int | None = static(default=None)
 
     @classmethod
     def create(cls, key: Array | None, method: str, **settings: Any) -> Self:
@@ -58,11 +59,13 @@ class Options:
         }
 
 
-def read_inducing(inducing: Any, example: PyTree, columns: frames.Columns) -> Any:
+def read_inducing(
+    inducing: Any, example: PyTree, columns: frames.Columns, try_fn: Any = None
+) -> Any:
     """`inducing` as it is if it is a count or None, and otherwise as a batch like `example`."""
     if inducing is None or isinstance(inducing, numbers.Number):
         return inducing
-    return inputs.new_inputs("inducing", inducing, example, columns, "x")
+    return inputs.new_inputs("inducing", inducing, example, columns, "x", try_fn)
 
 
 def inducing_count(inducing: Any, rows: int) -> int:

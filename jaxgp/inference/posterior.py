@@ -4,16 +4,18 @@ import functools
 import math
 import warnings
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.inference.prediction import Prediction
+from jaxgp.jacobians.view import View
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory
@@ -38,6 +40,15 @@ _CANCELLED_VARIANCES = (
 )
 
 
+class Moments(NamedTuple):
+    """Of the k outputs at each of m points."""
+
+    mean: Array
+    marginals: Array  #: (m, k, k), or just the variances (m, k)
+    errors: Array | None  #: the variances' rounding error, if they cancel
+    coupling: Array | None = None  #: see `Likelihood.coupling`, if `marginals` leaves it out
+
+
 @pytree
 class Posterior:
     """A Gaussian process after it has seen data: an immutable pytree.
@@ -48,7 +59,7 @@ class Posterior:
         kernel: The prior kernel.
         ok: False if fitting failed under a trace, where nothing can raise. Results are then NaN.
         example: One training input, as a batch, against which new inputs are checked.
-        output_shape: The shape of one example's latent outputs.
+        output_shape: The shape of that example's latent outputs.
         columns: If the training inputs were a data frame, the names by which new ones are read.
     """
 
@@ -60,16 +71,30 @@ class Posterior:
     columns: frames.Columns = static(default=None, kw_only=True)
 
     def predict(
-        self, x: PyTree, variance: bool = True, *, likelihood: Likelihood | None = None
+        self,
+        x: PyTree,
+        variance: bool = True,
+        *,
+        likelihood: Likelihood | None = None,
+        outputs: Any = None,
     ) -> Prediction:
         """The latent mean and variance at each row of x.
 
-        `likelihood` says how the new points are observed, if not as the training points were.
+        Args:
+            likelihood: How the new points are observed, if not as the training points were.
+            outputs: The only outputs to predict, which gives (m, k) arrays: their indices among
+                one example's flattened outputs, (k,) or for each row (m, k). For outputs with
+                several axes, a tuple of such indices, one for each axis, will do too.
         """
         x = self.inputs(x)
-        prediction, finite, doubts = _predict(
-            self, x, self.observing(x, likelihood), bool(variance)
-        )
+        view, likelihood = View(x), self.observing(x, likelihood)
+        if outputs is not None:
+            view = View(x, inputs.output_numbers(outputs, row_count(x), self.shape_at(x)))
+            likelihood = likelihood and likelihood.of_outputs(view.outputs)  # type: ignore[arg-type]
+        deferred = bool(variance) and self.defers_covariance(view)
+        prediction, finite, doubts = _predict(self, view, likelihood, bool(variance))
+        if deferred:
+            prediction = replace(prediction, output_covariance=Partial(_marginals, self, view))
         self.require_finite(finite)
         for message, doubted in zip((BLURRED_MEANS, _CANCELLED_VARIANCES), doubts, strict=True):
             if not is_traced(doubted) and doubted:
@@ -79,7 +104,7 @@ class Posterior:
     def covariance(self, x: PyTree) -> Array:
         """The joint latent covariance, (m, c, m, c)."""
         x = self.inputs(x)
-        size = row_count(x) * math.prod(self.output_shape)
+        size = row_count(x) * math.prod(self.shape_at(x))
         memory.require_room(f"A covariance of {size:,} values", 2.0 * size**2, self.dtype, _FEWER)
         self._check_resolution(x)
         return self.finite(_covariance(self, x))
@@ -116,13 +141,17 @@ class Posterior:
             raise InputError(
                 "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
             )
-        y = likelihood.targets(y, (row_count(x), *self.output_shape), self.dtype)
+        y = likelihood.targets(y, (row_count(x), *self.shape_at(x)), self.dtype)
         return self._updated(Batch(x, y, likelihood)).reported()
 
     # What a subclass gives.
 
     def _updated(self, new: Batch) -> Self:
         raise NotImplementedError
+
+    def restored(self) -> Self:
+        """After loading, with whatever it keeps but does not save."""
+        return self
 
     def reported(self) -> Self:
         """This posterior, after raising or warning if its arithmetic went wrong."""
@@ -139,6 +168,22 @@ class Posterior:
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
         """(m, c, c), or (m, c) for independent outputs; and the rounding error, if it cancels."""
         raise NotImplementedError
+
+    def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
+        """Of the outputs that the view chooses."""
+        mean, (marginals, errors) = self.mean(view.x), self.marginals(view.x)
+        if view.outputs is not None and marginals.ndim == 3:
+            marginals = jax.vmap(lambda own, k: own[k][:, k])(marginals, view.outputs)
+        chosen = marginals if marginals.ndim == 3 else view.chosen(marginals)
+        return Moments(view.chosen(mean), chosen, None if errors is None else view.chosen(errors))
+
+    def defers_covariance(self, view: View) -> bool:
+        """Whether `moments` leaves out correlations that there are."""
+        return False
+
+    def shape_at(self, x: PyTree) -> tuple[int, ...]:
+        """The shape of one example's outputs."""
+        return self.output_shape
 
     def joint(self, x: PyTree) -> Array:
         """(m, c, m, c)."""
@@ -165,9 +210,12 @@ class Posterior:
     def draw_count(self, count: int) -> int:
         return checks.require_count("count", count)
 
+    def checks_cheaply(self, x: PyTree) -> bool:
+        return True
+
     def _check_resolution(self, x: PyTree) -> None:
         """A joint covariance cancels where its diagonal does, of which `predict` warns."""
-        if self.dtype != jnp.float64 and not under_trace(self, x):
+        if self.dtype != jnp.float64 and not under_trace(self, x) and self.checks_cheaply(x):
             self.predict(x)
 
     def blurs(self, mean: Array, variances: Array | None = None) -> Array | bool:
@@ -178,30 +226,43 @@ class Posterior:
         if mean.dtype == jnp.float64:
             return False
         noise = jnp.atleast_2d(getattr(self.likelihood, "noise_variance", 1e-3)).mean(0)[None]
+        noise, rounding = (
+            part if jnp.size(part) == mean.shape[-1] else jnp.mean(part)
+            for part in (noise, self.mean_rounding())
+        )
         variances = noise if variances is None else jnp.maximum(variances, 1e-3 * noise)
-        error = self.mean_rounding() + jnp.finfo(mean.dtype).eps * jnp.abs(mean)
+        error = rounding + jnp.finfo(mean.dtype).eps * jnp.abs(mean)
         return ((error > TRUSTED_SHIFT * jnp.sqrt(variances)) & (variances > 0)).any()
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""
-        x = inputs.new_inputs("x", x, self.example, self.columns)
+        x = inputs.new_inputs("x", x, self.example, self.columns, try_fn=self.try_fn)
         self.kernel.check(x := self.kernel.cast_inputs(x, self.dtype))
         return x
 
+    @property
+    def try_fn(self) -> Any:
+        """For `inputs.require_alike`."""
+        return self.kernel.try_fn
+
     def observing(self, x: PyTree, likelihood: Likelihood | None) -> Likelihood | None:
         """The likelihood at new points, or None if only the training points' noise is known."""
+        shape = row_count(x), *self.shape_at(x)
         if likelihood is not None:
             require_likelihood(likelihood, noiseless=True)
-            likelihood = likelihood.fitted_to((row_count(x), *self.output_shape), self.dtype)
-            return replace(likelihood, columns=self.likelihood.columns)
+            return replace(likelihood.fitted_to(shape, self.dtype), columns=self.likelihood.columns)
+        if shape[1:] != self.output_shape and not self.likelihood.per_example:
+            self.likelihood.fitted_to(shape, self.dtype)  # which may refuse them
         return None if self.likelihood.per_example else self.likelihood
 
     def means(self, x: PyTree) -> Array:
         return map_rows(self.mean, x, self.row_limit(x, variance=False))
 
-    def shaped(self, flat: Array) -> Array:
-        """(..., c) in the shape of the latent outputs, and NaN if fitting failed."""
-        return checks.nan_unless(self.ok, flat.reshape(flat.shape[:-1] + self.output_shape))
+    def shaped(self, flat: Array, x: PyTree) -> Array:
+        """(..., c) in the shape of the latent outputs at x, and NaN if fitting failed."""
+        view = View.of(x)
+        shape = self.shape_at(view.x) if view.outputs is None else flat.shape[-1:]
+        return checks.nan_unless(self.ok, flat.reshape(flat.shape[:-1] + shape))
 
     def finite(self, result: Array) -> Array:
         self.require_finite(jnp.isfinite(result).all())
@@ -239,30 +300,41 @@ def _same_noise(new: Any, old: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _predict(
-    posterior: Posterior, x: PyTree, likelihood: Likelihood | None, variance: bool
+    posterior: Posterior, view: View, likelihood: Likelihood | None, variance: bool
 ) -> tuple[Prediction, Array, Any]:
+    if view.outputs is not None:  # a traced index that is out of range has become negative
+        posterior = replace(posterior, ok=posterior.ok & (view.outputs >= 0).all())
+    limit = posterior.row_limit(view, variance=variance)
     if not variance:
-        mean = posterior.means(x)
-        prediction = Prediction(posterior.shaped(mean), None, likelihood)
+        mean = map_rows(lambda tile: tile.chosen(posterior.mean(tile.x)), view, limit)
+        prediction = Prediction(posterior.shaped(mean, view), None, likelihood)
         return prediction, jnp.isfinite(mean).all(), (posterior.blurs(mean), False)
-    mean, (marginals, errors) = map_rows(
-        lambda tile: (posterior.mean(tile), posterior.marginals(tile)),
-        x,
-        posterior.row_limit(x, variance=True),
-    )
+    moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
+    mean, marginals, errors, coupling = map_rows(moments_fn, view, limit)
     variances = marginals if marginals.ndim == 2 else jnp.einsum("mcc->mc", marginals)
     cancelled: Any = False
     if errors is not None and mean.dtype != jnp.float64:
         cancelled = (TRUSTED_ERROR * variances < errors).any()
     correlated = marginals.ndim == 3 and mean.shape[1] > 1
     prediction = Prediction(
-        posterior.shaped(mean),
-        posterior.shaped(jnp.maximum(variances, 0)),
+        posterior.shaped(mean, view),
+        posterior.shaped(jnp.maximum(variances, 0), view),
         likelihood,
         checks.nan_unless(posterior.ok, marginals) if correlated else None,
+        coupling,
     )
     finite = jnp.isfinite(mean).all() & jnp.isfinite(variances).all()
     return prediction, finite, (posterior.blurs(mean, variances), cancelled)
+
+
+@jax.jit
+def _marginals(posterior: Posterior, view: View) -> Array:
+    m, k = row_count(view), posterior.kernel.outputs(view)
+    remedy = "Predict fewer rows at a time, or choose some with outputs=."
+    what = f"The covariance of {k:,} outputs at each of {m:,} points"
+    memory.require_room(what, (m + 4.0) * k**2, posterior.dtype, remedy)
+    marginals = map_rows(lambda row: posterior.marginals(row)[0], view, 1)
+    return checks.nan_unless(posterior.ok, marginals)
 
 
 @jax.jit
@@ -272,4 +344,4 @@ def _covariance(posterior: Posterior, x: PyTree) -> Array:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample(posterior: Posterior, key: Array, x: PyTree, count: int) -> Array:
-    return posterior.shaped(posterior.means(x)[None] + posterior.draws(key, x, count))
+    return posterior.shaped(posterior.means(x)[None] + posterior.draws(key, x, count), x)

@@ -1,6 +1,7 @@
 """What a posterior says at m new points: of the latent function f, and of the observation y."""
 
 import functools
+from dataclasses import field
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.scipy.special import logsumexp, ndtr, ndtri
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.likelihoods import Likelihood
+from jaxgp.likelihoods import Categorical, Likelihood
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.scalar import bisect
 from jaxgp.linalg.spectral import psd_sqrt
@@ -29,8 +30,8 @@ class _Predictive(Owner):
 
     @property
     def entropy(self) -> Array:
-        """The entropy of the class probabilities in nats, (m,)."""
-        return _entropy(self._classifier(), self._flat(self.probabilities))
+        """The entropy of the class probabilities in nats: (m,), or one for each label."""
+        return _entropy(self._classifier(), self.probabilities)
 
     def log_prob(self, y: Any) -> Array:
         """The log predictive density, or probability, of each example's target, (m,)."""
@@ -71,8 +72,9 @@ class _Predictive(Owner):
     def _observed(self) -> Likelihood:
         if self.likelihood is None:
             raise InputError(
-                "The noise was given for each training example, so it is unknown at new points. "
-                "Call predict(x, likelihood=Gaussian(noise_variance))."
+                "This prediction is of the latent outputs alone. If the noise was given for each "
+                "training example, call predict(x, likelihood=Gaussian(noise_variance)). Class "
+                "probabilities need every logit: leave out outputs=."
             )
         return self.likelihood
 
@@ -91,12 +93,18 @@ class Prediction(_Predictive):
         mean: (m, ...), shaped like the latent function's output.
         variance: The latent variance, shaped alike. None after `predict(x, variance=False)`.
         output_covariance: (m, c, c) between each point's outputs, or None if they are independent.
+            For more than 256 outputs of a network, it is computed each time that it is read.
     """
 
     mean: Array
     variance: Any
     likelihood: Likelihood | None
-    output_covariance: Array | None = None
+    output_covariance: Any = field(default=None, repr=False)
+    _coupling: Array | None = field(default=None, repr=False)  # see `Likelihood.coupling`
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        return value() if name == "output_covariance" and callable(value) else value
 
     @classmethod
     def certain(cls, outputs: Any, likelihood: Likelihood) -> "Prediction":
@@ -116,6 +124,8 @@ class Prediction(_Predictive):
         if likelihood.form == "diagonal":
             slope = jax.jvp(lambda f: likelihood.moments(f)[0], (f,), (jnp.ones_like(f),))[1]
             return (slope**2 * self._variance()).reshape(self.mean.shape)
+        if self._coupling is not None and isinstance(likelihood, Categorical):
+            return likelihood.probability_variance(*self._latent()).reshape(self.mean.shape)
         slope = jax.vmap(jax.jacfwd(lambda f: likelihood.moments(f[None])[0][0]))(f)
         variance = einsum("mca,mab,mcb->mc", slope, self._covariance(), slope)
         return jnp.maximum(variance, 0).reshape(self.mean.shape)
@@ -141,10 +151,10 @@ class Prediction(_Predictive):
     def _draw(self, key: Array, count: int) -> "SampledPrediction":
         f = self._flat(self.mean)
         noise = jax.random.normal(key, (count, *f.shape), f.dtype)
-        if self.output_covariance is None:
+        if (covariance := self.output_covariance) is None:
             offsets = jnp.sqrt(self._variance())[None] * noise
         else:
-            offsets = einsum("mcd,kmd->kmc", jax.vmap(psd_sqrt)(self.output_covariance), noise)
+            offsets = einsum("mcd,kmd->kmc", jax.vmap(psd_sqrt)(covariance), noise)
         draws = (f[None] + offsets).reshape(count, *self.mean.shape)
         return SampledPrediction(draws, self.likelihood)
 
@@ -154,12 +164,14 @@ class Prediction(_Predictive):
         return self._flat(self.variance)
 
     def _covariance(self) -> Array:
-        if self.output_covariance is None:
-            return jax.vmap(jnp.diag)(self._variance())
-        return self.output_covariance
+        covariance = self.output_covariance
+        return jax.vmap(jnp.diag)(self._variance()) if covariance is None else covariance
 
-    def _latent(self) -> tuple[Array, Array, Array | None]:
-        return self._flat(self.mean), self._variance(), self.output_covariance
+    def _latent(self) -> tuple[Array, Array, Any]:
+        f, variance = self._flat(self.mean), self._variance()
+        if self._coupling is not None:
+            return f, variance, self._coupling
+        return f, variance, self._observed().coupling(f, variance, lambda: self.output_covariance)
 
     @compiled
     def _log_prob(self, y: Array) -> Array:
@@ -214,7 +226,7 @@ class SampledPrediction(_Predictive):
     @compiled
     def mutual_information(self) -> Array:
         """The part of the entropy that comes from disagreement between the draws, (m,)."""
-        each = jax.vmap(lambda p: _entropy(self._classifier(), self._flat(p)))(self._moments()[0])
+        each = jax.vmap(lambda p: _entropy(self._classifier(), p))(self._moments()[0])
         return jnp.maximum(self.entropy - each.mean(0), 0)
 
     def _moments(self) -> tuple[Array, Array]:

@@ -7,21 +7,24 @@ import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, Self, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.jacobians.network import Leafwise
+from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg import backend
 from jaxgp.linalg.factor import einsum, matmul
-from jaxgp.linalg.tiling import isolated
-from jaxgp.pytrees import pytree, static
-from jaxgp.tracing.discovery import Layout
+from jaxgp.linalg.tiling import isolated, map_rows
+from jaxgp.pytrees import pytree, row_count, static
+from jaxgp.tracing.discovery import Layout, Piece
+
+Piecewise: TypeAlias = dict[Piece, Array]
 
 _FEW_OUTPUTS = 16
 
 
-def _total(terms: Iterable[Array]) -> Array:
+def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
@@ -29,48 +32,102 @@ def over_outputs(values: Array) -> Array:
     """The sum over axis 1. A CPU fuses a few additions with what they read, but no reduction."""
     if not backend.on_cpu() or values.shape[1] > _FEW_OUTPUTS:
         return values.sum(1)
-    return _total(jnp.unstack(values, axis=1))
+    return total(jnp.unstack(values, axis=1))
 
 
 def _scaled(values: Array, variance: Array) -> Array:
     return values * variance.reshape((1,) * (values.ndim - 1) + (-1,))
 
 
+class Block:
+    """The columns of one piece of the weights, and of its biases. See `Jacobian` for the sums."""
+
+    @property
+    def piece(self) -> Piece:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def positions(self) -> int:
+        return 1
+
+    def explicit(self) -> list["Explicit"]:
+        raise NotImplementedError
+
+    def crowded(self) -> bool:
+        """Whether pairs of examples are better served by `explicit`."""
+        return False
+
+    def multiplied(self, outputs: int) -> int:
+        """The columns that `marginals` and `squared_sum` write out, if it had so many outputs."""
+        return 0
+
+    def pair_size(self, variances: Leafwise) -> int:
+        return 1
+
+    def gram(self, other: Any, variances: Leafwise, *, trace: bool) -> Array:
+        raise NotImplementedError
+
+    def marginals(self, variances: Leafwise) -> Array:
+        raise NotImplementedError
+
+    def squared_sum(self) -> Piecewise:
+        raise NotImplementedError
+
+    def sum(self) -> Piecewise:
+        raise NotImplementedError
+
+    def of_outputs(self, outputs: slice) -> Self:
+        raise NotImplementedError
+
+
 @pytree
-class Explicit:
-    """One leaf's columns, written out as (n, c, size)."""
+class Explicit(Block):
+    """Columns that are written out, as (n, c, size)."""
 
     values: Array
-    leaf: int = static()
+    where: Piece = static()
 
-    def columns(self) -> Leafwise:
-        return {self.leaf: self.values}
+    @property
+    def piece(self) -> Piece:
+        return self.where
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[1]
+
+    def explicit(self) -> list["Explicit"]:
+        return [self]
 
     def gram(self, other: "Explicit", variances: Leafwise, *, trace: bool) -> Array:
-        a, b, variance = self.values, other.values, variances[self.leaf]
+        a, b, variance = self.values, other.values, self.where.of(variances)
         a, factor = (_scaled(a, variance), 1) if variance.ndim else (a, variance)
         if trace:
             return factor * matmul(a.reshape(len(a), -1), b.reshape(len(b), -1).T)
         return factor * _row_products(a, b)
 
     def marginals(self, variances: Leafwise) -> Array:
-        return matmul(_scaled(self.values, variances[self.leaf]), self.values.mT)
+        return matmul(_scaled(self.values, self.where.of(variances)), self.values.mT)
 
-    def squared_sum(self) -> Leafwise:
-        return {self.leaf: (self.values**2).sum((0, 1))}
+    def squared_sum(self) -> Piecewise:
+        return {self.where: (self.values**2).sum((0, 1))}
 
-    def sum(self) -> Leafwise:
-        return {self.leaf: self.values.sum((0, 1))}
+    def sum(self) -> Piecewise:
+        return {self.where: self.values.sum((0, 1))}
 
-    def of_outputs(self, outputs: slice) -> "Explicit":
+    def of_outputs(self, outputs: slice) -> Self:
         return replace(self, values=self.values[:, outputs])
 
 
 @pytree
-class Layer:
+class Layer(Block):
     """A layer's columns as Σₜ aₜ ⊗ bₜ for its weights and Σₜ bₜ for its bias, never multiplied out.
 
-    A plain dense layer has one position t; a convolution has one for each place of its filter.
+    A plain dense layer has one position t. A convolution has one for each place of its filter, and
+    a layer in a sequence model one for each token.
 
     Attributes:
         inputs: a, (n, t, i).
@@ -84,6 +141,14 @@ class Layer:
     merged: Array | None = None
 
     @property
+    def piece(self) -> Piece:
+        return self.layout.weights
+
+    @property
+    def outputs(self) -> int:
+        return self.gradients.shape[1]
+
+    @property
     def positions(self) -> int:
         return self.inputs.shape[1]
 
@@ -91,9 +156,23 @@ class Layer:
         """Whether the weights share one variance, and the biases another."""
         return not any(variances[leaf].ndim for leaf in self.layout[:2] if leaf is not None)
 
+    def crowded(self) -> bool:
+        """Pairs of positions may take some more arithmetic, if they save much memory."""
+        (_, c, t, o), i = self.gradients.shape, self.layout.fan_in
+        growth = c * i * o / (self.inputs.size / self.inputs.shape[0] + c * t * o)
+        return t > 1 and (growth <= 1 or t**2 > i * (1 if growth <= 4 else 16))
+
+    def multiplied(self, outputs: int) -> int:
+        """Pairs of positions cost t² a weight, and writing it out c t + c²."""
+        t = self.positions
+        return self.layout.fan_in * self.layout.fan_out * (t > 1 and t**2 > outputs * (t + outputs))
+
+    def pair_size(self, variances: Leafwise) -> int:
+        held = (self.inputs.size + 2 * self.gradients.size) // self.inputs.shape[0]
+        return self.positions**2 + 1 + held * (not self.uniform(variances))
+
     def bias(self) -> list[Explicit]:
-        leaf = self.layout.bias
-        return [] if leaf is None else [Explicit(self.gradients.sum(2), leaf)]
+        return [Explicit(self.gradients.sum(2), piece) for piece in self.layout.biases]
 
     def products(self) -> Array:
         """The weights' columns, (n, c, i, o)."""
@@ -102,10 +181,7 @@ class Layer:
         return einsum("nti,ncto->ncio", self.inputs, self.gradients)
 
     def explicit(self) -> list[Explicit]:
-        return [Explicit(self.layout.to_flat(self.products()), self.layout.weight), *self.bias()]
-
-    def columns(self) -> Leafwise:
-        return {block.leaf: block.values for block in self.explicit()}
+        return [Explicit(self.layout.to_flat(self.products()), self.piece), *self.bias()]
 
     def gram(self, other: "Layer", variances: Leafwise, *, trace: bool) -> Array:
         """(a·a' v + v_bias)(b b'ᵀ), summed over pairs of positions."""
@@ -114,19 +190,15 @@ class Layer:
         inputs = variances[self.layout.weight] * _row_products(self.inputs, other.inputs)
         if self.layout.bias is not None:
             inputs += variances[self.layout.bias]
-        b, d = self.gradients, other.gradients
-        if trace:
-            if self.merged is not None and other.merged is not None:
-                b, d = self.merged, other.merged
-            b, d = (g.swapaxes(1, 2).reshape(len(g), self.positions, -1) for g in (b, d))
-            return (inputs * _row_products(b, d)).sum((1, 3))
-        return (inputs[:, None, :, :, None, :] * _row_products(b, d)).sum((2, 5))
+        if trace and self.merged is not None and other.merged is not None:
+            return over_pairs(inputs, self.merged, other.merged, trace=True)
+        return over_pairs(inputs, self.gradients, other.gradients, trace=trace)
 
     def _gram_by_weight(self, other: "Layer", variances: Leafwise, *, trace: bool) -> Array:
         """With a variance for each weight, a·a' differs from unit to unit."""
-        if self.positions > 1:
+        if self.positions * other.positions > 1:
             pairs = zip(self.explicit(), other.explicit(), strict=True)
-            return _total(a.gram(b, variances, trace=trace) for a, b in pairs)
+            return total(a.gram(b, variances, trace=trace) for a, b in pairs)
         units = self._unit_covariances(self.inputs * other.inputs.swapaxes(0, 1), variances)
         weighted = units[:, :, None, :] * self.gradients[:, None, :, 0]
         return einsum(
@@ -135,38 +207,53 @@ class Layer:
 
     def _unit_covariances(self, products: Array, variances: Leafwise) -> Array:
         """Σᵢ aᵢa'ᵢ vᵢₒ + v_bias, (n, m, o) or (n, m, 1), from aᵢa'ᵢ, (n, m, i)."""
-        variance = variances[self.layout.weight]
+        variance = self.piece.of(variances)
         if variance.ndim:
             units = einsum("nmi,io->nmo", products, self.layout.to_matrix(variance))
         else:
             units = variance * products.sum(-1, keepdims=True)
-        if self.layout.bias is None:
-            return units
-        return units + variances[self.layout.bias].reshape(1, 1, -1)
+        return total([units, *(b.of(variances).reshape(1, 1, -1) for b in self.layout.biases)])
 
     def marginals(self, variances: Leafwise) -> Array:
-        if self.positions > 1:
-            return _total(block.marginals(variances) for block in self.explicit())
-        gradients = self.gradients[:, :, 0]
-        return matmul(gradients * self._unit_covariances(self.inputs**2, variances), gradients.mT)
-
-    def squared_sum(self) -> Leafwise:
-        if self.positions > 1:
-            weights = (self.products() ** 2).sum((0, 1))
-            sums = {block.leaf: (block.values**2).sum((0, 1)) for block in self.bias()}
+        a, b, (n, c, t, _) = self.inputs, self.gradients, self.gradients.shape
+        if t == 1:
+            return matmul(b[:, :, 0] * self._unit_covariances(a**2, variances), b[:, :, 0].mT)
+        variance = self.piece.of(variances)
+        if not variance.ndim and not self.crowded():
+            mixed = einsum("nst,ncto->ncso", variance * matmul(a, a.mT), b)
+            own = matmul(mixed.reshape(n, c, -1), b.reshape(n, c, -1).mT)
+        elif self.multiplied(c):
+            return total(block.marginals(variances) for block in self.explicit())
         else:
-            units = over_outputs(self.gradients[:, :, 0] ** 2)
-            weights = matmul(self.inputs[:, 0].T ** 2, units)
-            sums = {block.leaf: units.sum(0) for block in self.bias()}
-        return sums | {self.layout.weight: self.layout.to_flat(weights)}
+            pairs = (a[:, :, None] * a[:, None]).reshape(n, t * t, -1)
+            plain = replace(self, layout=self.layout._replace(bias=None))
+            units = plain._unit_covariances(pairs, variances).reshape(n, 1, t, t, -1)
+            mixed = (units * b[:, :, None]).sum(3)
+            own = matmul(mixed.reshape(n, c, -1), b.reshape(n, c, -1).mT)
+        return total([own, *(block.marginals(variances) for block in self.bias())])
 
-    def sum(self) -> Leafwise:
+    def squared_sum(self) -> Piecewise:
+        a, b = self.inputs, self.gradients
+        if self.positions == 1:
+            units = over_outputs(b[:, :, 0] ** 2)
+            weights = matmul(a[:, 0].T ** 2, units)
+            sums = {piece: units.sum(0) for piece in self.layout.biases}
+            return sums | {self.piece: self.layout.to_flat(weights)}
+        if self.multiplied(self.outputs):
+            weights = (self.products() ** 2).sum((0, 1))
+        else:
+            units = over_outputs(b[:, :, :, None] * b[:, :, None])
+            weights = jnp.maximum(einsum("nsti,nsto->io", a[:, :, None] * a[:, None], units), 0)
+        sums = (block.squared_sum() for block in self.bias())
+        return functools.reduce(operator.or_, sums, {self.piece: self.layout.to_flat(weights)})
+
+    def sum(self) -> Piecewise:
         weights = einsum("nti,nto->io", self.inputs, self.gradients.sum(1))
-        sums = {self.layout.weight: self.layout.to_flat(weights)}
+        sums = {self.piece: self.layout.to_flat(weights)}
         return functools.reduce(operator.or_, (block.sum() for block in self.bias()), sums)
 
-    def of_outputs(self, outputs: slice) -> "Layer":
-        return Layer(self.inputs, self.gradients[:, outputs], self.layout)
+    def of_outputs(self, outputs: slice) -> Self:
+        return replace(self, gradients=self.gradients[:, outputs], merged=None)
 
 
 def _row_products(a: Array, b: Array) -> Array:
@@ -175,16 +262,23 @@ def _row_products(a: Array, b: Array) -> Array:
     return flat.reshape(a.shape[:-1] + b.shape[:-1])
 
 
+def over_pairs(weights: Array, b: Array, d: Array, *, trace: bool) -> Array:
+    """Σₛₜ weights[s, t] bₛ dₜᵀ for each pair of examples, with `weights` of shape (n, s, m, t)."""
+    if trace:
+        b, d = (g.swapaxes(1, 2).reshape(len(g), g.shape[2], -1) for g in (b, d))
+        return (weights * _row_products(b, d)).sum((1, 3))
+    return (weights[:, None, :, :, None, :] * _row_products(b, d)).sum((2, 5))
+
+
 @pytree
 class Jacobian:
     """J = ∂f/∂w for n examples. Every array in it has the examples on its leading axis."""
 
-    blocks: tuple[Explicit | Layer, ...]
+    blocks: tuple[Block, ...]
 
     @property
     def outputs(self) -> int:
-        first = self.blocks[0]
-        return (first.gradients if isinstance(first, Layer) else first.values).shape[1]
+        return self.blocks[0].outputs
 
     @property
     def layers(self) -> list[Layer]:
@@ -192,49 +286,59 @@ class Jacobian:
 
     def compact(self) -> "Jacobian":
         """Multiply out the layers with so many positions that pairs of them cost more."""
-        blocks: list[Explicit | Layer] = []
-        for block in self.blocks:
-            crowded = isinstance(block, Layer) and block.positions**2 > block.inputs.shape[-1]
-            blocks += block.explicit() if isinstance(block, Layer) and crowded else [block]
-        return replace(self, blocks=tuple(blocks))
+        return self._written({block.piece for block in self.blocks if block.crowded()})
+
+    def _written(self, pieces: set[Piece]) -> "Jacobian":
+        parts = (block.explicit() if block.piece in pieces else [block] for block in self.blocks)
+        return Jacobian(tuple(block for part in parts for block in part))
 
     def dense(self) -> Array:
         """The whole (n, c, p) array."""
-        return _in_leaf_order(block.columns() for block in self.blocks)
+        return joined({b.piece: b.values for b in block.explicit()} for block in self.blocks)
 
     def of_outputs(self, outputs: slice) -> "Jacobian":
         return Jacobian(tuple(block.of_outputs(outputs) for block in self.blocks))
 
     def sum(self) -> Array:
         """The (p,) sum of all its rows."""
-        return _in_leaf_order(block.sum() for block in self.blocks)
+        return joined(block.sum() for block in self.blocks)
 
     def squared_sum(self) -> Array:
         """The (p,) diagonal of JᵀJ."""
-        return _in_leaf_order(block.squared_sum() for block in self.blocks)
+        return joined(block.squared_sum() for block in self.blocks)
 
     def marginals(self, variances: Leafwise) -> Array:
         """J(x) V J(x)ᵀ for each example, (n, c, c)."""
-        return _total(block.marginals(variances) for block in self.blocks)
+        return total(block.marginals(variances) for block in self.blocks)
 
     def gram(self, other: "Jacobian", variances: Leafwise, *, trace: bool = False) -> Array:
-        """J V J'ᵀ as (n, c, m, c) or, with `trace`, summed over equal outputs as (n, m)."""
+        """J V J'ᵀ as (n, c, m, d) or, with `trace`, summed over equal outputs as (n, m).
+
+        Inputs of other lengths may have other layers multiplied out. The two are then made alike,
+        and no more rows are written out at once than the other side has.
+        """
+        ours, theirs = (
+            {block.piece for block in side.blocks if isinstance(block, Explicit)}
+            for side in (self, other)
+        )
+        if theirs - ours:
+            gram_fn = lambda rows: rows._written(theirs).gram(other, variances, trace=trace)
+            return map_rows(gram_fn, self, row_count(other))
+        if ours - theirs:
+            flipped = other.gram(self, variances, trace=trace)
+            return flipped.T if trace else flipped.transpose(2, 3, 0, 1)
         pairs = zip(self.blocks, other.blocks, strict=True)
-        return _total(a.gram(b, variances, trace=trace) for a, b in pairs)  # type: ignore[arg-type]
+        return total(a.gram(b, variances, trace=trace) for a, b in pairs)
 
     def pair_size(self, variances: Leafwise) -> int:
         """The elements that `gram` holds for each pair of examples, when it traces."""
-        size = 2
-        for block in self.blocks:
-            size += block.positions**2 + 1 if isinstance(block, Layer) else 1
-            if isinstance(block, Layer) and not block.uniform(variances):
-                size += (block.inputs.size + 2 * block.gradients.size) // block.inputs.shape[0]
-        return size
+        return 2 + sum(block.pair_size(variances) for block in self.blocks)
 
 
-def _in_leaf_order(parts: Iterable[Leafwise]) -> Array:
-    merged: Leafwise = functools.reduce(operator.or_, parts)
-    arrays = [merged[leaf] for leaf in sorted(merged)]
+def joined(parts: Iterable[Piecewise]) -> Array:
+    """One (..., p) array from its pieces."""
+    merged: Piecewise = functools.reduce(operator.or_, parts)
+    arrays = [merged[piece] for piece in sorted(merged)]
     if arrays[0].ndim > 1:
         return jnp.concatenate(arrays, axis=-1)
     # With their last sums fused into it, joining vectors can take longer than making them.

@@ -1,25 +1,29 @@
 """A user's network as a function of one flat vector of weights."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial, keystr
+from jax.tree_util import Partial
 
 from jaxgp import checks, inputs
 from jaxgp.errors import InputError, InputWarning
+from jaxgp.jacobians.graph import Graph
+from jaxgp.jacobians.view import View, plain
+from jaxgp.jacobians.weights import Leafwise, check_params, select
 from jaxgp.linalg.factor import in_full_precision
 from jaxgp.linalg.tiling import map_rows, sum_rows
 from jaxgp.pytrees import (
     Fixed,
     PyTree,
-    is_traced,
+    Static,
     one_row,
     owned,
     pytree,
@@ -28,31 +32,31 @@ from jaxgp.pytrees import (
     take_rows,
 )
 from jaxgp.tracing import inspection
-from jaxgp.tracing.discovery import PRODUCTS, Site, find_layers
+from jaxgp.tracing.discovery import PRODUCTS
 from jaxgp.tracing.program import Program, run_quickly
 from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot
-
-Leafwise: TypeAlias = dict[int, Array]
-"""A flat vector or a scalar for each active leaf of `params`, by the leaf's position."""
 
 _PROBE_ROWS = 4
 
 
 @pytree
 class Network(Fixed):
-    """`apply_fn(params, x)`, and which p of its weights are active.
+    """`apply_fn(params, x)`, and which p of its weights are active. x may be a `View`.
 
     Attributes:
         apply_fn: A `Snapshot` of the user's function, with any state that they bound to it.
         indices: For each partly active leaf, the flat positions of its active weights.
         active: The positions of the active leaves. None stands for "the last layer" until `at`
             has seen an input to find it with.
+        precision: The floating type that it computes in, once that is settled. Frozen arrays are
+            held in their own type if it is narrower.
     """
 
     apply_fn: Partial
     params: PyTree
     indices: dict[int, Array]
     active: tuple[int, ...] | None = static()
+    precision: np.dtype | None = static(default=None, saved=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.apply_fn.func, Snapshot):
@@ -60,7 +64,7 @@ class Network(Fixed):
 
     @classmethod
     def create(cls, apply_fn: Callable[..., Any], params: PyTree, subset: Any = None) -> "Network":
-        """Check the arguments. `subset` is "last_layer", or a prefix of booleans and masks."""
+        """Check the arguments. `subset` is as in `jacobian_kernel`."""
         if not callable(apply_fn) or hasattr(apply_fn, "apply"):
             raise InputError(
                 f"apply_fn must be a function of (params, x), such as model.apply, but is a "
@@ -68,23 +72,44 @@ class Network(Fixed):
             )
         check_params(params)
         apply_fn = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
-        return cls(owned(apply_fn), owned(params), *_select(params, subset))
+        return cls(owned(apply_fn), owned(params), *select(params, subset))
 
     def at(self, x: PyTree) -> "Network":
         """This network for inputs like x: its function pinned, and "last_layer" resolved."""
         network = replace(self, apply_fn=self._calling(self._pinned(x)))
         if self.active is not None:
             return network
-        return replace(network, active=jax.eval_shape(_last_layer, network, one_row(x)).active)
+        network = replace(network, active=_last_layer.eval_shape(network, one_row(x)).value)
+        return network if self.precision is None else network.cast_to(self.precision)
+
+    def cast_to(self, dtype: Any) -> "Network":
+        """What `checks.cast` does to it."""
+
+        def frozen(leaf: Any) -> Any:
+            narrow = (
+                checks.is_floating_array(leaf) and leaf.dtype.itemsize < np.dtype(dtype).itemsize
+            )
+            return checks.cast(leaf, leaf.dtype if narrow else dtype)
+
+        leaves, structure = jax.tree.flatten(self.params)
+        active = set(self.active or ())
+        leaves = [checks.cast(w, dtype) if i in active else frozen(w) for i, w in enumerate(leaves)]
+        apply_fn, indices = jax.tree.map(frozen, (self.apply_fn, self.indices))
+        return Network(apply_fn, structure.unflatten(leaves), indices, self.active, np.dtype(dtype))
 
     def _calling(self, fn: Snapshot) -> Partial:
         return Partial(fn, *self.apply_fn.args, **self.apply_fn.keywords)
 
     def _pinned(self, x: PyTree) -> Snapshot:
-        rows, fn = inspection.BATCH, self.apply_fn
+        def used(leaf: Any) -> Any:
+            floating = checks.is_floating(leaf) and self.precision is not None
+            return jax.ShapeDtypeStruct(np.shape(leaf), self.precision) if floating else leaf
+
+        rows, x, (fn, params) = inspection.BATCH, plain(x), (self.apply_fn, self.params)
+        arguments, keywords = jax.tree.map(used, ((*fn.args, params), fn.keywords))
         batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
         try:
-            return Snapshot.of(fn.func).pinned(*fn.args, self.params, batch, **fn.keywords)
+            return Snapshot.of(fn.func).pinned(*arguments, batch, **keywords)
         except ChangedFunctionError:
             raise
         except Exception as error:
@@ -103,7 +128,7 @@ class Network(Fixed):
 
     @property
     def dtype(self) -> np.dtype:
-        return jnp.result_type(*self.leaves)
+        return jnp.result_type(*self.leaves) if self.precision is None else self.precision
 
     @property
     def sizes(self) -> dict[int, int]:
@@ -115,6 +140,12 @@ class Network(Fixed):
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def frozen(self) -> list[Array]:
+        """The arrays that are bound to the function, and the leaves with no active weight."""
+        idle = [leaf for i, leaf in enumerate(self.leaves) if i not in self.sizes]
+        return [*jax.tree.leaves(self.apply_fn), *idle]
 
     def pick(self, tree: PyTree) -> Leafwise:
         """The active part of a tree that holds a scalar or a whole array for each leaf."""
@@ -153,7 +184,14 @@ class Network(Fixed):
 
     def __call__(self, x: PyTree) -> Array:
         """The (n, c) outputs, in full precision. A pytree of them is joined in leaf order."""
-        return run_quickly(_outputs, self, x)
+        view = View.of(x)
+        if view.known is None:
+            return view.chosen(run_quickly(_outputs, self, view.x))
+        return view.chosen(_from_known(self, view))
+
+    def primed(self, x: PyTree, limit: float = math.inf) -> View:
+        """x, with what the frozen start of the network makes of it, `limit` rows at a time."""
+        return _primed(self, View.of(x), int(min(limit, row_count(x))))
 
     @in_full_precision
     def jvp(self, x: PyTree, direction: Array) -> tuple[Array, Array]:
@@ -181,6 +219,8 @@ class Network(Fixed):
 
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         """The shape of one example's outputs."""
+        if isinstance(x, View) and x.outputs is not None:
+            return x.outputs.shape[-1:]
         program, rows = self._pinned(x).program, inspection.BATCH
         shapes = [program.shape(result) for result in program.results]
         if not shapes or any(shape[:1] != (rows,) for shape in shapes):
@@ -191,9 +231,10 @@ class Network(Fixed):
 
     def check(self, x: PyTree) -> Array:
         """Raise unless each example's outputs depend on that example alone; traced, a flag."""
-        self.output_shape(x)
-        suspect = inspection.mixing_operation(self._pinned(x).program)
-        independent = _independent(self, x, provoke=suspect is not None)
+        self.output_shape(x := plain(x))
+        program = self._pinned(x).program
+        suspect, eps = inspection.mixing_operation(program), inspection.coarsest_rounding(program)
+        independent = _independent(self, x, eps, provoke=suspect is not None)
         if checks.known_false(independent):
             where = "" if suspect is None else f" (see {suspect})"
             raise InputError(
@@ -215,30 +256,50 @@ class Network(Fixed):
 
     # The structure.
 
-    def trace(self, x: PyTree) -> tuple[Program, list[Site], set[int]]:
-        """The program of (leaves, one example), its active layers, and what depends on x."""
+    def graph(self, x: PyTree) -> Graph:
         leaves, structure = jax.tree.flatten(self.params)
 
         def one_fn(leaves: list[Array], x: PyTree) -> Array:
             return _outputs(replace(self, params=jax.tree.unflatten(structure, leaves)), x)[0]
 
-        program = Program(one_fn, leaves, one_row(x))
-        data = program.downstream(range(len(leaves), len(leaves) + len(jax.tree.leaves(x))))
         active = range(len(leaves)) if self.active is None else self.active
-        layers = find_layers(program, (i for i in active if leaves[i].size), data)
-        return program, layers, data
+        program = Program(one_fn, leaves, one_row(plain(x)))
+        return Graph(program, len(leaves), [i for i in active if leaves[i].size])
+
+
+def each_row(x: PyTree) -> PyTree:
+    """x as n batches of one, to map over."""
+    return take_rows(x, np.s_[:, None])
+
+
+@jax.jit(static_argnames="limit")
+@in_full_precision
+def _primed(network: Network, view: View, limit: int) -> View:
+    known_fn = jax.vmap(functools.partial(network.graph(view).known, network.leaves))
+    known = map_rows(lambda x: known_fn(View(each_row(x))), view.x, limit)
+    return replace(view, known=tuple(values[:, 0] for values in known))
+
+
+@jax.jit
+@in_full_precision
+def _from_known(network: Network, view: View) -> Array:
+    graph = network.graph(view)
+    return jax.vmap(lambda row: graph.run(network.leaves, row, {}, ())[graph.result])(
+        each_row(view)
+    )
 
 
 @jax.jit
 @in_full_precision
 def _outputs(network: Network, x: PyTree) -> Array:
-    outputs = jax.tree.leaves(network.apply_fn(network.params, x))
+    apply_fn, params = checks.cast((network.apply_fn, network.params), network.dtype)
+    outputs = jax.tree.leaves(apply_fn(params, x))
     flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
     return jnp.concatenate(flat, axis=1).astype(network.dtype)
 
 
 @jax.jit(static_argnames="provoke")
-def _independent(network: Network, x: PyTree, *, provoke: bool) -> Array:
+def _independent(network: Network, x: PyTree, eps: float, *, provoke: bool) -> Array:
     """Whether a few rows give the same outputs together as alone.
 
     Zero weights, or rows that are alike, can hide a dependence. `provoke` takes both away.
@@ -248,13 +309,12 @@ def _independent(network: Network, x: PyTree, *, provoke: bool) -> Array:
         network = replace(network, params=jax.tree.map(_awakened, network.params))
         x = inputs.varied_rows(x)
     together = _outputs(network, x)
-    alone = jax.vmap(_outputs, (None, 0))(network, take_rows(x, np.s_[:, None]))[:, 0]
+    alone = jax.vmap(_outputs, (None, 0))(network, each_row(x))[:, 0]
     spread = jnp.nanmax(together, 0, keepdims=True) - jnp.nanmin(together, 0, keepdims=True)
     spread = spread if provoke else spread.max()  # a suspect must not hide beside a large output
-    # Far above float32's rounding. Equal rows have no spread, and go by their size alone.
-    tolerance = 0.01 * spread + jnp.where(spread.max() > 0, 3e-5, 0.01) * jnp.nanmax(
-        jnp.abs(together)
-    )
+    # Far above the rounding. Equal rows have no spread, and go by their size alone.
+    share = jnp.maximum(jnp.where(spread.max() > 0, 3e-5, 0.01), 4 * eps)
+    tolerance = 0.01 * spread + share * jnp.nanmax(jnp.abs(together))
     return ~(jnp.abs(together - alone) > tolerance).any()
 
 
@@ -266,77 +326,24 @@ def _awakened(weights: Array) -> Array:
     return jnp.where(asleep, size * pattern, weights)
 
 
-def _last_layer(network: Network, x: PyTree) -> Network:
-    program, sites, data = network.trace(x)
-    weights = program.downstream(range(len(network.leaves))) - data
+@jax.jit
+def _last_layer(network: Network, x: PyTree) -> Static:
+    graph = network.graph(x)
+    program, (layers, _) = graph.program, graph.found
+    weights = program.downstream(range(len(network.leaves))) - graph.data
     products = [
         operation
         for operation in program.operations
         if operation.name in PRODUCTS
         and weights.intersection(operation.inputs)
-        and operation.outputs[0] in data
+        and operation.outputs[0] in graph.data
     ]
-    if not sites or products[-1] is not sites[-1].operation:
+    sites = [site for sites in layers for site in sites]
+    last = next((s.layout for s in sites if products and s.operation is products[-1]), None)
+    if last is None or sum(site.layout.weight == last.weight for site in sites) > 1:
         raise InputError(
             'subset="last_layer" needs a plain dense or convolutional layer at the end, but this '
-            "network's last weights are tied, scaled or otherwise transformed. Pass a pytree of "
-            "booleans that marks the weights to use."
+            "network's last weights are tied, scaled or otherwise transformed. Pass a function of "
+            "the path, or a pytree of booleans, that marks the weights to use."
         )
-    weight, bias = sites[-1].layout[:2]
-    return replace(network, active=(weight,) if bias is None else tuple(sorted((weight, bias))))
-
-
-def check_params(params: PyTree) -> None:
-    advice = "Bind state that is no weight with jax.tree_util.Partial(apply_fn, state) instead."
-    leaves = jax.tree.leaves_with_path(params)
-    if not leaves:
-        raise InputError(f"params holds no weights: it is {params!r}.")
-    for path, leaf in leaves:
-        if "'batch_stats'" in keystr(path):
-            raise InputError(
-                f"params holds a batch_stats collection, which is not weights. {advice}"
-            )
-        if not checks.is_floating(leaf):
-            kind = getattr(leaf, "dtype", type(leaf).__name__)
-            raise InputError(f"params{keystr(path)} is {kind}, not floating point. {advice}")
-    checks.require_finite("params", params)
-
-
-def spread(name: str, prefix: PyTree, params: PyTree) -> PyTree:
-    """A pytree prefix of `params`, with a scalar or an array of the leaf's shape at every leaf."""
-    try:
-        tree = jax.tree.broadcast(prefix, params)
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"{name} must be a scalar or a pytree prefix of params. Its structure is "
-            f"{jax.tree.structure(prefix)}, and that of params is {jax.tree.structure(params)}."
-        ) from error
-
-    def fit(path: Any, value: Any, leaf: Any) -> Any:
-        got, shape = np.shape(value), np.shape(leaf)
-        if got in ((), shape):
-            return value
-        if len(got) == len(shape) and all(a in (1, b) for a, b in zip(got, shape, strict=True)):
-            return (jnp if is_traced(value) else np).broadcast_to(value, shape)
-        raise InputError(f"{name}{keystr(path)} has shape {got}, but its weights have {shape}.")
-
-    return jax.tree.map_with_path(fit, tree, params)
-
-
-def _select(params: PyTree, subset: Any) -> tuple[dict[int, Array], tuple[int, ...] | None]:
-    if isinstance(subset, str):
-        checks.require_choice("subset", subset, ("last_layer",))
-        return {}, None
-    if is_traced(subset):
-        raise InputError("subset decides array shapes, so it cannot be traced: close over it.")
-    tree = spread("subset", True if subset is None else subset, params)
-    masks = [np.asarray(mask) for mask in jax.tree.leaves(tree)]
-    if any(mask.dtype != bool for mask in masks):
-        raise InputError("subset must hold booleans: True for the weights to use.")
-    sizes = map(np.size, jax.tree.leaves(params))
-    active = tuple(
-        i for i, (mask, n) in enumerate(zip(masks, sizes, strict=True)) if n and mask.any()
-    )
-    if not active:
-        raise InputError("subset picks no weights.")
-    return {i: jnp.asarray(np.flatnonzero(masks[i])) for i in active if not masks[i].all()}, active
+    return Static(tuple(sorted(leaf for leaf in last[:2] if leaf is not None)))

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.jacobians.network import Leafwise, Network, spread
+from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.weights import Leafwise, spread
 from jaxgp.pytrees import PyTree, pytree
 
 

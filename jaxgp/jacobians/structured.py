@@ -1,60 +1,106 @@
 """Per-example Jacobians: layer by layer, or dense by forward or reverse differentiation."""
 
+import functools
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxgp.jacobians.blocks import Explicit, Jacobian, Layer, over_outputs
-from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.blocks import Block, Explicit, Jacobian, Layer, over_outputs
+from jaxgp.jacobians.graph import Graph
+from jaxgp.jacobians.network import Network, each_row
+from jaxgp.jacobians.tables import Lookup, Tied
+from jaxgp.jacobians.view import View
 from jaxgp.linalg.factor import einsum, in_full_precision
 from jaxgp.linalg.tiling import map_rows
-from jaxgp.pytrees import PyTree, Static, one_row, row_count, take_rows
-from jaxgp.tracing.discovery import feeds_readout
+from jaxgp.pytrees import PyTree, Static, one_row, row_count
+from jaxgp.tracing.discovery import Piece, Sites, feeds_readout
+from jaxgp.tracing.program import Place
 
 
 @jax.jit
 @in_full_precision
-def jacobian(network: Network, x: PyTree, left: Array | None = None) -> Jacobian:
-    """J(x), or leftᵀ J(x) for `left` of shape (n, c, k), with its layers in factored form.
+def jacobian(network: Network, x: PyTree) -> Jacobian:
+    """J(x), with its layers in factored form.
 
     One backward pass for each output gives the derivatives in every layer's units, found by adding
     zeros to them, and the ordinary gradients of all other weights.
     """
-    network = network.at(x)
-    program, sites, _ = network.trace(x)
-    factored = {leaf for site in sites for leaf in site.layout[:2]}
-    others = {
-        i: part.ravel() for i, part in network.pick(network.params).items() if i not in factored
-    }
+    network, view = network.at(x), View.of(x)
+    graph = network.graph(x)
+    layers, dense = factored_layers(network, graph)
+    sites = [site for layer in layers for site in layer]
+    weights = network.pick(network.params)
+    others = {i: weights[i].ravel() for i in dense}
 
-    def blocks_of(example: PyTree, cotangents: Array | None) -> list[Explicit | Layer]:
-        def run(nudges: dict[int, Array], others: dict[int, Array]) -> tuple[Array, list[Array]]:
-            arguments = network.with_parts(others).leaves + jax.tree.leaves(example)
-            values = program.run(arguments, nudges)
-            return values[program.result], [site.inputs(values[site.source]) for site in sites]
+    def blocks_of(example: View) -> list[Block]:
+        def run(nudges: dict[Place, Array], others: dict[int, Array]) -> tuple[Array, Any]:
+            wanted = [site.place(site.source) for site in sites]
+            values = graph.run(network.with_parts(others).leaves, example, nudges, wanted)
+            return values[graph.result], values
 
-        avals = {site.result: program.avals[site.result] for site in sites}
-        zeros = {value: jnp.zeros(aval.shape, aval.dtype) for value, aval in avals.items()}
-        outputs, pull_fn, inputs = jax.vjp(run, zeros, others, has_aux=True)
-        rows = jnp.eye(len(outputs), dtype=outputs.dtype) if cotangents is None else cotangents.T
-        units, gradients = jax.vmap(pull_fn)(rows)
-        layers = [
-            Layer(a, jax.vmap(site.units)(units[site.result]), site.layout)
-            for site, a in zip(sites, inputs, strict=True)
-        ]
-        return [*layers, *(Explicit(values, leaf) for leaf, values in gradients.items())]
+        zeros = {site.place(site.result): site.zeros() for site in sites}
+        outputs, pull_fn, values = jax.vjp(run, zeros, others, has_aux=True)
+        units, gradients = jax.vmap(pull_fn)(example.cotangents(outputs))
+        found = [block for own in layers for block in _layers(own, values, units, outputs.dtype)]
+        return [*_tied(found), *(Explicit(part, Piece(i)) for i, part in gradients.items())]
 
-    blocks = jax.vmap(blocks_of)(take_rows(x, np.s_[:, None]), left)
-    if left is None and len(sites) > 1 and feeds_readout(program, *sites[-2:]):
-        hidden, readout = len(sites) - 2, sites[-1].layout
-        weights = readout.to_matrix(network.leaves[readout.weight])
-        blocks[hidden] = _merged(blocks[hidden], weights)
+    blocks = jax.vmap(blocks_of)(each_row(view))
+    if view.outputs is None and _ends_plainly(graph, layers):
+        hidden = next(k for k, b in enumerate(blocks) if b.piece == layers[-2][0].layout.weights)
+        readout = layers[-1][0].layout
+        blocks[hidden] = _merged(blocks[hidden], readout.to_matrix(network.leaves[readout.weight]))
     return Jacobian(tuple(part for block in blocks for part in _masked(block, network.indices)))
+
+
+def factored_layers(network: Network, graph: Graph) -> tuple[list[Sites], dict[int, str]]:
+    """The layers that stay factored, and why each other active leaf gets ordinary gradients."""
+    layers, dense = graph.found[0], dict(graph.found[1])
+    layouts = [(sites[0].layout, sites[0].looks_up) for sites in layers]
+    special = {layout.weight for layout, looks_up in layouts if looks_up or layout.slices > 1}
+    masked = {one.weight for one, _ in layouts if network.indices.keys() & one[:2]} & special
+    for layout, _ in layouts:
+        leaves = (leaf for leaf in layout[:2] if leaf is not None and layout.weight in masked)
+        dense.update(dict.fromkeys(leaves, "partly masked"))
+    return [sites for sites in layers if sites[0].layout.weight not in masked], dense
+
+
+def _layers(sites: Sites, values: Any, units: Any, dtype: Any) -> list[Layer]:
+    """For one example, the block of each layer in a stack, with all its sites' positions."""
+    a = [site.by_layer(site.inputs, values[site.place(site.source)]) for site in sites]
+    b = [
+        jax.vmap(functools.partial(site.by_layer, site.units))(units[site.place(site.result)])
+        for site in sites
+    ]
+    inputs, gradients = jnp.concatenate(a, 1), jnp.concatenate(b, 2, dtype)
+    if sites[0].looks_up:
+        kind, gradients = Lookup, jnp.where(inputs[None, ..., None] < 0, 0, gradients)
+    else:
+        kind, inputs = Layer, inputs.astype(dtype)  # type: ignore[assignment]
+    layouts = (sites[0].layout._replace(part=k) for k in range(len(inputs)))
+    return [kind(inputs[one.part], gradients[:, one.part], one) for one in layouts]
+
+
+def _tied(layers: list[Layer]) -> list[Block]:
+    """The layers, with a read-out and the embedding whose table it shares as one block."""
+    tables = {layer.piece: layer for layer in layers if isinstance(layer, Lookup)}
+    blocks: dict[Piece, Block] = {}
+    for layer in layers:
+        if layer is not tables.get(layer.piece, layer):
+            blocks[layer.piece] = Tied(tables[layer.piece], layer)
+        blocks.setdefault(layer.piece, layer)
+    return list(blocks.values())
+
+
+def _ends_plainly(graph: Graph, layers: list[Sites]) -> bool:
+    """Whether the last two layers are used once each, outside any loop, as `feeds_readout` asks."""
+    sites = [site for layer in layers for site in layer]
+    leaves, last = [site.layout.weight for site in sites], sites[-2:]
+    once = all(leaves.count(s.layout.weight) == 1 and not (s.sliced or s.looks_up) for s in last)
+    return len(last) == 2 and once and feeds_readout(graph.program, *last)
 
 
 def _merged(layer: Any, readout: Array) -> Layer:
@@ -65,26 +111,29 @@ def _merged(layer: Any, readout: Array) -> Layer:
     return replace(layer, merged=merged[:, None])
 
 
-def _masked(block: Explicit | Layer, indices: dict[int, Array]) -> list[Any]:
+def _masked(block: Block, indices: dict[int, Array]) -> list[Any]:
     """The columns of a partly active layer, without forming those of its other weights."""
-    if isinstance(block, Explicit) or not indices.keys() & block.layout[:2]:
+    if not isinstance(block, Layer) or not indices.keys() & block.layout[:2]:
         return [block]
     layout = block.layout
-    bias = [Explicit(b.values[..., indices.get(b.leaf, np.s_[:])], b.leaf) for b in block.bias()]
+    bias = [
+        replace(b, values=b.values[..., indices.get(b.piece.leaf, slice(None))])
+        for b in block.bias()
+    ]
     if layout.weight not in indices:
         return [Layer(block.inputs, block.gradients, layout._replace(bias=None)), *bias]
     index = jnp.unravel_index(indices[layout.weight], layout.shape)
     arranged = [index[axis] for axis in layout.axes], [layout.shape[axis] for axis in layout.axes]
     row, unit = jnp.divmod(jnp.ravel_multi_index(*arranged, mode="clip"), layout.fan_out)
     values = einsum("ntk,nctk->nck", block.inputs[..., row], block.gradients[..., unit])
-    return [Explicit(values, layout.weight), *bias]
+    return [Explicit(values, layout.weights), *bias]
 
 
 @in_full_precision
 def reverse_jacobian(network: Network, x: PyTree) -> Jacobian:
     """The dense Jacobian from c backward passes an example."""
     one_fn = jax.jacrev(lambda weights, example: network.with_weights(weights)(example)[0])
-    dense = jax.vmap(one_fn, (None, 0))(network.weights(), take_rows(x, np.s_[:, None]))
+    dense = jax.vmap(one_fn, (None, 0))(network.weights(), each_row(x))
     return _from_dense(network, dense)
 
 
@@ -97,15 +146,29 @@ def forward_jacobian(network: Network, x: PyTree, elements: float) -> Jacobian:
 
 
 def _from_dense(network: Network, dense: Array) -> Jacobian:
-    return Jacobian(tuple(Explicit(values, leaf) for leaf, values in network.split(dense).items()))
+    return Jacobian(tuple(Explicit(part, Piece(i)) for i, part in network.split(dense).items()))
 
 
-class Cost(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cost:
     """Array elements held for each example."""
 
     forward: int  #: by a forward pass
-    structured: int  #: by `jacobian`, and by multiplying out its layers of several positions
+    fixed: int  #: by `jacobian`, for any number of outputs
+    each: int  #: by `jacobian`, for each output
+    known: int  #: by `Network.primed`, or zero if that is not worth it
     outputs: int  #: c
+    shapes: Jacobian  #: of one output of one example
+    dense: dict[int, str]  #: why each leaf that belongs to no layer does not
+
+    def structured(self, outputs: int, *, squared: bool = False) -> int:
+        """By `jacobian` and, if `squared`, by its `marginals` or `squared_sum`."""
+        size = self.fixed + outputs * self.each
+        for block in self.shapes.blocks if squared else ():
+            written, t = block.multiplied(outputs), block.positions
+            pairs = (t > 1) * t * sum(leaf.size for leaf in jax.tree.leaves(block))
+            size += 2 * outputs * written if written else pairs
+        return size
 
 
 def cost(network: Network, x: PyTree) -> Cost:
@@ -114,11 +177,29 @@ def cost(network: Network, x: PyTree) -> Cost:
 
 @jax.jit
 def _cost(network: Network, x: PyTree) -> Static:
-    program, _, data = network.at(x).trace(x)
-    forward = sum(op.size() for op in program.operations if data.intersection(op.outputs))
-    c = program.shape(program.result)[0]
-    shapes = jacobian.eval_shape(network, x)
-    layers = shapes.layers
-    products = sum(math.prod(layer.layout.shape) for layer in layers if layer.positions > 1)
-    held = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    return Static(Cost(forward + 1, (1 + c) * forward + 2 * held + 2 * c * products, c))
+    network, view = network.at(x), View.of(x)
+    graph = network.graph(x)
+    start, rest = graph.size(graph.start) * (view.known is None), graph.size(graph.rest)
+    one = replace(view, outputs=jax.ShapeDtypeStruct((1, 1), jnp.int32))  # type: ignore[arg-type]
+    shapes = jacobian.eval_shape(network, one_row(one))
+    inputs = sum(layer.inputs.size for layer in shapes.layers)
+    each = rest + 2 * (sum(leaf.size for leaf in jax.tree.leaves(shapes)) - inputs)
+    known, forward = graph.worth_keeping() * (view.known is None), start + rest + 1
+    c = math.prod(network.output_shape(x))
+    dense = factored_layers(network, graph)[1]
+    return Static(Cost(forward, forward + 2 * inputs, each, known, c, shapes, dense))
+
+
+@jax.jit
+def _may_prime(network: Network, x: PyTree) -> Static:
+    """Known from the graph alone, where `cost` traces a backward pass too."""
+    return Static(bool(network.graph(x).worth_keeping()))
+
+
+def primed(network: Network, x: PyTree, elements: float) -> PyTree:
+    """`network.primed(x)` if that saves work, and fits in a quarter of so many `elements`."""
+    if View.of(x).known is not None or not _may_prime.eval_shape(network, one_row(x)).value:
+        return x
+    own = cost(network, x)
+    fits = 0 < row_count(x) * own.known <= elements / 4
+    return network.primed(x, max(1, elements / 2 / own.forward)) if fits else x

@@ -22,7 +22,7 @@ from jaxgp.kernels import evaluation
 from jaxgp.linalg import backend, memory
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
-from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static
+from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static, take_rows
 
 
 class Footprint(NamedTuple):
@@ -31,6 +31,7 @@ class Footprint(NamedTuple):
     pair: float = 4  #: for each pair of points in a tile
     point: float = 0  #: for each point, while its features are computed
     tile: float = 1024  #: the most rows a side that are worth taking on a CPU, for its caches
+    outputs: float = 3  #: for each further pair of outputs, in blocks
 
 
 @pytree
@@ -121,6 +122,16 @@ class Kernel(Owner):
     def check(self, x: PyTree) -> None:
         """Raise `InputError` if the hyperparameters or the inputs do not suit this kernel."""
 
+    @property
+    def any_length(self) -> bool:
+        """Whether examples may differ in the lengths of their axes, if `output_shape` takes them."""
+        return False
+
+    @property
+    def pairs_any_outputs(self) -> bool:
+        """Whether `cross_blocks` takes two sides with different numbers of outputs."""
+        return False
+
     def footprint(self, x: PyTree) -> Footprint:
         return Footprint()
 
@@ -156,8 +167,21 @@ class Kernel(Owner):
         elif inputs.is_array_list(x):
             x = self.listed(first, x)
         x = checks.as_inputs(first, x)
-        later = {name: inputs.new_inputs(name, other, x, columns, first) for name, other in rest}
+        later = {
+            name: inputs.new_inputs(name, other, x, columns, first, self.try_fn)
+            for name, other in rest
+        }
         return self._prepared(others, {first: x} | later)
+
+    @property
+    def try_fn(self) -> Callable[[PyTree], Any] | None:
+        """For `inputs.require_alike`."""
+        if not self.any_length:
+            return None
+        dtype = jnp.result_type(
+            float, *filter(checks.is_floating, jax.tree.leaves(self.data_leaves()))
+        )
+        return lambda x: self.output_shape(self.cast_inputs(take_rows(x, slice(1)), dtype))
 
     def prepare(self, *others: PyTree, **batches: PyTree) -> tuple[Any, ...]:
         """The kernel and the named batches, checked and in one floating type with `others`."""
@@ -215,10 +239,12 @@ class Kernel(Owner):
     def matrix(self, x1: PyTree, x2: PyTree = None) -> Array:
         return self._tiled(self.cross, x1, x2, 1)
 
-    def block_matrix(self, x1: PyTree, x2: PyTree = None) -> Array:
+    def block_matrix(self, x1: PyTree, x2: PyTree = None, features: Any = (None, None)) -> Array:
+        """`features` are those of each side, where they have been computed already."""
         if self.scalar:
             return times_identity(self.matrix(x1, x2), self.outputs(x1))
-        return self._tiled(self.cross_blocks, x1, x2, self.outputs(x1))
+        pairs = self.outputs(x1) * self.outputs(x1 if x2 is None else x2)
+        return self._tiled(self.cross_blocks, x1, x2, pairs, features)
 
     def apply(self, x1: PyTree, x2: PyTree, v: Array) -> Array:
         """K v, from (m, c, k) to (n, c, k), a strip of K at a time."""
@@ -240,7 +266,7 @@ class Kernel(Owner):
     def row_limit(self, x: PyTree) -> float:
         """How many rows can have their features and diagonal computed at once."""
         footprint = self.footprint(x)
-        return self.account(x).rows(2 * (footprint.pair + footprint.point + self._feature_size(x)))
+        return self.account(x).rows(2 * (footprint.pair + footprint.point + self.feature_size(x)))
 
     def dtype(self, x: PyTree) -> Any:
         return jnp.result_type(jnp.float32, *filter(checks.is_floating, jax.tree.leaves((self, x))))
@@ -248,21 +274,38 @@ class Kernel(Owner):
     def account(self, x: PyTree) -> memory.Account:
         return memory.Account(self.memory_budget, self.dtype(x))
 
-    def _feature_size(self, x: PyTree) -> int:
+    def feature_size(self, x: PyTree) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.features, one_row(x))))
 
-    def _tiled(self, fn: Callable[..., Array], x1: PyTree, x2: PyTree, c: int) -> Array:
-        footprint, budget = self.footprint(x1), self.account(x1).elements
-        size, pair = self._feature_size(x1), footprint.pair + 3 * (c * c - 1)
-        limit = min(math.sqrt(budget / 2 / pair), self.row_limit(x1) / 2)
+    def all_features(self, x: PyTree) -> PyTree:
+        return map_rows(self.features, x, self.row_limit(x))
+
+    def _tiled(
+        self,
+        fn: Callable[..., Array],
+        x1: PyTree,
+        x2: PyTree,
+        output_pairs: int,
+        made: Any = (None, None),
+    ) -> Array:
+        sides, budget = [x1] if x2 is None else [x1, x2], self.account(x1).elements
+        footprint = Footprint(*map(max, zip(*map(self.footprint, sides), strict=True)))
+        sizes = [self.feature_size(x) for x in sides]
+        pair = footprint.pair + footprint.outputs * (output_pairs - 1)
+        limit = min(math.sqrt(budget / 2 / pair), budget / 4 / (footprint.pair + max(sizes)))
         if backend.on_cpu():
-            limit = min(limit, footprint.tile / c)
-        rows = row_count(x1) + (0 if x2 is None else row_count(x2))
-        if rows * size > budget / 2:  # too many features to keep: compute them for each tile
-            return pairwise(lambda a, b: fn(self.features(a), self.features(b)), x1, x2, limit)
-        a = map_rows(self.features, x1, self.row_limit(x1))
-        b = None if x2 is None else map_rows(self.features, x2, self.row_limit(x2))
-        return pairwise(fn, a, b, limit)
+            limit = min(limit, footprint.tile / math.sqrt(output_pairs))
+        held = sum(row_count(x) * size for x, size in zip(sides, sizes, strict=True))
+        made = [
+            self.all_features(x) if features is None and held <= budget / 2 else features
+            for x, features in zip(sides, made, strict=False)
+        ]
+        # Features that are too many to keep are computed for each tile.
+        late = [x for x, features in zip(sides, made, strict=True) if features is None]
+        limit = min([limit, *(self.row_limit(x) / 2 for x in late)])
+        a, b, *_ = *(x if f is None else f for x, f in zip(sides, made, strict=True)), None
+        ready_fn = lambda tile, side: self.features(tile) if made[side] is None else tile
+        return pairwise(lambda a, b: fn(ready_fn(a, 0), ready_fn(b, -1)), a, b, limit)
 
     def _evaluate(
         self, method: str, memory_budget: int | None, mesh: Mesh | None = None, **given: PyTree
@@ -271,6 +314,12 @@ class Kernel(Owner):
             del given["x2"]
         kernel = self.with_budget(self.memory_budget if memory_budget is None else memory_budget)
         kernel, *batches = kernel.read(**given)
+        shapes = [kernel.output_shape(x) for x in batches]
+        if shapes[0] != shapes[-1] and (method == "matrix" or not kernel.pairs_any_outputs):
+            raise InputError(
+                f"The outputs have shape {shapes[0]} at x1 and {shapes[-1]} at x2, so they do not "
+                "pair up. Only the blocks of a network's own kernel can be taken between those."
+            )
         return evaluation.evaluate(method, kernel, *batches, mesh=mesh)
 
 
@@ -284,6 +333,10 @@ class Constant(Kernel):
     """k(x, x') = variance. A number that is added to or multiplies a kernel becomes this."""
 
     variance: Any
+
+    @property
+    def any_length(self) -> bool:
+        return True
 
     def check(self, x: PyTree) -> None:
         checks.require_positive("A number combined with a kernel", self.variance, zero=True)
@@ -327,6 +380,10 @@ class _Combination(Kernel):
     def scalar(self) -> bool:
         return self.left.scalar and self.right.scalar
 
+    @property
+    def any_length(self) -> bool:
+        return self.left.any_length and self.right.any_length
+
     def output_shape(self, x: PyTree) -> tuple[int, ...] | None:
         shapes = [kernel.output_shape(x) for kernel in (self.left, self.right)]
         known = [shape for shape in shapes if shape is not None]
@@ -364,7 +421,9 @@ class _Combination(Kernel):
 
     def footprint(self, x: PyTree) -> Footprint:
         a, b = self.left.footprint(x), self.right.footprint(x)
-        return Footprint(a.pair + b.pair, a.point + b.point, min(a.tile, b.tile))
+        return Footprint(
+            a.pair + b.pair, a.point + b.point, min(a.tile, b.tile), max(a.outputs, b.outputs)
+        )
 
     def features(self, x: PyTree) -> PyTree:
         return self.left.features(x), self.right.features(x)

@@ -1,5 +1,6 @@
 """The DNN2GP kernel of a finite network, k(x, x') = J(x) Δ⁻¹ J(x')ᵀ."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -9,13 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.errors import InputWarning
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Jacobian
-from jaxgp.jacobians.network import Leafwise, Network
+from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.prior import checked_precision, leafwise
+from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View
+from jaxgp.jacobians.weights import Leafwise, paths
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
-from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, static
+from jaxgp.pytrees import PyTree, is_traced, one_row, pytree, row_count, static
+
+LARGE_ARRAY = 100_000
+"""The weights in an array of which a slower or cruder treatment is worth a warning."""
 
 
 @pytree
@@ -30,6 +37,14 @@ class JacobianKernel(Kernel):
     def scalar(self) -> bool:
         return False
 
+    @property
+    def any_length(self) -> bool:
+        return True
+
+    @property
+    def pairs_any_outputs(self) -> bool:
+        return True
+
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         return self.network.output_shape(x)
 
@@ -38,9 +53,24 @@ class JacobianKernel(Kernel):
 
     def checked(self, x: PyTree) -> Self:
         independent = self.network.check(x)
+        if self.method not in ("jacfwd", "jacrev"):
+            problem = "get ordinary gradients, which take time and memory for each example"
+            self.warn_of_large(structured.cost(self.network, x).dense, problem)
         if not is_traced(independent):
             return self
         return replace(self, prior_precision=checks.nan_unless(independent, self.prior_precision))
+
+    def warn_of_large(self, reasons: dict[int, str], problem: str) -> None:
+        sizes, names = self.network.sizes, paths(self.network.params)
+        large = [f"{names[i]} ({why})" for i, why in reasons.items() if sizes[i] >= LARGE_ARRAY]
+        if large:
+            listed = ", ".join(large[:3]) + f" and {len(large) - 3} more" * (len(large) > 3)
+            warnings.warn(
+                f"These large arrays {problem}: {listed}. Freeze them with subset=, or see "
+                "jaxgp.describe.",
+                InputWarning,
+                stacklevel=2,
+            )
 
     def data_leaves(self) -> PyTree:
         return self.network
@@ -54,11 +84,32 @@ class JacobianKernel(Kernel):
 
     def footprint(self, x: PyTree) -> Footprint:
         cost = structured.cost(self.network, x)
-        point = cost.structured
+        variances, shapes = self.weight_variances(), jax.eval_shape(self.features, one_row(x))
+        point = cost.structured(cost.outputs, squared=any(v.ndim for v in variances.values()))
         if self.method in ("jacfwd", "jacrev"):
             point += cost.outputs * self.network.at(x).size
-        pair = jax.eval_shape(self.features, one_row(x)).pair_size(self.weight_variances())
-        return Footprint(pair, point, tile=640)
+        positions = max(block.positions for block in shapes.blocks)
+        return Footprint(shapes.pair_size(variances), point, 640, 2 + positions**2)
+
+    def matrix(self, x1: PyTree, x2: PyTree = None) -> Array:
+        return self._over_outputs(super().matrix, *([x1] if x2 is None else [x1, x2]))
+
+    def variances(self, x: PyTree) -> Array:
+        return self._over_outputs(super().variances, x)
+
+    def _over_outputs(self, mean_fn: Callable[..., Array], *sides: PyTree) -> Array:
+        """`mean_fn(*sides)`, a mean over the outputs. Many of them are taken a few at a time."""
+        c, k = self.outputs(sides[0]), OUTPUTS_A_TURN
+        if c <= MANY_OUTPUTS:
+            return mean_fn(*sides)
+
+        def share_fn(start: Array) -> Array:
+            numbers = start + jnp.arange(k, dtype=jnp.int32)[None]
+            return mean_fn(*(View.of(x, numbers.repeat(row_count(x), 0)) for x in sides)) * (k / c)
+
+        starts = jnp.arange(0, c, k, jnp.int32)
+        zeros = jnp.zeros_like(jax.eval_shape(share_fn, starts[0]))
+        return jax.lax.scan(lambda total, start: (total + share_fn(start), None), zeros, starts)[0]
 
     def features(self, x: PyTree) -> Jacobian:
         network = self.network.at(x)
@@ -77,7 +128,8 @@ class JacobianKernel(Kernel):
     def apply(self, x1: PyTree, x2: PyTree, v: Array) -> Array:
         """J(x1) Δ⁻¹ J(x2)ᵀ v, from a backward and a forward pass."""
         network = self.network.at(x1)
-        limit = self.account(x1).rows((1 + 2 * v.shape[-1]) * structured.cost(network, x1).forward)
+        forward = max(structured.cost(network, x).forward for x in (x1, x2))
+        limit = self.account(x1).rows((1 + 2 * v.shape[-1]) * forward)
         weights = network.pull(x2, v, limit) * network.join(self.weight_variances())[None]
         return network.push(x1, weights, limit)
 
@@ -109,7 +161,8 @@ def jacobian_kernel(
         method: "structured", which "auto" takes, never forms the Jacobian of a dense layer, and
             uses ordinary per-example gradients for weights that belong to none. "jacfwd" is the
             definition and "jacrev" its reverse-mode twin. All are exact, and so equal.
-        subset: "last_layer", or a pytree prefix of booleans and boolean masks.
+        subset: "last_layer"; a function that says of each array's path, as text, whether it counts;
+            or a pytree prefix of booleans and boolean masks.
         memory_budget: Bytes of working memory beside the result.
     """
     checks.require_choice("method", method, ("auto", "structured", "jacfwd", "jacrev"))

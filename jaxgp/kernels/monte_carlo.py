@@ -17,8 +17,9 @@ from jax.tree_util import Partial
 from jaxgp import checks
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.jacobians import structured
-from jaxgp.jacobians.network import Network, spread
+from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.prior import checked_precision
+from jaxgp.jacobians.weights import spread
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.linalg.factor import matmul

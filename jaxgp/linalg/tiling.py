@@ -89,7 +89,7 @@ def pairwise(
 ) -> Array:
     """`fn(a, b)`, from tiles of at most `limit` rows a side.
 
-    `fn` returns (n, m) or (n, c, m, c). With `b=None` it is taken to be symmetric: only the tiles
+    `fn` returns (n, m) or (n, c, m, d). With `b=None` it is taken to be symmetric: only the tiles
     on and above the diagonal are computed, and each is written twice.
     """
     symmetric = b is None
@@ -101,15 +101,15 @@ def pairwise(
     corners = np.array([(i, j) for i in tops for j in lefts if not symmetric or i <= j])
     tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
     shape = jax.eval_shape(tile_fn, slice_rows(a, 0, height), slice_rows(b, 0, width))
-    c = 1 if shape.ndim == 2 else shape.shape[1]
+    c, d = (1, 1) if shape.ndim == 2 else shape.shape[1::2]
 
     def step(result: Array, corner: Array) -> tuple[Array, None]:
         i, j = corner
         tile = isolated(tile_fn, slice_rows(a, i, height), slice_rows(b, j, width))
-        tile = tile.reshape(height * c, width * c)
+        tile = tile.reshape(height * c, width * d)
         if symmetric:
             result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
-        return lax.dynamic_update_slice(result, tile, (i * c, j * c)), None
+        return lax.dynamic_update_slice(result, tile, (i * c, j * d)), None
 
-    result = lax.scan(step, jnp.zeros((n * c, m * c), shape.dtype), jnp.asarray(corners))[0]
-    return result if shape.ndim == 2 else result.reshape(n, c, m, c)
+    result = lax.scan(step, jnp.zeros((n * c, m * d), shape.dtype), jnp.asarray(corners))[0]
+    return result if shape.ndim == 2 else result.reshape(n, c, m, d)

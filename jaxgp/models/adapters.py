@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from jaxgp import checks
 from jaxgp.errors import InputError
+from jaxgp.models.pytorch import from_torch
 from jaxgp.pytrees import PyTree
 from jaxgp.tracing.snapshot import Snapshot
 
@@ -67,8 +68,8 @@ class Evaluation:
 
 
 def holds_weights(model: Any) -> bool:
-    """Whether it is an NNX or Equinox module."""
-    return _is_module("flax.nnx", model) or _is_module("equinox", model)
+    """Whether it is an NNX, Equinox or PyTorch module."""
+    return any(_is_module(library, model) for library in ("flax.nnx", "equinox", "torch.nn"))
 
 
 def _is_module(library: str, model: Any) -> bool:
@@ -78,8 +79,11 @@ def _is_module(library: str, model: Any) -> bool:
 def as_function(model: Any, params: PyTree) -> tuple[Any, PyTree]:
     """`(apply_fn, params)`; or `(model, None)` for one that makes its own weights from an input.
 
-    An NNX or Equinox module holds its weights. One of Equinox takes one example at a time.
+    An NNX, Equinox or PyTorch module holds its weights. One of Equinox takes one example at a time.
     """
+    if _is_module("torch.nn", model):
+        apply_fn, weights = from_torch(model, None if params is None else params.__contains__)
+        return apply_fn, weights if params is None else params
     if _is_module("flax.nnx", model):
         nnx = sys.modules["flax.nnx"]
         (model := nnx.clone(model)).eval()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class Batch:
         fresh: False for a row that is padding, or that another tile has counted. None for all true.
         numbers: Each row's place in the whole data set. None for 0, 1, 2, …
         columns: The names of x's columns, if it was a data frame.
+        ragged: Whether examples differ in shape, as only those of a stream can.
     """
 
     x: PyTree
@@ -34,6 +35,7 @@ class Batch:
     fresh: Array | None = None
     numbers: Array | None = None
     columns: frames.Columns = static(default=None)
+    ragged: ClassVar[bool] = False
 
     @property
     def rows(self) -> int:
@@ -65,6 +67,9 @@ class Batch:
     def thin_root(self, f: Array) -> Array:
         return self.weighted(self.likelihood.thin_root(f, self.y))
 
+    def root_times(self, f: Array, u: Array) -> Array:
+        return self.weighted(self.likelihood.root_times(f, self.y, u))
+
     def joined(self, other: "Batch") -> "Batch":
         x, y = join_rows((self.x, self.y), (other.x, other.y))
         likelihood = self.likelihood.joined(self.rows, other.likelihood, other.rows)
@@ -82,6 +87,10 @@ class Batch:
 
     def whole(self) -> "Batch":
         return self
+
+    def parts(self) -> list["Batch"]:
+        """All the rows, as one batch for each shape of example."""
+        return [self]
 
     def inputs_at(self, numbers: Array) -> PyTree:
         return take_rows(self.x, numbers)

@@ -27,7 +27,7 @@ def observe(
     `placed`, as no one device may have room for them.
     """
     require_likelihood(likelihood)
-    first, targets, sizes = survey(x) if y is None else (x, y, None)
+    first, targets, sizes, shapes = survey(x) if y is None else (x, y, None, ())
     columns, first = frames.columns_of(first), inputs.training_inputs(first, targets)
     dtype = checks.common_dtype(network, first)
     example = checks.cast(take_rows(first, slice(1)), dtype)
@@ -37,7 +37,10 @@ def observe(
     likelihood, targets = likelihood.prepare(targets, (rows, *shape), dtype, sum(sizes or [rows]))
     if sizes is None:
         return network, Batch(first, targets, likelihood, columns=columns)
-    return network, Stream(x, likelihood, first, shape, dtype, sizes, columns)
+    stream = Stream(x, likelihood, first, network.output_shape, dtype, sizes, shapes, columns)
+    for other, _ in shapes:
+        inputs.require_alike({"another batch": first, "x": other}, stream.output_shape)
+    return network, stream
 
 
 def placed(data: Batch | Stream, dtype: Any, mesh: Mesh | None = None) -> Observations:

@@ -1,7 +1,7 @@
 """Rows spread over the devices of a mesh."""
 
 import functools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class Shards:
     rows: int = static()
     mesh: Mesh = static()
     columns: frames.Columns = static()
+    ragged: ClassVar[bool] = False
 
     @classmethod
     def create(cls, batch: Batch, mesh: Mesh, dtype: Any, first: int = 0) -> Self:
@@ -45,6 +46,9 @@ class Shards:
     def whole(self) -> Batch:
         x, y = self._gathered((self.x, self.y), np.arange(self.rows))
         return Batch(x, y, self.likelihood, columns=self.columns)
+
+    def parts(self) -> list[Batch]:
+        return [self.whole()]
 
     def inputs_at(self, numbers: Array) -> PyTree:
         return self._gathered(self.x, numbers)

@@ -1,8 +1,9 @@
 """Batches that are read from the host, one after another."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,27 +19,50 @@ from jaxgp.observations.shards import Shards
 from jaxgp.pytrees import PyTree, join_rows, row_count, take_rows
 
 
+class Survey(NamedTuple):
+    """What one pass over the batches shows."""
+
+    x: PyTree  #: the inputs, as they were given, of the first batch with the largest examples
+    y: Any  #: its targets
+    sizes: tuple[int, ...]  #: the rows in each batch
+    shapes: tuple[tuple[PyTree, int], ...]  #: one example of each shape, and the rows that have it
+
+
 @dataclass(frozen=True)
 class Stream:
     """A re-iterable of (x, y) batches, read afresh for every sum.
 
     Attributes:
-        sizes: The rows in each batch, when they were first counted.
+        example: Some inputs of the largest shape.
+        shape_fn: The shape of one example's outputs, from a batch of cast inputs.
+        sizes, shapes: As they were first surveyed.
         mesh: Devices over which each batch is spread, if any.
     """
 
     batches: Iterable[Any]
     likelihood: Likelihood
     example: PyTree
-    output_shape: tuple[int, ...]
+    shape_fn: Callable[[PyTree], tuple[int, ...]]
     dtype: Any
     sizes: tuple[int, ...]
+    shapes: tuple[tuple[PyTree, int], ...]
     columns: frames.Columns
     mesh: Mesh | None = None
 
     @property
     def rows(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def ragged(self) -> bool:
+        return len(self.shapes) > 1
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...]:
+        return self.shape_fn(checks.cast(take_rows(x, slice(1)), self.dtype))
+
+    def output_count(self) -> int:
+        """The outputs of all the rows together."""
+        return sum(rows * math.prod(self.output_shape(x)) for x, rows in self.shapes)
 
     def __iter__(self) -> Iterator[Batch | Shards]:
         for first, batch in self._on_host():
@@ -52,12 +76,29 @@ class Stream:
         return replace(self, likelihood=jax.lax.stop_gradient(self.likelihood))
 
     def whole(self) -> Batch:
-        parts = ((checks.cast(batch.x, self.dtype), batch.y) for _, batch in self._on_host())
-        x, y = join_rows(*parts)
-        return Batch(x, y, self.likelihood, columns=self.columns)
+        self._require_one_shape("as one array", "Pad all the batches to one length.")
+        return replace(self.parts()[0], numbers=None)
+
+    def parts(self) -> list[Batch]:
+        groups: dict[str, list[Any]] = {}
+        for first, batch in self._on_host():
+            numbers = np.arange(first, first + batch.rows, dtype=np.int32)
+            rows = checks.cast(batch.x, self.dtype), batch.y, numbers
+            groups.setdefault(str(inputs.example_shapes(batch.x)), []).append(rows)
+        return [
+            Batch(x, y, self.likelihood.take(numbers), None, numbers, self.columns)
+            for x, y, numbers in (join_rows(*group) for group in groups.values())
+        ]
+
+    def _require_one_shape(self, purpose: str, remedy: str) -> None:
+        if self.ragged:
+            raise InputError(
+                f"This needs rows {purpose}, but the batches differ in shape. {remedy}"
+            )
 
     def inputs_at(self, numbers: Array) -> PyTree:
         """For ascending `numbers`."""
+        self._require_one_shape("to pick from", "Pass the inducing inputs themselves.")
         wanted = np.asarray(numbers)
         parts = (
             take_rows(batch.x, wanted[(wanted >= first) & (wanted < first + batch.rows)] - first)
@@ -70,12 +111,14 @@ class Stream:
 
     def _on_host(self) -> Iterator[tuple[int, Batch]]:
         """The number of each batch's first row, and the batch: checked, but not yet placed."""
-        first = 0
+        first, usual = 0, self.output_shape(self.example)
         for x, y in _checked(self.batches, self.columns):
-            inputs.require_alike({"the first batch": self.example, "x": x})
-            rows = row_count(x)
-            y = self.likelihood.targets(y, (rows, *self.output_shape), self.dtype)
-            yield first, Batch(x, y, self.likelihood.take(slice(first, first + rows)))
+            inputs.require_alike({"another batch": self.example, "x": x}, self.output_shape)
+            rows, shape = row_count(x), self.output_shape(x) if self.ragged else usual
+            likelihood = self.likelihood.take(slice(first, first + rows))
+            if shape != usual:
+                likelihood.fitted_to((rows, *shape), self.dtype)  # which may refuse them
+            yield first, Batch(x, likelihood.targets(y, (rows, *shape), self.dtype), likelihood)
             first += rows
         if first != self.rows:
             raise InputError(
@@ -84,16 +127,20 @@ class Stream:
             )
 
 
-def survey(batches: Any, columns: frames.Columns = None) -> tuple[PyTree, Any, tuple[int, ...]]:
-    """From one pass: the first batch's inputs and targets as they were given, and every size."""
-    first, sizes = None, []
+def survey(batches: Any, columns: frames.Columns = None) -> Survey:
+    largest, sizes = (-1, None, None), []
+    shapes: dict[str, tuple[PyTree, int]] = {}
     for index, pair in enumerate(_pairs(batches)):
-        first = first or pair
         columns = columns or frames.columns_of(pair[0])
-        sizes.append(row_count(_inputs_of(index, pair, columns)))
-    if first is None:
+        sizes.append(row_count(x := _inputs_of(index, pair, columns)))
+        name = str(inputs.example_shapes(x))
+        example, rows = shapes.get(name) or (take_rows(x, slice(1)), 0)
+        shapes[name] = example, rows + sizes[-1]
+        size = sum(leaf.size for leaf in jax.tree.leaves(example))
+        largest = (size, *pair) if size > largest[0] else largest
+    if not sizes:
         raise InputError("x has no rows: the batches are empty.")
-    return first[0], first[1], tuple(sizes)
+    return Survey(*largest[1:], tuple(sizes), tuple(shapes.values()))
 
 
 def _checked(batches: Any, columns: frames.Columns) -> Iterator[tuple[PyTree, Any]]:

@@ -7,7 +7,8 @@ the data inside it, and the object itself must be supplied again.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -17,10 +18,12 @@ import numpy as np
 from flax.core import FrozenDict
 from jax.tree_util import Partial, PyTreeDef
 
+from jaxgp import checks
 from jaxgp.archive import plain
 from jaxgp.errors import InputError
 from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.observations import Shards
+from jaxgp.pytrees import array_digest
 from jaxgp.storage import registry
 from jaxgp.tracing.snapshot import Snapshot, name_of
 
@@ -33,11 +36,17 @@ class Part(NamedTuple):
 
 
 class Encoder(plain.Encoder):
-    """It also collects the user's distinct `parts`."""
+    """It also collects the user's distinct `parts`. Of `omitted` arrays it keeps only a hash."""
 
-    def __init__(self, *, keep_arrays: bool = True) -> None:
+    def __init__(self, *, keep_arrays: bool = True, omitted: Sequence[Any] = ()) -> None:
         super().__init__(keep_arrays=keep_arrays)
         self.parts: list[Part] = []
+        self._omitted = {id(array) for array in omitted if isinstance(array, jax.Array)}
+
+    def encode(self, value: Any) -> Any:
+        if id(value) in self._omitted:
+            return {"omitted": array_digest(value), "of_shape": list(value.shape)}
+        return super().encode(value)
 
     def other(self, value: Any) -> Any:
         if type(value) is FrozenDict:
@@ -89,9 +98,25 @@ def _fields(value: Any) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Decoder(plain.Decoder):
-    """It needs a value for each of the outline's parts."""
+    """It needs a value for each of the outline's parts, and its omitted arrays among `spare`."""
 
     parts: list[Any] = dataclasses.field(default_factory=list)
+    spare: list[Any] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def _by_digest(self) -> dict[str, Any]:
+        kinds = (jax.dtypes.canonicalize_dtype(array.dtype) for array in self.spare)
+        arrays = map(checks.cast, self.spare, kinds)
+        return {array_digest(array): array for array in arrays}
+
+    def _omitted(self, digest: str, shape: list[int]) -> Any:
+        if digest not in self._by_digest:
+            raise InputError(
+                "it was saved without its frozen arrays, and like does not hold the same ones: one "
+                f"of shape {tuple(shape)} is missing or differs. Pass like=(apply_fn, params), as "
+                "the posterior was made from them."
+            )
+        return self._by_digest[digest]
 
     def other(self, kind: str, outline: Any) -> Any:
         content = outline[kind]
@@ -104,6 +129,7 @@ class Decoder(plain.Decoder):
             "structure": lambda: jax.tree.structure(self.decode(content)),
             "dtype": lambda: jnp.dtype(content),
             "shape": lambda: jax.ShapeDtypeStruct(tuple(content), jnp.dtype(outline["of"])),
+            "omitted": lambda: self._omitted(content, outline["of_shape"]),
             "part": lambda: self._part(self.parts[content], outline.get("children")),
         }
         return builders[kind]()

@@ -16,24 +16,31 @@ from jax.tree_util import PyTreeDef
 from jaxgp import checks, inputs
 from jaxgp.archive.container import read_file, write_file
 from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.view import MANY_OUTPUTS, View
 from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import ConvexLikelihood
 from jaxgp.models import MLP
 from jaxgp.models.adapters import as_function, holds_weights
-from jaxgp.pytrees import PyTree, join_rows, under_trace
+from jaxgp.models.pytorch import TorchModule
+from jaxgp.pytrees import PyTree, join_rows, row_count, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.upgrades import upgraded
 from jaxgp.tracing.snapshot import name_of
 
 
-def save(path: str | os.PathLike[str], posterior: Any) -> None:
+def save(path: str | os.PathLike[str], posterior: Any, *, frozen: bool | None = None) -> None:
     """Write a posterior to one safetensors file, which appears whole or not at all.
 
     Code is never saved. If the posterior holds some of the user's (a network, activation, kernel
     or likelihood), the file keeps its name and a few of its values, by which `load` recognises it.
+
+    With `frozen=False`, a network's frozen arrays are left out, and `load` takes them from `like`.
+    By default that is so only for those that `from_torch` has bound to its function.
     """
     if not hasattr(posterior, "predict") or registry.class_name(type(posterior)) is None:
         raise InputError(
@@ -42,12 +49,14 @@ def save(path: str | os.PathLike[str], posterior: Any) -> None:
         )
     if under_trace(posterior):
         raise InputError("A posterior cannot be saved inside jit, vmap or grad; return it first.")
-    encoder = Encoder()
+    encoder = Encoder(omitted=_omitted(posterior, frozen))
     header = {"posterior": encoder.encode(posterior)}
     if encoder.parts:
         header["parts"] = [{"name": part.name, "node": _is_node(part)} for part in encoder.parts]
         x = _sample_inputs(posterior)
-        header["samples"] = encoder.encode({"x": x, "values": _samples(posterior, x)})
+        few = _few_outputs(posterior, x)
+        samples = {"x": x, "outputs": few, "values": _samples(posterior, x, few)}
+        header["samples"] = encoder.encode(samples)
     write_file(Path(path), header, encoder.arrays)
 
 
@@ -59,7 +68,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         like: the user's own code, if the posterior held any: the network (`apply_fn` or a Flax
             model), activation, kernel or likelihood; a tuple of several; or a posterior built the
             same way. Add `params` if they are not plain dicts, lists and tuples. Only the code
-            and structure are taken from `like`; every array comes from the file.
+            and structure are taken from `like`; every array comes from the file, but for frozen
+            ones that `save` left out.
 
     Raises:
         InputError: if the file is truncated, damaged, foreign or of a newer format, or if `like`
@@ -78,7 +88,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     )
     supplied.encode(like)
     try:
-        decoder = Decoder(_to_device(path, arrays), _match(header.get("parts", []), supplied.parts))
+        parts = _match(header.get("parts", []), supplied.parts)
+        spare = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array | np.ndarray)]
+        decoder = Decoder(_to_device(path, arrays), parts, spare)
         posterior = decoder.decode(header["posterior"])
         if "parts" in header:
             posterior = _verified(
@@ -97,7 +109,18 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             f"Cannot load {path}: its contents are not what this jaxgp expects ({error}). "
             "If a later release wrote it, upgrade jaxgp."
         ) from error
-    return posterior
+    return posterior.restored()
+
+
+def _omitted(posterior: Any, frozen: bool | None) -> list[Any]:
+    is_network = lambda node: isinstance(node, Network)
+    arrays = []
+    for network in filter(is_network, jax.tree.leaves(posterior.kernel, is_leaf=is_network)):
+        if frozen is None and isinstance(network.apply_fn.func.original, TorchModule):
+            arrays += jax.tree.leaves(network.apply_fn)
+        elif frozen is not None and not frozen:
+            arrays += network.frozen
+    return [array for array in arrays if jnp.ndim(array)]
 
 
 def _is_node(part: Part) -> bool:
@@ -111,14 +134,23 @@ def _sample_inputs(posterior: Any) -> PyTree:
     return join_rows(inputs.spread_rows(x, 4), inputs.varied_rows(x), mirrored)
 
 
+def _few_outputs(posterior: Any, x: PyTree) -> np.ndarray | None:
+    """Some that stand for all of a network's outputs, if it has many."""
+    c = posterior.kernel.outputs(x)
+    if not isinstance(posterior.kernel, JacobianKernel) or c <= MANY_OUTPUTS:
+        return None
+    return np.tile(np.linspace(0, c - 1, 3).astype(np.int32), (row_count(x), 1))
+
+
 @jax.jit
-def _samples(posterior: Any, x: PyTree) -> list[jax.Array]:
+def _samples(posterior: Any, x: PyTree, outputs: Any) -> list[jax.Array]:
     """Values that each piece of the user's code has a part in: the mean, the prior and the loss."""
-    samples = [posterior.means(x), posterior.kernel.matrix(x)]
+    means, view = posterior.means(x), View(x, outputs)
+    samples = [view.chosen(means), posterior.kernel.matrix(x if outputs is None else view)]
     y = posterior.y
     if y is None or not isinstance(posterior.likelihood, ConvexLikelihood):
         return samples
-    return [*samples, jax.vmap(posterior.likelihood.nll, (0, None))(samples[0][:, None], y[:1])]
+    return [*samples, jax.vmap(posterior.likelihood.nll, (0, None))(means[:, None], y[:1])]
 
 
 def _pinned(posterior: Any) -> Any:
@@ -168,9 +200,10 @@ def _verified(posterior: Any, saved: Any) -> Any:
     try:
         posterior = _pinned(posterior)
         if isinstance(saved, dict):
+            values = _samples(posterior, saved["x"], saved.get("outputs"))
             pairs = [
                 (a, b, np.abs(b[np.isfinite(b)]).max(initial=0))
-                for a, b in zip(_samples(posterior, saved["x"]), saved["values"], strict=True)
+                for a, b in zip(values, saved["values"], strict=True)
             ]
         else:
             pairs = _early_pairs(posterior, *saved)

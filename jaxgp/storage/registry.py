@@ -43,14 +43,16 @@ CLASSES = MODELS | {
     "softmax_system": "jaxgp.inference.gp.systems:Softmax",
     # A network, and its curvatures
     "network": "jaxgp.jacobians.network:Network",
+    "view": "jaxgp.jacobians.view:View",
+    "anchors": "jaxgp.inference.network.curvature.function:Anchors",
     "layer_layout": "jaxgp.tracing.discovery:Layout",
     "averaged_curvature": "jaxgp.inference.network.curvature.full:Averaged",
     "diagonal_curvature": "jaxgp.inference.network.curvature.diagonal:Diagonal",
     "full_curvature": "jaxgp.inference.network.curvature.full:Full",
     "function_curvature": "jaxgp.inference.network.curvature.function:Function",
     "inducing_curvature": "jaxgp.inference.network.curvature.inducing:Inducing",
-    "kronecker_basis": "jaxgp.inference.network.curvature.diagonal:Basis",
-    "kronecker_curvature": "jaxgp.inference.network.curvature.diagonal:Kronecker",
+    "kronecker_basis": "jaxgp.inference.network.curvature.factors:Basis",
+    "kronecker_curvature": "jaxgp.inference.network.curvature.kronecker:Kronecker",
     "lowrank_curvature": "jaxgp.inference.network.curvature.lowrank:LowRank",
     "matrix_free_curvature": "jaxgp.inference.network.curvature.matrix_free:MatrixFree",
     # Likelihoods

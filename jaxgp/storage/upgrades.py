@@ -42,10 +42,16 @@ _SOLVERS = {
 def _from_1(name: str, old: Outline) -> tuple[str, Outline]:
     """Format 1 has a GP posterior for each method, and format 2 one that holds a solver.
 
-    A limit's list of layers becomes the model of its architecture.
+    A limit's list of layers becomes the model of its architecture, and the roots of a network's
+    function-space system become the outputs of its anchors.
     """
     if name == "limit_architecture":
         return "architecture", {"model": _instance(name, old)}
+    if name == "function_curvature":
+        system = old["system"]["fields"]
+        view = _instance("view", {"x": old["anchors"], "outputs": system["root"]})
+        anchors = {"tuple": [_instance("anchors", {"view": view})]}
+        return name, {"anchors": anchors, "factor": system["factor"]}
     if name not in _SOLVERS:
         return "options" if name == "curvature_options" else name, old
     solver = {key: old[key] for key in ("system", "coefficients", "evidence", "ok")}

@@ -1,23 +1,45 @@
-"""Find the dense and convolutional layers of any network, from what it computes.
+"""Find the dense, convolutional and embedding layers of any network, from what it computes.
 
-An array counts as a layer's weights only if it has exactly one use, as it is or transposed, as an
-operand of a product or convolution with something that depends on the input. Weights that are
-shared, masked, normalised or used inside a loop fail that test, and get ordinary gradients.
+An array counts as a layer's weights if its every use, as it is, transposed or in another floating
+type, is a product with something that depends on the input, or a look-up of its rows. Several uses
+and the turns of a loop are further positions of one layer. An array that a loop takes slice by
+slice is a stack of layers. Weights that are masked, normalised or otherwise changed fail that
+test, and get ordinary gradients.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.tracing.program import Operation, Program
+from jaxgp.tracing.program import Operation, Place, Program
+from jaxgp.tracing.uses import Scope, Use, uses
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
-_SHIFTS = ("add", "reshape", "slice", "convert_element_type")
+_CAST = "convert_element_type"
+_SHIFTS = ("add", "reshape", "slice", _CAST)
+_REARRANGEMENTS = ("transpose", "reshape", "squeeze", "broadcast_in_dim", _CAST)
+
+
+class Piece(NamedTuple):
+    """A leaf of `params`, or one of `slices` equal parts along its first axis."""
+
+    leaf: int
+    part: int = 0
+    slices: int = 1
+
+    def of(self, leaves: Mapping[int, Array]) -> Array:
+        """Its share of a scalar or a (..., size) array for each leaf."""
+        whole = leaves[self.leaf]
+        if self.slices == 1 or not whole.ndim:
+            return whole
+        size = whole.shape[-1] // self.slices
+        return whole[..., self.part * size : (self.part + 1) * size]
 
 
 class Layout(NamedTuple):
@@ -28,6 +50,21 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     fan_out: int
+    part: int = 0  #: its place in a stack of layers, of which `shape` describes one
+    slices: int = 1
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.shape) // self.fan_out
+
+    @property
+    def weights(self) -> Piece:
+        return Piece(self.weight, self.part, self.slices)
+
+    @property
+    def biases(self) -> list[Piece]:
+        """One, or none."""
+        return [] if self.bias is None else [Piece(self.bias, self.part, self.slices)]
 
     def to_matrix(self, flat: Any) -> Any:
         """(size,) in the leaf's order, as (i, o)."""
@@ -41,11 +78,13 @@ class Layout(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where a layer acts in a program. It maps t positions from i inputs to o units."""
+    """One place where a layer acts. It maps t positions from i inputs to o units."""
 
     layout: Layout
+    scope: Scope
+    sliced: tuple[bool, ...]  #: see `Use`
     operation: Operation
-    source: int  #: the value that the layer reads
+    source: int  #: the value that the layer reads: for a look-up, the numbers of the rows
     source_axes: tuple[int, ...]  #: these transpose it to (positions..., inputs...)
     result_axes: tuple[int, ...]  #: these transpose its result to (positions..., units...)
 
@@ -53,28 +92,66 @@ class Site(NamedTuple):
     def result(self) -> int:
         return self.operation.outputs[0]
 
+    @property
+    def looks_up(self) -> bool:
+        return self.operation.name not in PRODUCTS
+
+    def place(self, value: int) -> Place:
+        return (*self.scope.path, value)
+
+    def zeros(self) -> Array:
+        """Like its results in all turns of its loops."""
+        aval = self.scope.program.avals[self.result]
+        return jnp.zeros((*self.scope.lengths, *aval.shape), aval.dtype)
+
     def inputs(self, source: Array) -> Array:
-        """(t, i): for a convolution, the patch under the filter at each position."""
+        """(t, i): for a convolution, the patches. For a look-up, (t,) rows, with −1 for none."""
+        if self.looks_up:
+            return _rows(source, self.layout.fan_in, self.operation)
         source = source.transpose(self.source_axes)
         if self.operation.name == "conv_general_dilated":
             window = [self.layout.shape[axis] for axis in self.layout.axes[:-2]]
             source = _patches(source, window, self.operation.params)
-        return source.reshape(-1, math.prod(self.layout.shape) // self.layout.fan_out)
+        return source.reshape(-1, self.layout.fan_in)
 
     def units(self, result: Any) -> Any:
         """(t, o), from an array shaped like the layer's result."""
         return result.transpose(self.result_axes).reshape(-1, self.layout.fan_out)
 
+    def by_layer(self, fn: Callable[[Array], Array], turns: Array) -> Array:
+        """`fn` in every turn of the loops, as (layers of the stack, positions, ...)."""
+        loops = len(self.sliced)
+        if not loops:
+            return fn(turns)[None]
+        order = sorted(range(loops), key=lambda axis: not self.sliced[axis])
+        turns = jnp.moveaxis(turns, order, range(loops)).reshape(-1, *turns.shape[loops:])
+        results = jax.vmap(fn)(turns)
+        return results.reshape(self.layout.slices, -1, *results.shape[2:])
 
-def find_layers(program: Program, leaves: Iterable[int], data: set[int]) -> list[Site]:
-    """The layers among `leaves`, in the order they run. `data` holds what depends on the input."""
-    leaves = list(leaves)
-    sites = [site for leaf in leaves if (site := _as_layer(program, leaf, data))]
-    others = set(leaves) - {site.layout.weight for site in sites}
-    forms = {_rearranged(program, leaf)[-1]: leaf for leaf in others}
-    origins = {value: leaf for value, leaf in forms.items() if program.only_use(value)}
-    sites = [_with_bias(program, site, origins) for site in sites]
-    return sorted(sites, key=lambda site: site.result)
+
+Sites = tuple[Site, ...]
+"""All the places of one layer, or stack of layers. They have one layout."""
+
+
+def find_layers(
+    program: Program, leaves: Iterable[int], data: set[int]
+) -> tuple[list[Sites], dict[int, str]]:
+    """The layers among `leaves` in the order they run, and why each other leaf belongs to none.
+
+    `data` holds what depends on the input. A table that is also a read-out makes two layers.
+    """
+    scope, layers, reasons = Scope(program, data), [], {}
+    for leaf in leaves:
+        found = _as_layers(scope, leaf)
+        if isinstance(found, str):
+            reasons[leaf] = found
+        else:
+            layers += found
+    additions = {leaf: list(uses(Use(scope, leaf), _REARRANGEMENTS)) for leaf in reasons}
+    layers = [_with_bias(sites, additions) for sites in layers]
+    for sites in layers:
+        reasons.pop(sites[0].layout.bias, None)  # type: ignore[arg-type]
+    return sorted(layers, key=lambda sites: sites[0].place(sites[0].result)), reasons
 
 
 def feeds_readout(program: Program, hidden: Site, last: Site) -> bool:
@@ -107,24 +184,89 @@ def feeds_readout(program: Program, hidden: Site, last: Site) -> bool:
     return sized and all(harmless(op) for op in others if reached.intersection(op.inputs))
 
 
-def _as_layer(program: Program, leaf: int, data: set[int]) -> Site | None:
-    value, axes = leaf, tuple(range(len(program.shape(leaf))))
-    while (use := program.only_use(value)) and use.name == "transpose":
-        value, axes = use.outputs[0], tuple(axes[axis] for axis in use.params["permutation"])
-    if use is None or use.name not in PRODUCTS:
+def _as_layers(scope: Scope, leaf: int) -> list[Sites] | str:
+    """The layers that a leaf is the weights of, or else the reason that it is not."""
+    sites = []
+    for use in uses(Use(scope, leaf), ("transpose", _CAST)):
+        if use.operation is None:
+            return "returned, or carried by a loop"
+        if (site := _as_site(use, leaf, scope.program.shape(leaf))) is None:
+            grouped = use.operation.name in PRODUCTS and use.scope.data & {*use.operation.inputs}
+            return "a grouped or batched product" if grouped else f"read by `{use.operation.name}`"
+        sites.append(site)
+    groups = (tuple(site for site in sites if site.looks_up == kind) for kind in (True, False))
+    layers = [group for group in groups if group]
+    layouts = [group[0].layout for group in layers]
+    tied = len(layers) == 2 and layouts[0].axes == layouts[1].axes[::-1]
+    tied = tied and layouts[0].fan_in == layouts[1].fan_out and layouts[0].slices == 1
+    if len({site.layout for site in sites}) > 1 + tied or len(layers) > 1 + tied:
+        return "used in different arrangements"
+    return layers or "unused"
+
+
+def _as_site(use: Use, leaf: int, shape: tuple[int, ...]) -> Site | None:
+    program, operation, sliced = use.scope.program, use.operation, iter(use.sliced)
+    assert operation is not None
+    axes, stacked = list(range(len(shape))), 0
+    for step in use.steps:
+        if step.name == "transpose":
+            axes = [axes[axis] for axis in step.params["permutation"]]
+        elif step.name == _CAST and not jnp.issubdtype(step.params["new_dtype"], jnp.floating):
+            return None
+        elif step.name == "scan" and next(sliced):
+            if axes.pop(0) != stacked:
+                return None
+            stacked += 1
+    side = operation.inputs.index(use.value)
+    source = operation.inputs[-1 - side]
+    if operation.name not in PRODUCTS:
+        found = _lookup_axes(use, operation)
+    elif source in use.scope.data and jnp.issubdtype(program.avals[source].dtype, jnp.floating):
+        read = _product_axes if operation.name == "dot_general" else _convolution_axes
+        found = read(operation, side, len(axes), len(program.shape(source)))
+    else:
         return None
-    side = use.inputs.index(value)
-    source = use.inputs[1 - side]
-    if source not in data or program.avals[source].dtype != program.avals[leaf].dtype:
-        return None
-    read = _product_axes if use.name == "dot_general" else _convolution_axes
-    if (found := read(use, side, len(axes), len(program.shape(source)))) is None:
+    if found is None or not operation.size() or 0 in use.scope.lengths:
         return None
     fan_in_axes, unit_axes, source_axes, result_axes = found
-    fan_out = math.prod(program.shape(value)[axis] for axis in unit_axes)
-    order = tuple(axes[axis] for axis in (*fan_in_axes, *unit_axes))
-    layout = Layout(leaf, None, program.shape(leaf), order, fan_out)
-    return Site(layout, use, source, tuple(source_axes), tuple(result_axes))
+    fan_out = math.prod(program.shape(use.value)[axis] for axis in unit_axes)
+    order = tuple(axes[axis] - stacked for axis in (*fan_in_axes, *unit_axes))
+    layout = Layout(leaf, None, shape[stacked:], order, fan_out, 0, math.prod(shape[:stacked]))
+    arranged = tuple(source_axes), tuple(result_axes)
+    return Site(layout, use.scope, use.sliced, operation, source, *arranged)
+
+
+def _lookup_axes(use: Use, operation: Operation) -> Any:
+    """For whole rows of a table: those of a batch of numbers, or a run that is added to something."""
+    table, result, params = (
+        use.scope.program.shape(use.value),
+        operation.shapes[1],
+        operation.params,
+    )
+    if len(table) != 2 or operation.name not in ("gather", "slice"):
+        return None
+    if operation.name == "slice":
+        later = uses(Use(use.scope, operation.outputs[0]), _REARRANGEMENTS)
+        added = all(one.operation and one.operation.name == "add" for one in later)
+        return ((0,), (1,), (), (0, 1)) if added and result[0][1] == table[1] else None
+    numbers = params["dimension_numbers"]
+    by_row = numbers.start_index_map[:1] == (0,) and not numbers.operand_batching_dims
+    if not by_row or tuple(params["slice_sizes"]) != (1, table[1]):
+        return None
+    return (0,), (1,), (), sorted(range(len(result[0])), key=numbers.offset_dims.__contains__)
+
+
+def _rows(source: Array, count: int, operation: Operation) -> Array:
+    """The rows that take a derivative. One that is out of range is clipped or dropped, as JAX's."""
+    params = operation.params
+    if operation.name == "slice":
+        step = (params["strides"] or (1,))[0]
+        return jnp.arange(params["start_indices"][0], params["limit_indices"][0], step, jnp.int32)
+    starts = jnp.asarray(source).reshape(-1, source.shape[-1]).astype(jnp.int32)
+    if params["mode"] == lax.GatherScatterMode.CLIP:
+        return starts[:, 0].clip(0, count - 1)
+    inside = (starts[:, 0] >= 0) & (starts[:, 0] < count) & (starts[:, 1:] == 0).all(1)
+    return jnp.where(inside, starts[:, 0], -1)
 
 
 def _product_axes(use: Operation, side: int, weight_rank: int, source_rank: int) -> Any:
@@ -162,48 +304,57 @@ def _patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
     return jnp.concatenate([images[:, *tap] for tap in taps], axis=-1)
 
 
-_REARRANGEMENTS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
-
-
-def _rearranged(program: Program, value: int) -> list[int]:
-    """`value` and its successive forms, for as long as their one use only moves elements about."""
-    chain = [value]
-    while (use := program.only_use(chain[-1])) and use.name in _REARRANGEMENTS:
-        chain.append(use.outputs[0])
-    return chain
-
-
-def _follow(program: Program, labels: np.ndarray, chain: list[int]) -> np.ndarray:
-    """Where the elements of the first value in `chain` lie in its last."""
-    for value, following in itertools.pairwise(chain):
-        use, shape = program.uses[value][0], program.shape(following)
-        assert use is not None
-        if use.name == "broadcast_in_dim":
-            kept = dict(zip(use.params["broadcast_dimensions"], labels.shape, strict=True))
+def _follow(labels: np.ndarray, steps: Sequence[Operation]) -> np.ndarray:
+    """Where the elements of an array lie after those changes of its form."""
+    for step in steps:
+        shape = step.shapes[1][0]
+        if step.name == "broadcast_in_dim":
+            kept = dict(zip(step.params["broadcast_dimensions"], labels.shape, strict=True))
             labels = np.broadcast_to(
                 labels.reshape([kept.get(a, 1) for a in range(len(shape))]), shape
             )
-        elif use.name == "squeeze":
-            labels = labels.reshape(shape)
-        else:
-            order = use.params.get("permutation") or use.params.get("dimensions")
+        elif step.name in ("transpose", "reshape"):
+            order = step.params.get("permutation") or step.params.get("dimensions")
             labels = (labels.transpose(order) if order else labels).reshape(shape)
+        else:
+            labels = labels.reshape(shape)
     return labels
 
 
-def _with_bias(program: Program, site: Site, origins: dict[int, int]) -> Site:
-    """Attach the leaf, if any, whose only use is to add its element k to the layer's unit k."""
-    chain, shape = _rearranged(program, site.result), program.shape(site.result)
-    use = program.only_use(chain[-1])
-    if use is None or use.name != "add" or program.avals[use.outputs[0]].size != math.prod(shape):
-        return site
-    leaf = origins.get(use.inputs[1 - use.inputs.index(chain[-1])])
-    if leaf is None or program.avals[leaf].size != site.layout.fan_out:
-        return site
-    units = np.empty(math.prod(shape), int)
-    units[site.units(np.arange(units.size).reshape(shape))] = np.arange(site.layout.fan_out)
-    elements = np.arange(site.layout.fan_out).reshape(program.shape(leaf))
-    added = _follow(program, elements, _rearranged(program, leaf))
-    if (_follow(program, units.reshape(shape), chain) != added).any():
-        return site
-    return site._replace(layout=site.layout._replace(bias=leaf))
+def _with_bias(sites: Sites, additions: dict[int, list[Use]]) -> Sites:
+    """Attach the leaf, if any, whose only uses are to add its element k to the layer's unit k."""
+    ends = [list(uses(Use(site.scope, site.result), _REARRANGEMENTS)) for site in sites]
+    if sites[0].looks_up or any(len(end) != 1 for end in ends):
+        return sites
+    for leaf, its_uses in additions.items():
+        if len(its_uses) == len(sites) and all(
+            any(_is_bias(use, site, end) for use in its_uses)
+            for site, (end,) in zip(sites, ends, strict=True)
+        ):
+            return tuple(site._replace(layout=site.layout._replace(bias=leaf)) for site in sites)
+    return sites
+
+
+def _is_bias(use: Use, site: Site, end: Use) -> bool:
+    """Whether `use` adds one number to each unit, at the `end` to which the site's result goes."""
+    add, program, count = end.operation, site.scope.program, site.layout.fan_out
+    if add is None or use.operation is not add or add.name != "add" or end.sliced:
+        return False
+    entered = max((k + 1 for k, step in enumerate(use.steps) if step.name == "scan"), default=0)
+    outer, steps = use.steps[:entered], use.steps[entered:]
+    casts = [step.params["new_dtype"] for step in (*use.steps, *end.steps) if step.name == _CAST]
+    shape, own = (
+        program.shape(site.result),
+        program.shape(steps[0].inputs[0] if steps else use.value),
+    )
+    if (
+        use.sliced != site.sliced
+        or any(step.name not in ("scan", _CAST) for step in outer)
+        or not all(jnp.issubdtype(dtype, jnp.floating) for dtype in casts)
+        or (math.prod(own), program.avals[add.outputs[0]].size) != (count, math.prod(shape))
+    ):
+        return False
+    units = np.empty(math.prod(shape), np.int32)
+    units[site.units(np.arange(units.size).reshape(shape))] = np.arange(count)
+    added = _follow(np.arange(count).reshape(own), steps)
+    return bool((_follow(units.reshape(shape), end.steps) == added).all())

@@ -1,5 +1,8 @@
 """What a network's graph shows that its outputs on a few examples may hide."""
 
+import jax.numpy as jnp
+
+from jaxgp.tracing.discovery import PRODUCTS
 from jaxgp.tracing.program import Operation, Program
 
 BATCH = 37
@@ -39,6 +42,15 @@ def _may_mix(operation: Operation, rows: int) -> bool:
         max(map(len, map(batch_axes, side)), default=0) for side in (operands, results)
     )
     return before != after
+
+
+def coarsest_rounding(program: Program) -> float:
+    """The machine epsilon of the narrowest floating type that a product is taken in."""
+    operations = (one for outer in program.operations for one in (outer, *outer.inner()))
+    types = {dtype for one in operations if one.name in PRODUCTS for dtype in one.types[0]}
+    return max(
+        (float(jnp.finfo(t).eps) for t in types if jnp.issubdtype(t, jnp.floating)), default=0.0
+    )
 
 
 def final_link(program: Program) -> str | None:

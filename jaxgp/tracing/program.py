@@ -4,12 +4,13 @@ This is the only module that touches JAX's intermediate representation, and the 
 imports `jax.extend`. If a JAX release changes that representation, the repair belongs here.
 """
 
+import copy
 import enum
 import hashlib
 import itertools
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ LIBRARIES = (
     str(Path(__file__).parents[1]),
 )
 """The folders whose code is not the user's."""
+
+Place = tuple[int, ...]
+"""A value's number, after that of the first result of each loop that it lies in."""
 
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # Calls that mean nothing to differentiation. Those with a rule of their own stay whole.
@@ -166,13 +170,14 @@ class Program:
         self._traced = traced = fn if hasattr(fn, "eqns") else jax.make_jaxpr(fn)(*arguments)
         self.arguments = len(traced.in_avals)
         self._inlined = inlined
+        self._bodies: dict[int, Program] = {}
         self.avals: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
         self.results = self._inline(
             traced, [self._number(aval) for aval in traced.in_avals], callers
         )
-        self.operations = self._leading_to(self.results)
+        self.operations = self.leading_to(self.results)
         self.uses: dict[int, list[Operation | None]] = defaultdict(list)
         self.uses.update({result: [None] for result in self.results})
         for operation in self.operations:
@@ -207,20 +212,65 @@ class Program:
                 reached.update(operation.outputs)
         return reached
 
-    def run(self, arguments: Sequence[Array], nudges: dict[int, Array]) -> dict[int, Array]:
-        """Every value, with `nudges` added to those that it names."""
-        values = self.constants | dict(enumerate(arguments))
+    def body(self, loop: Operation) -> "Program":
+        """What one of its scans repeats."""
+        if loop.outputs[0] not in self._bodies:
+            (self._bodies[loop.outputs[0]],) = loop.bodies()
+        return self._bodies[loop.outputs[0]]
+
+    def only(self, operations: list[Operation], known: dict[int, Array]) -> "Program":
+        """Some of the operations, given the values that they need from the others."""
+        part = copy.copy(self)
+        part.operations, part.constants = operations, self.constants | known
+        return part
+
+    def run(
+        self, arguments: Sequence[Any], nudges: dict[Place, Array], wanted: Collection[Place]
+    ) -> dict[Place, Array]:
+        """The `wanted` values, with `nudges` added to those that it names.
+
+        Either has a leading axis of turns for each loop that it lies in.
+        """
+        values, inner = self.constants | dict(enumerate(arguments)), {}
+        loops = {place[0] for place in (*nudges, *wanted) if len(place) > 1}
         for operation in self.operations:
-            results = operation(*(values[value] for value in operation.inputs))
+            operands = [values[value] for value in operation.inputs]
+            if loops.intersection(operation.outputs[:1]):
+                results, found = self._scan(operation, operands, nudges, wanted)
+                inner.update(found)
+            else:
+                results = operation(*operands)
             for value, result in zip(operation.outputs, results, strict=True):
-                values[value] = result + nudges[value] if value in nudges else result
-        return values
+                values[value] = result + nudges[value,] if (value,) in nudges else result
+        return inner | {place: values[place[0]] for place in wanted if len(place) == 1}
+
+    def _scan(
+        self, loop: Operation, operands: list[Any], nudges: dict[Place, Array], wanted: Any
+    ) -> tuple[Sequence[Array], dict[Place, Array]]:
+        body, (fixed, carried), head = self.body(loop), loop.scan_counts(), loop.outputs[:1]
+        is_inside = lambda place: len(place) > 1 and place[:1] == head
+        within = [place[1:] for place in wanted if is_inside(place)]
+        returned = [(value,) for value in body.results]
+
+        def turn_fn(state: list[Array], row: Any) -> Any:
+            values = body.run([*operands[:fixed], *state, *row[0]], row[1], [*within, *returned])
+            results = [values[place] for place in returned]
+            return results[:carried], (results[carried:], {head + p: values[p] for p in within})
+
+        own = {place[1:]: nudge for place, nudge in nudges.items() if is_inside(place)}
+        state, (stacked, found) = jax.lax.scan(
+            turn_fn,
+            operands[fixed : fixed + carried],
+            (operands[fixed + carried :], own),
+            **{name: loop.params[name] for name in ("length", "reverse", "unroll")},
+        )
+        return [*state, *stacked], found
 
     def constant_results(self, wanted: Sequence[int]) -> list[Any]:
         """Some of the results of a program without arguments, from no more work than they need."""
         values = dict(self.constants)
         with jax.ensure_compile_time_eval():
-            for operation in self._leading_to([self.results[k] for k in wanted]):
+            for operation in self.leading_to([self.results[k] for k in wanted]):
                 results = operation(*(values[value] for value in operation.inputs))
                 values.update(zip(operation.outputs, results, strict=True))
         return [values[self.results[k]] for k in wanted]
@@ -253,7 +303,7 @@ class Program:
             numbers.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _leading_to(self, values: Sequence[int]) -> list[Operation]:
+    def leading_to(self, values: Sequence[int]) -> list[Operation]:
         needed, live = set(values), []
         for operation in reversed(self.operations):
             if operation.equation.effects or needed.intersection(operation.outputs):
@@ -267,7 +317,7 @@ def run_quickly(fn: Callable[..., Array], *arguments: Any) -> Array:
     program = Program(fn, *arguments, inlined=_CALLS)  # a checkpoint must keep saving memory
     if not any(operation.faster_form() for operation in program.operations):
         return fn(*arguments)
-    return program.run(jax.tree.leaves(arguments), {})[program.result]
+    return program.run(jax.tree.leaves(arguments), {}, [(program.result,)])[program.result,]
 
 
 def _outline(value: Any) -> Any:

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import InputError
+from jaxgp.jacobians import structured
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import sharding
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 from jaxgp.observations import Stream, placed
 from jaxgp.pytrees import PyTree, under_trace
 from jaxgp.training.objective import Objective, read_problem
@@ -50,6 +52,14 @@ class InMemory:
     @property
     def per_epoch(self) -> int:
         return -(-self.count // (self.size or self.count))
+
+    def primed(self) -> Self:
+        """With the work of any frozen backbone done once."""
+        if self.mesh is not None:
+            return self
+        network, data = self.objective.network, self.objective.data
+        x = structured.primed(network, data.x, DEFAULT_MEMORY_BUDGET / network.dtype.itemsize)
+        return replace(self, objective=replace(self.objective, data=replace(data, x=x)))
 
     def draws(self, start: int) -> Iterator[Draw]:
         """Epochs are joined end to end, so every batch has one shape and no row is left out."""
@@ -105,6 +115,9 @@ class Streamed:
     @property
     def mesh(self) -> Mesh | None:
         return self.stream.mesh
+
+    def primed(self) -> Self:
+        return self
 
     def draws(self, start: int) -> Iterator[Draw]:
         epochs = itertools.chain.from_iterable(self.partition() for _ in itertools.count())

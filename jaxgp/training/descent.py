@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxgp import checks
-from jaxgp.jacobians.network import Leafwise
+from jaxgp.jacobians.weights import Leafwise
 from jaxgp.pytrees import PyTree, pytree, static
 from jaxgp.training.loop import same_types
 from jaxgp.training.objective import Objective

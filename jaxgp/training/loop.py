@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from jaxgp.errors import NumericalError
 from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.view import plain
 from jaxgp.linalg import backend, sharding
 from jaxgp.pytrees import PyTree
 from jaxgp.training import checkpoints
@@ -74,7 +75,7 @@ def run(
         # A few losses depend on the weights, the prior and the optimiser alike, which identifies a
         # run without hashing the user's code. They see only some of the rows, so those are hashed.
         opening = advance(algorithm, batches, 0)(state, min(steps, 5))[1]
-        rows = checkpoints.digest((batches.objective.x, batches.objective.y))
+        rows = checkpoints.digest((plain(batches.objective.x), batches.objective.y))
         signature = np.concatenate([[steps], rows, opening])
         state, losses = checkpoints.read(checkpoint, state, signature)
     if batches.mesh is not None:

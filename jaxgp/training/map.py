@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxgp import checks
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
-from jaxgp.jacobians.network import Leafwise
+from jaxgp.jacobians.weights import Leafwise
 from jaxgp.likelihoods import Likelihood
 from jaxgp.pytrees import PyTree
 from jaxgp.training import loop
@@ -73,7 +73,7 @@ def train_map(
         prior_precision: Δ: a positive scalar, or a pytree prefix of `params` holding scalars or
             arrays. `inf` holds a weight at its initial value.
         prior_mean: m, in the same forms. Zero by default.
-        subset: The weights to train: "last_layer", or a prefix of booleans and boolean masks.
+        subset: The weights to train, as in `dnn2gp`. A frozen backbone runs once on arrays.
         optimizer: Any Optax optimiser. A new optimiser object compiles anew, so build it once.
             The default is Adam and then L-BFGS or, with minibatches, Adam on a cosine schedule.
         steps: The most steps to take. By default 5,000, or 20 epochs if that is more.
@@ -92,7 +92,7 @@ def train_map(
     batches = make_batches(
         apply_fn, params, x, y, likelihood, batch_size=batch_size, key=key,
         prior_precision=prior_precision, prior_mean=prior_mean, subset=subset, mesh=mesh,
-    )  # fmt: skip
+    ).primed()  # fmt: skip
     steps = default_steps(batches) if steps is None else checks.require_count("steps", steps)
     algorithm = choose_descent(optimizer, batches, steps)
     state = loop.initial_state(algorithm, batches.objective)

@@ -21,6 +21,7 @@ from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.structured import jacobian
+from jaxgp.jacobians.view import View
 from jaxgp.linalg.factor import einsum
 from jaxgp.observations import Batch, Term
 from jaxgp.training.objective import Objective
@@ -124,14 +125,14 @@ def whitened_root(scale: Array, curvature: Array) -> Array:
 def _gauss_newton(batch: Batch, objective: Objective, weights: Array) -> tuple[Array, ...]:
     network = objective.network.with_weights(weights)
     outputs, loss, gradient = _first_order(batch, network)
-    rows = jacobian(network, batch.x, batch.root(outputs)).dense()
+    rows = jacobian(network, View.of(batch.x, batch.root(outputs))).dense()
     return loss, gradient, einsum("ncp,ncq->pq", rows, rows)
 
 
 def _squared_gradients(batch: Batch, objective: Objective, weights: Array) -> tuple[Array, ...]:
     network = objective.network.with_weights(weights)
     outputs, loss, gradient = _first_order(batch, network)
-    squares = jacobian(network, batch.x, batch.residual(outputs)[..., None]).squared_sum()
+    squares = jacobian(network, View.of(batch.x, batch.residual(outputs)[..., None])).squared_sum()
     return loss, gradient, squares
 
 

@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.jacobians.network import Leafwise, Network
+from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.prior import Prior, check_mean, checked_precision, leafwise
+from jaxgp.jacobians.weights import Leafwise
 from jaxgp.likelihoods import Likelihood
 from jaxgp.observations import Batch, Stream, Term, observe, placed
 from jaxgp.pytrees import PyTree, pytree

@@ -214,7 +214,7 @@ def test_noise_by_output_and_by_example_in_tiles(noise):
         method="diagonal",
         memory_budget=12_000,
     )
-    assert 1 < posterior.model.row_limit(x, jacobian=True) < ROWS
+    assert 1 < posterior.model.row_limit(x, outputs=3) < ROWS
     dense = Dense(
         "gaussian", *linearised("mlp"), y, 0.7, noise if len(noise) == 3 else noise[:, None]
     )

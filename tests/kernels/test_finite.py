@@ -91,8 +91,8 @@ def test_layers_and_biases_are_found_in_every_framework(name):
     assert list(layers_of(name).values()) == [True, True]
 
 
-def test_shared_and_transformed_weights_are_not_taken_for_layers():
-    plain = ["transposed", "skipped", "reversed", "plain", "vector"]
+def test_transformed_weights_are_not_taken_for_layers():
+    plain = ["shared", "transposed", "skipped", "reversed", "plain", "vector"]
     assert layers_of("impostors") == dict.fromkeys(plain, False)
 
 

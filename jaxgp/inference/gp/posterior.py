@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp import checks
+from jaxgp import checks, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
@@ -116,7 +116,16 @@ class KernelPosterior(Posterior):
         """log p(y | x). `refit` changes nothing here, as the posterior already sits at its mode."""
         return self.solver.log_evidence()
 
+    @property
+    def try_fn(self) -> Any:
+        def same_outputs(x: PyTree) -> None:
+            if (shape := self.kernel.try_fn(x)) != self.kernel.output_shape(self.example):  # type: ignore[misc]
+                raise InputError(f"its outputs have shape {shape}, which only dnn2gp can follow.")
+
+        return same_outputs if self.kernel.any_length else None
+
     def _updated(self, new: Batch) -> Self:
+        inputs.require_alike({"the training inputs": self.example, "x": new.x})
         old = self.problem
         problem = replace(
             old, data=replace(old.data.whole(), likelihood=self.likelihood).joined(new)

@@ -84,12 +84,8 @@ class Coupled(System):
         """Lᵀ v, from (n, c, ...) to (nc, k)."""
         return _left(self.root, v)
 
-    def pull(self, v: Array) -> Array:
-        """L B⁻¹ v, from (nc, k) to (n, c, k)."""
-        return matmul(self.root, self.factor.solve(v).reshape(*self.root.shape[:2], -1))
-
     def apply(self, v: Array) -> Array:
-        return self.pull(self.push(v))[..., 0]
+        return matmul(self.root, self.factor.solve(self.push(v)).reshape(*v.shape, 1))[..., 0]
 
     def reduction(self, cross: Array, *, joint: bool) -> Array:
         n, c, _ = self.root.shape
@@ -98,13 +94,6 @@ class Coupled(System):
         else:
             pushed = self.push(cross)
         return inner_products(self.factor.whiten(pushed).reshape(n * c, -1, c), joint=joint)
-
-    def explain(self, values: Array, key: Array | None) -> Array:
-        """R v for each v in (n, c, k); with a key, for v seen through the likelihood's noise."""
-        seen = self.push(values)
-        return self.pull(
-            seen if key is None else seen + jax.random.normal(key, seen.shape, seen.dtype)
-        )
 
     def extended(self, cross: Array, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
         """The system with further points, given k(X, new) and k(new, new) as blocks."""
@@ -243,7 +232,7 @@ class Projected(System):
         size, g = len(self.whitener), self.outputs
         if cross.ndim == 2:
             return einsum("rzg,zm->rmg", self.whitener.reshape(size, -1, g), cross)
-        return matmul(self.whitener, cross.reshape(size, -1)).reshape(size, -1, g)
+        return matmul(self.whitener, cross.reshape(size, -1)).reshape(size, *cross.shape[2:])
 
     def reduction(self, cross: Array, *, joint: bool) -> Array:
         features = self.features(cross)

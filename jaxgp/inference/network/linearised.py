@@ -1,24 +1,48 @@
 """A network linearised in its weights, and the sums over data that define its posterior."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Jacobian
-from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.network import Network, each_row
 from jaxgp.jacobians.prior import Prior
+from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View
 from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.linalg import backend, newton
-from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.tiling import tiles
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, pytree, take_rows
+from jaxgp.pytrees import PyTree, compiled, pytree, static
 
 # Beyond this a tile's memory is mapped afresh in every call, which outweighs its larger products.
 _CPU_TILE_BYTES = 2**26
+
+
+@pytree
+class Sampling:
+    """H is estimated from `count` random directions an example, which follow from its number."""
+
+    seed: Array
+    count: int = static()
+
+    @classmethod
+    def of(cls, options: Options) -> "Sampling | None":
+        return cls(options.seed, options.curvature_samples) if options.curvature_samples else None
+
+    def signs(self, rows: Array, columns: Array, outputs: int, dtype: Any) -> Array:
+        """ε, (n, c, k), with E Σₖ εεᵀ = I. Signs vary less than normal numbers would."""
+        key = jax.random.fold_in(jax.random.key(self.seed), 1)
+
+        def draw_fn(row: Array, column: Array) -> Array:
+            own = jax.random.fold_in(jax.random.fold_in(key, row), column)
+            return jax.random.rademacher(own, (outputs,), dtype) / self.count**0.5
+
+        return jax.vmap(jax.vmap(draw_fn, (None, 0), 1), (0, None))(rows, columns)
 
 
 @pytree
@@ -28,6 +52,7 @@ class LinearModel:
     kernel: JacobianKernel
     prior_mean: PyTree
     shift: Array | None
+    sampling: Sampling | None = None
 
     @property
     def network(self) -> Network:
@@ -45,30 +70,88 @@ class LinearModel:
             return self.network(x)
         return jnp.add(*self.network.jvp(x, self.shift))
 
-    def weighted_jacobian(self, batch: Batch) -> Jacobian:
-        """Lᵀ J, whose Gram matrix is the batch's share of H."""
-        return structured.jacobian(self.network, batch.x, batch.thin_root(self(batch.x)))
+    def primed(self, x: PyTree) -> PyTree:
+        """x, with the work of any frozen backbone done once."""
+        return structured.primed(self.network, x, self.kernel.account(x).elements)
 
-    def jacobian_and_loss(self, batch: Batch) -> tuple[Jacobian, tuple[Array, Array]]:
-        """Lᵀ J, and with one more backward pass the batch's share of `loss_and_gradient`."""
+    # H = Σ (LᵀJ)ᵀ(LᵀJ). Each column of L is a direction, which costs a backward pass.
+
+    def directions(self, batch: Batch, f: Array, columns: Array | None = None) -> Array:
+        """L, (n, c, k), or those of its columns; if it is sampled, L ε. Any beyond are zero."""
+        if self.sampling is not None:
+            count = self.sampling.count
+            columns = jnp.arange(count, dtype=jnp.int32) if columns is None else columns
+            u = self.sampling.signs(batch.row_numbers(), columns, f.shape[1], f.dtype)
+            u = jnp.where(columns[None, None] < count, u, 0)
+        elif columns is None:
+            return batch.thin_root(f)
+        else:
+            u = jax.nn.one_hot(columns, f.shape[1], dtype=f.dtype).T[None].repeat(len(f), 0)
+        return jax.vmap(batch.root_times, (None, 2), 2)(f, u)
+
+    def turns(self, x: PyTree) -> tuple[int, int]:
+        """How many directions an example takes at once, and in how many turns."""
+        cost = structured.cost(self.network, x)
+        count = cost.outputs if self.sampling is None else self.sampling.count
+        if self.sampling is None and count <= MANY_OUTPUTS:
+            return count, 1
+        room = self.kernel.account(x).elements / (cost.structured(1, squared=True) - cost.fixed)
+        size, starts = tiles(count, min(OUTPUTS_A_TURN, room / 2))
+        return size, len(starts)
+
+    def over_directions(self, batch: Batch, term_fn: Callable[[Jacobian], PyTree]) -> PyTree:
+        """The sum of `term_fn(LᵀJ)` over the `turns`."""
+        f, (size, turns) = self(batch.x), self.turns(batch.x)
+
+        def turn_fn(start: Array | None) -> PyTree:
+            columns = None if start is None else start + jnp.arange(size, dtype=jnp.int32)
+            view = View.of(batch.x, self.directions(batch, f, columns))
+            return term_fn(structured.jacobian(self.network, view))
+
+        if turns == 1:
+            return turn_fn(None)
+        starts = size * jnp.arange(turns, dtype=jnp.int32)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(turn_fn, starts[0]))
+        add_fn = lambda total, start: (jax.tree.map(jnp.add, total, turn_fn(start)), None)
+        return jax.lax.scan(add_fn, zeros, starts)[0]
+
+    def with_loss(
+        self, batch: Batch, term_fn: Callable[[Jacobian], PyTree]
+    ) -> tuple[PyTree, tuple[Array, Array]]:
+        """`over_directions`, and with one more backward pass the batch's `loss_and_gradient`."""
+        if self.turns(batch.x)[1] > 1:
+            return self.over_directions(batch, term_fn), _loss_term(batch, self)
         # Example by example, as the Jacobian runs it, so that XLA shares the forward pass.
-        f = jax.vmap(self)(take_rows(batch.x, np.s_[:, None]))[:, 0]
-        left = jnp.concatenate([batch.thin_root(f), batch.residual(f)[..., None]], -1)
-        both = structured.jacobian(self.network, batch.x, left)
+        f = jax.vmap(self)(each_row(batch.x))[:, 0]
+        left = jnp.concatenate([self.directions(batch, f), batch.residual(f)[..., None]], -1)
+        both = structured.jacobian(self.network, View.of(batch.x, left))
         gradient = both.of_outputs(slice(-1, None)).sum()
-        return both.of_outputs(slice(-1)), (batch.loss(f), gradient)
+        return term_fn(both.of_outputs(slice(-1))), (batch.loss(f), gradient)
 
     def row_limit(
-        self, x: PyTree, *, passes: int = 0, jacobian: bool = False, extra: float = 0
+        self,
+        x: PyTree,
+        *,
+        passes: int = 0,
+        outputs: int = 0,
+        squared: bool = True,
+        extra: float = 0,
+        sums: float = 0,
     ) -> float:
-        """The rows that fit the budget, each with its passes, a Jacobian and `extra` elements."""
+        """The rows that fit the budget.
+
+        Each has its passes, a Jacobian of so many outputs (see `Cost.structured`) and `extra`
+        elements. `sums` are the elements that a tile adds to, beside weight vectors.
+        """
         cost = structured.cost(self.network, x)
         elements = self.kernel.account(x).elements
         if backend.on_cpu() and not extra:
             # Each tile also reads and writes whole weight vectors, which its rows must outweigh.
-            vectors = 8 * max(1, passes) * self.network.size
+            frozen = sum(map(jnp.size, self.network.frozen)) * (View.of(x).known is None)
+            vectors = 8 * (max(1, passes) * self.network.size + frozen + sums)
             elements = min(elements, max(_CPU_TILE_BYTES / self.network.dtype.itemsize, vectors))
-        return elements / ((1 + 2 * passes) * cost.forward + jacobian * cost.structured + extra)
+        jacobian = outputs and cost.structured(outputs, squared=squared)
+        return elements / ((1 + 2 * passes) * cost.forward + jacobian + extra)
 
     def loss_and_gradient(self, data: Observations) -> tuple[Array, Array]:
         """Σ ℓ and Σ Jᵀr."""
@@ -106,11 +189,12 @@ def _loss_term(batch: Batch, model: LinearModel) -> tuple[Array, Array]:
 
 
 def _product_term(batch: Batch, model: LinearModel, vectors: Array) -> Array:
-    root, pull_fn = batch.root(model(batch.x)), model.network.vjp(batch.x)[1]
+    f, pull_fn = model(batch.x), model.network.vjp(batch.x)[1]
+    root_fn = lambda u: batch.root_times(f, u)
+    transposed_fn = jax.vjp(root_fn, f)[1]
 
     def product(vector: Array) -> Any:
-        pushed = einsum("nck,nc->nk", root, model.network.jvp(batch.x, vector)[1])
-        return pull_fn(einsum("nck,nk->nc", root, pushed))
+        return pull_fn(root_fn(*transposed_fn(model.network.jvp(batch.x, vector)[1])))
 
     return jax.vmap(product)(vectors)
 

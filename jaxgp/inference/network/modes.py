@@ -53,7 +53,7 @@ def solve(
     function space that takes a step or two, and repairs the cancellation in its formula.
     """
     model, curvature = posterior.model, posterior.curvature
-    if curvature.direct:
+    if curvature.is_direct(model):
         return curvature.solve(model, vector[None])[0]
     assert data is not None
     scale = model.prior().scale[None]
@@ -109,7 +109,7 @@ def at_mode(posterior: P, data: Observations) -> P:
             gradient_fn, mode.model.shift, functools.partial(solve, mode, fixed_data)
         )
         mode = posterior.refitted(replace(posterior.model, shift=shift), data)
-    elif not mode.curvature.exact:
+    elif not mode.curvature.is_exact(mode.model):
         mode = mode.refitted(mode.model, data)
     return replace(mode, ok=mode.ok & converged)  # type: ignore[type-var]
 
@@ -142,7 +142,7 @@ def _gaussian_mode(posterior: P, data: Observations) -> P:
 
 def _search(start: P, data: Observations) -> tuple[P, Array]:
     # An approximate curvature only preconditions the steps, so it need not follow them.
-    lazy = not start.curvature.exact
+    lazy = not start.curvature.is_exact(start.model)
 
     def propose(posterior: P) -> newton.Proposal:
         gradient = posterior.gradient()

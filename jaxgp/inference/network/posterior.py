@@ -4,23 +4,27 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxgp import checks
+from jaxgp import checks, inputs
 from jaxgp.errors import ConvergenceWarning, InputError, InputWarning, NumericalError
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature import METHODS, workspace
 from jaxgp.inference.network.curvature.base import Curvature, Problem
-from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.network.linearised import LinearModel, Sampling
+from jaxgp.inference.network.outputs import in_turns
 from jaxgp.inference.options import Options
-from jaxgp.inference.posterior import ESTIMATED_EVIDENCE, Posterior
+from jaxgp.inference.posterior import ESTIMATED_EVIDENCE, Moments, Posterior
 from jaxgp.inference.prediction import SampledPrediction
-from jaxgp.kernels.finite import JacobianKernel
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View, plain
+from jaxgp.kernels.finite import LARGE_ARRAY, JacobianKernel
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import memory, sharding
 from jaxgp.linalg.derivatives import first_order_only
@@ -33,6 +37,7 @@ from jaxgp.pytrees import PyTree, compiled, is_traced, owned, pytree, row_count,
 
 _DRAW_COPIES = 6  # weight vectors that each draw holds at once
 _SURPRISING = 5  # times the pull that rows are expected to have
+_SLOW_OUTPUTS = 20_000
 
 
 class TransformedData(NamedTuple):
@@ -59,6 +64,8 @@ class NetworkPosterior(Posterior):
         loss_gradient: Σ Jᵀr at w.
         x: The training inputs. None, like `y`, after batches or a mesh: the methods that read
             the data then take the stream again as `data`.
+        known: What a frozen backbone makes of x. See `View`.
+        ragged_outputs: The outputs of all the rows together, if those differ in shape.
     """
 
     kernel: JacobianKernel
@@ -71,6 +78,8 @@ class NetworkPosterior(Posterior):
     y: Array | None
     rows: Array
     options: Options
+    known: tuple[Array, ...] | None = field(default=None, metadata={"saved": False})
+    ragged_outputs: Array | None = None
 
     @classmethod
     def fit(
@@ -87,12 +96,13 @@ class NetworkPosterior(Posterior):
             curvature, (loss, gradient) = method.fit_with_loss(model, data, options)
         else:
             loss, gradient = model.loss_and_gradient(data)
-        x, y = (data.x, data.y) if isinstance(data, Batch) else (None, None)
+        view, y = (View.of(data.x), data.y) if isinstance(data, Batch) else (View(None), None)
+        ragged = isinstance(data, Stream) and data.ragged
         return cls(
             kernel=model.kernel,
             likelihood=data.likelihood,
             ok=_ok(curvature, loss, gradient),
-            example=take_rows(data.example, slice(1)),
+            example=take_rows(plain(data.example), slice(1)),
             output_shape=output_shape,
             columns=data.columns,
             prior_mean=model.prior_mean,
@@ -100,10 +110,12 @@ class NetworkPosterior(Posterior):
             curvature=curvature,
             loss=loss,
             loss_gradient=gradient,
-            x=x,
+            x=view.x,
             y=y,
             rows=jnp.asarray(data.rows),
             options=options,
+            known=view.known,
+            ragged_outputs=jnp.asarray(data.output_count(), loss.dtype) if ragged else None,  # type: ignore[union-attr]
         )
 
     def refitted(
@@ -114,29 +126,41 @@ class NetworkPosterior(Posterior):
             curvature = self.curvature.refitted(model, data, self.options)
         return self.fit(model, data, self.options, self.output_shape, curvature)
 
+    def restored(self) -> Self:
+        return replace(self, curvature=self.curvature.restored(self.model))
+
     def _updated(self, new: Batch) -> Any:
         if self.y is not None or not is_traced(self.rows):
             rows = new.rows + (int(self.rows) if self.y is None else len(self.y))
             # The inducing inputs stay as they are, so they need no more room.
-            grown = Problem(self.kernel.network, new.x, rows, math.prod(self.output_shape), 0)
+            grown = Problem(self.kernel.network, new.x, rows, self.kernel.outputs(new.x), 0)
             workspace(grown, self.options, (self.method,))
-        curvature = None
+        alike = inputs.example_shapes(new.x) == inputs.example_shapes(self.example)
+        numbers = (self.rows + new.row_numbers()).astype(jnp.int32)
+        x = new.x if self.known is None else self.model.network.primed(new.x)
+        new, curvature = replace(new, x=x, numbers=numbers), None
         if not self.options.hessian:
             curvature = self.curvature.updated(self.model, new, self.rows)
-        if self.y is None:
+        if self.y is None or not alike:
             if curvature is None:
+                problem = "did not keep them" if alike else "cannot join them to rows of this shape"
                 raise InputError(
                     f'Updating method="{self.method}" reads the old rows again, and this posterior '
-                    "did not keep them. Call dnn2gp with all the batches."
+                    f"{problem}. Call dnn2gp with all the batches."
                 )
             likelihood = self.likelihood.joined(self.rows, new.likelihood, new.rows)
-            return self._unmoved(replace(self._plus(new, curvature), likelihood=likelihood))
+            posterior = replace(self._plus(new, curvature), x=None, y=None, known=None)
+            if not alike or self.ragged_outputs is not None:
+                count = self.output_count() + new.rows * self.kernel.outputs(new.x)
+                posterior = replace(posterior, ragged_outputs=count)
+            return self._unmoved(replace(posterior, likelihood=likelihood))
         data = self.observations(None).whole().joined(new)
         if curvature is None:
             posterior = self.refitted(self.model, data)
         else:
+            posterior, view = self._plus(new, curvature), View.of(data.x)
             posterior = replace(
-                self._plus(new, curvature), x=data.x, y=data.y, likelihood=data.likelihood
+                posterior, x=view.x, known=view.known, y=data.y, likelihood=data.likelihood
             )
         return self._unmoved(posterior) if self.shift is None else modes.at_mode(posterior, data)
 
@@ -197,7 +221,12 @@ class NetworkPosterior(Posterior):
 
     @property
     def model(self) -> LinearModel:
-        return LinearModel(self.kernel, self.prior_mean, self.shift)
+        return LinearModel(self.kernel, self.prior_mean, self.shift, Sampling.of(self.options))
+
+    def output_count(self) -> Array:
+        """The outputs of all the training rows together."""
+        usual = self.rows.astype(self.dtype) * math.prod(self.output_shape)
+        return usual if self.ragged_outputs is None else self.ragged_outputs
 
     # Evidence.
 
@@ -234,7 +263,7 @@ class NetworkPosterior(Posterior):
 
     @compiled
     def _gp_mean(self, x: PyTree, step: Array) -> Array:
-        return self.shaped(self.model.directional(x, (self.model.weights() + step)[None])[0])
+        return self.shaped(self.model.directional(x, (self.model.weights() + step)[None])[0], x)
 
     def transformed_data(self, *, data: Any = None) -> TransformedData:
         """The data set on which GP regression with `kernel` gives this posterior."""
@@ -258,18 +287,30 @@ class NetworkPosterior(Posterior):
         return modes.at_mode(self, self.observations(data)).reported()
 
     def _step_to_mode(self, data: Any) -> Array:
-        direct = data is None and self.curvature.direct
+        direct = data is None and self.curvature.is_direct(self.model)
         return -modes.solve(self, None if direct else self.observations(data), self.gradient())
 
     # Weight draws.
 
     def sample_weights(self, key: Array, count: int = 1) -> PyTree:
-        """Draws from N(w, Σ), shaped like `params` with a leading axis of `count`."""
+        """Draws from N(w, Σ), shaped like `params` with a leading axis of `count`.
+
+        A large frozen array is not copied: it comes as a read-only NumPy view that repeats it.
+        """
         self.require_finite(self.ok)
-        count, size = self.draw_count(count), sum(leaf.size for leaf in self.model.network.leaves)
+        network, count = self.model.network, self.draw_count(count)
+        leaves, structure = jax.tree.flatten(network.params)
+        viewed = {
+            i: np.broadcast_to(np.asarray(leaf), (count, *leaf.shape))
+            for i, leaf in enumerate(leaves)
+            if i not in network.sizes and count * leaf.size >= LARGE_ARRAY and not is_traced(leaf)
+        }
+        made = tuple(i for i in range(len(leaves)) if i not in viewed)
+        size = 2.0 * count * sum(leaves[i].size for i in made)
         remedy = "Take fewer at a time, or call sample_network, which keeps none."
-        memory.require_room(f"Drawing {count:,} networks", 2.0 * count * size, self.dtype, remedy)
-        return _sample_weights(self, key, count)
+        memory.require_room(f"Drawing {count:,} networks", size, self.dtype, remedy)
+        draws = viewed | _sample_weights(self, key, count, made)
+        return structure.unflatten([draws[i] for i in range(len(leaves))])
 
     def sample_network(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """The nonlinear network's outputs under weight draws, (count, m, ...)."""
@@ -321,18 +362,46 @@ class NetworkPosterior(Posterior):
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
         return self.curvature.marginals(self.model, x)
 
+    def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
+        view = self.model.primed(view)
+        if self.kernel.outputs(view) <= MANY_OUTPUTS:
+            return Moments(self.mean(view), *self.marginals(view))
+        return in_turns(self.marginals, view, self.mean(view), likelihood, self._at_once(view))
+
+    def defers_covariance(self, view: View) -> bool:
+        remedy = "Choose some with outputs=, or estimate them all from sample(key, x, count)."
+        warn_of_passes(self.kernel.outputs(view), remedy)
+        return self.kernel.outputs(view) > MANY_OUTPUTS
+
+    def checks_cheaply(self, x: PyTree) -> bool:
+        return self.kernel.outputs(x) <= MANY_OUTPUTS
+
+    def _at_once(self, x: PyTree) -> int:
+        """How many outputs of an example have their covariance found together."""
+        cost = structured.cost(self.model.network, x)
+        if cost.outputs <= MANY_OUTPUTS:
+            return cost.outputs
+        room = self.kernel.account(x).elements / (cost.structured(1, squared=True) - cost.fixed)
+        return int(max(1, min(OUTPUTS_A_TURN, room / 2)))
+
+    def shape_at(self, x: PyTree) -> tuple[int, ...]:
+        usual = inputs.example_shapes(x) == inputs.example_shapes(self.example)
+        return self.output_shape if usual else self.kernel.output_shape(x)
+
     def joint(self, x: PyTree) -> Array:
         return self.curvature.joint(self.model, x)
 
     def draws(self, key: Array, x: PyTree, count: int) -> Array:
-        return self.map_offsets(functools.partial(self.model.directional, x), key, count)
+        return self.map_offsets(
+            functools.partial(self.model.directional, self.model.primed(x)), key, count
+        )
 
     def draw_elements(self, x: PyTree, count: int) -> float:
-        return 2.0 * count * row_count(x) * math.prod(self.output_shape)
+        return 2.0 * count * row_count(x) * self.kernel.outputs(x)
 
     def row_limit(self, x: PyTree, *, variance: bool) -> float:
         if variance:
-            return self.curvature.row_limit(self.model, x, self.kernel.outputs(x))
+            return self.curvature.row_limit(self.model, x, self._at_once(x))
         return self.model.row_limit(x, passes=1)
 
     # Data and failure.
@@ -341,17 +410,21 @@ class NetworkPosterior(Posterior):
         """The training data: the arrays that were kept, or the stream given again."""
         if self.y is not None:
             refuse_data(data)
-            return Batch(self.x, self.y, self.likelihood, columns=self.columns)
+            x = self.x if self.known is None else View(self.x, known=self.known)
+            return Batch(x, self.y, self.likelihood, columns=self.columns)
         if data is None:
             raise InputError(
                 "This posterior was fitted from batches or on a mesh, so it did not keep its data. "
                 "Pass the batches again as data=, or arrays as data=[(x, y)]."
             )
-        sizes = survey(data, self.columns)[2]
+        largest, targets, sizes, shapes = survey(data, self.columns)
         rows = sum(sizes)
         if not is_traced(self.rows) and rows != int(self.rows):
             raise InputError(f"data has {rows} rows, but the posterior was fitted to {self.rows}.")
-        layout = self.example, self.output_shape, self.dtype, sizes, self.columns
+        example = self.example
+        if len(shapes) > 1:
+            example = self.inputs(take_rows(inputs.training_inputs(largest, targets), slice(1)))
+        layout = example, self.kernel.output_shape, self.dtype, sizes, shapes, self.columns
         return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss))
 
     def reported(self) -> Self:
@@ -378,6 +451,12 @@ class NetworkPosterior(Posterior):
         return self
 
 
+def warn_of_passes(outputs: int, remedy: str) -> None:
+    if outputs > _SLOW_OUTPUTS:
+        message = f"Each example has {outputs:,} outputs, and each of those takes a backward pass."
+        warnings.warn(f"{message} {remedy}", InputWarning, stacklevel=3)
+
+
 @jax.jit
 def _ok(curvature: Curvature, loss: Array, gradient: Array) -> Array:
     return (curvature.error < 1) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
@@ -395,18 +474,24 @@ def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array,
     return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _sample_weights(posterior: NetworkPosterior, key: Array, count: int) -> PyTree:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _sample_weights(
+    posterior: NetworkPosterior, key: Array, count: int, wanted: tuple[int, ...]
+) -> dict[int, Array]:
     weights = posterior.model.weights()[None] + posterior.offsets(key, count)
-    params_fn = jax.vmap(lambda w: posterior.kernel.network.with_weights(w).params)
-    return params_fn(checks.nan_unless(posterior.ok, weights))
+    leaves_fn = jax.vmap(lambda w: posterior.kernel.network.with_weights(w).leaves)
+    leaves = leaves_fn(checks.nan_unless(posterior.ok, weights))
+    return {i: leaves[i] for i in wanted}
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample_network(posterior: NetworkPosterior, key: Array, x: PyTree, count: int) -> Array:
     model = posterior.model
+    x = model.primed(x)
 
     def outputs(offset: Array) -> Array:
         return map_rows(model.network.with_weights(model.weights() + offset), x, model.row_limit(x))
 
-    return posterior.shaped(posterior.map_offsets(functools.partial(lax.map, outputs), key, count))
+    return posterior.shaped(
+        posterior.map_offsets(functools.partial(lax.map, outputs), key, count), x
+    )

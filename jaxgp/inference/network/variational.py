@@ -12,13 +12,13 @@ from jaxgp import checks
 from jaxgp.errors import InputError
 from jaxgp.inference.network.curvature import workspace
 from jaxgp.inference.network.curvature.base import Problem
-from jaxgp.inference.network.curvature.diagonal import Diagonal
-from jaxgp.inference.network.curvature.full import Averaged
+from jaxgp.inference.network.curvature.diagonal import Diagonal, diagonal_limit
+from jaxgp.inference.network.curvature.full import Averaged, gauss_newton_limit, gauss_newton_term
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.options import Options
+from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.kernels.finite import JacobianKernel
-from jaxgp.linalg.factor import outer_square
 from jaxgp.observations import Batch, Observations, placed
 from jaxgp.training.natural import draw_weights
 from jaxgp.training.objective import Objective
@@ -57,9 +57,7 @@ def dnn2gp_vi(
     samples = checks.require_count("samples", samples)
     model, data = _linearised(fit)
     model = _within_budget(model, data, method, memory_budget)
-    network, x = model.network, data.example
-    dense = 3 * model.kernel.outputs(x) * network.size if method == "full" else 0
-    limit = model.row_limit(x, jacobian=True, extra=dense)
+    limit = (gauss_newton_limit if method == "full" else diagonal_limit)(model, data.example)
     term_fn = _full_term if method == "full" else _diagonal_term
     draws = draw_weights(fit.objective, fit.state, key, samples)
     total: Any = sum(data.sum(term_fn, model, draw, limit=limit) for draw in draws)
@@ -106,9 +104,8 @@ def _at(model: LinearModel, weights: Array) -> LinearModel:
 
 
 def _full_term(batch: Batch, model: LinearModel, weights: Array) -> Array:
-    rows = _at(model, weights).weighted_jacobian(batch).dense()
-    return outer_square(rows.reshape(-1, len(weights)).T)
+    return gauss_newton_term(batch, _at(model, weights))
 
 
 def _diagonal_term(batch: Batch, model: LinearModel, weights: Array) -> Array:
-    return _at(model, weights).weighted_jacobian(batch).squared_sum()
+    return _at(model, weights).over_directions(batch, Jacobian.squared_sum)

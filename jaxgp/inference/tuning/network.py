@@ -26,7 +26,8 @@ from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning import search, spectral, starts
 from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.search import Factors
-from jaxgp.jacobians.network import spread
+from jaxgp.jacobians.view import plain
+from jaxgp.jacobians.weights import spread
 from jaxgp.linalg.factor import TRUSTED_ERROR
 from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
 from jaxgp.observations import Observations, Stream, refuse_data
@@ -112,7 +113,9 @@ class NetworkEvidence(Evidence):
         data = self._observations(posterior)
         first = next(iter(data)) if isinstance(data, Stream) else data
         power, (likelihood, *_) = starts.signal_and_noise(posterior.likelihood, first.y)
-        return starts.in_units(posterior.kernel, starts.sample_of(data.example), power), likelihood
+        return starts.in_units(
+            posterior.kernel, starts.sample_of(plain(data.example)), power
+        ), likelihood
 
     def _starts_far_off(self) -> bool:
         kernel, likelihood = self._in_units(self.posterior)
@@ -149,8 +152,11 @@ class NetworkEvidence(Evidence):
         curvature = self.posterior.curvature
         factor = curvature.whitened()
         usable = factor is not None and len(factor.lower) <= LARGEST_EIGENPROBLEM
-        if single and usable and (not self.refit or (curvature.exact and self.gaussian)):
-            reads_targets = self.refit and not curvature.direct
+        spectral_mode = curvature.is_exact(self.posterior.model) and self.gaussian
+        reads_targets = self.refit and not curvature.is_direct(self.posterior.model)
+        if spectral_mode and reads_targets:
+            spectral_mode = not self._observations(self.posterior).ragged
+        if single and usable and (not self.refit or spectral_mode):
             y = self._observations(self.posterior).whole().y if reads_targets else None
             spectrum = spectral.spectrum_of(self.posterior, y, self.refit)
             start = spectral.scanned(spectrum, start) if self.refit else start

@@ -1,7 +1,6 @@
 """A network's evidence under one factor on its prior and one on its noise, from H's eigenvalues."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +27,7 @@ def loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
     likelihood: Any = posterior.likelihood
     if not likelihood.quadratic:
         return posterior.loss, jnp.zeros_like(posterior.loss)
-    half = posterior.rows.astype(posterior.dtype) * math.prod(posterior.output_shape) / 2
+    half = posterior.output_count() / 2
     return posterior.loss - half * jnp.log(2 * jnp.pi * likelihood.noise_variance).mean(), half
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.jacobians.network import check_params
+from jaxgp.jacobians.weights import check_params
 from jaxgp.kernels.infinite import nodes, opaque, reader, sharing
 from jaxgp.kernels.infinite.graph import Graph
 from jaxgp.kernels.infinite.layers import Weights

@@ -131,6 +131,8 @@ class Layers:
     def units(self, weights: Weights, axis: int | None) -> Wide:
         """Weights as a wide value of their own, such as a bias or a table of positions."""
         held = weights.labels.data.shape
+        if 0 in weights.shape:
+            raise Refusal("x is too small: no position is left to add these weights to")
         if axis is not None and held[axis] == 1:
             raise Refusal("it adds one random number to all of a layer's units")
         order = [k for k in range(len(held)) if k != axis]

@@ -5,7 +5,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxgp.errors import InputError
-from jaxgp.jacobians.network import spread
+from jaxgp.jacobians.weights import spread
 from jaxgp.kernels.infinite.architecture import Reading
 from jaxgp.kernels.infinite.nodes import NoLimitError
 from jaxgp.pytrees import PyTree, is_traced

@@ -103,6 +103,7 @@ def test_a_pooled_kernel_stays_within_its_budget_and_equals_the_untiled_one():
     compiled = jax.jit(lambda x: kernel(x, memory_budget=budget)).lower(x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < budget
     rows = np.array([0, 57, 58, 130, 199])
+    kernel = kernel.read(x=x)[0]
     untiled = jax.jit(lambda x: kernel.cross(kernel.features(x), kernel.features(x)))(x[rows])
     np.testing.assert_allclose(np.asarray(compiled(x))[np.ix_(rows, rows)], untiled, rtol=1e-12)
 

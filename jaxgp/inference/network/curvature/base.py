@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     rows: int
     outputs: int
     inducing: int = 100
+    ragged: bool = False
 
 
 class Curvature:
@@ -32,7 +33,14 @@ class Curvature:
     """
 
     exact: ClassVar[bool] = False
-    """Whether it holds H itself at the model's weights."""
+    """Whether it holds H itself at the model's weights, unless the model samples that."""
+
+    def is_exact(self, model: LinearModel) -> bool:
+        return self.exact and model.sampling is None
+
+    def restored(self, model: LinearModel) -> Self:
+        """After loading, with whatever it keeps but does not save."""
+        return self
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
@@ -85,8 +93,7 @@ class Curvature:
         """The standard error of `log_det`."""
         return jnp.zeros_like(self.log_det())
 
-    @property
-    def direct(self) -> bool:
+    def is_direct(self, model: LinearModel) -> bool:
         """Whether `solve` is accurate enough to step to a mode without reading the data."""
         return False
 
@@ -97,7 +104,7 @@ class Curvature:
     def mode_projections(self, model: LinearModel, values: Array, vectors: Array, y: Any) -> Array:
         """The squares of Δ^½ w along `whitened`'s eigenvectors, at a mode under Gaussian noise.
 
-        The targets `y` are given unless it is `direct`.
+        The targets `y` are given unless it `is_direct`.
         """
         raise NotImplementedError
 
@@ -130,8 +137,8 @@ class Curvature:
         raise NotImplementedError
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
-        """How many points `marginals` can take at once."""
-        return model.row_limit(x, jacobian=True)
+        """How many points `marginals` can take at once, with so many outputs each."""
+        return model.row_limit(x, outputs=outputs)
 
 
 def white_noise(model: LinearModel, key: Array, count: int) -> Array:

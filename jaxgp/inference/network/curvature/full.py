@@ -12,6 +12,7 @@ from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noi
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.linalg.factor import Cholesky, add_diagonal, in_full_precision, matmul, outer_square
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch, Observations
@@ -35,8 +36,10 @@ class Full(Curvature):
 
     @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
-        if new.rows * model.kernel.outputs(new.x) < len(self.scale):
-            columns = (_weighted_rows(new, model) * self.scale[None]).T
+        size, turns = model.turns(new.x)
+        if turns == 1 and new.rows * size < len(self.scale):
+            rows = model.over_directions(new, _rows)
+            columns = (rows * self.scale[None]).T
             return replace(self, factor=self.factor.plus_outer(columns))
         added = self.scale[:, None] * _gauss_newton(model, new) * self.scale[None, :]
         return replace(self, factor=Cholesky.of(self.factor.matrix() + added))
@@ -57,9 +60,8 @@ class Full(Curvature):
     def log_det(self) -> Array:
         return self.factor.log_det()
 
-    @property
-    def direct(self) -> bool:
-        return self.exact
+    def is_direct(self, model: LinearModel) -> bool:
+        return self.is_exact(model)
 
     def whitened(self) -> Cholesky:
         return self.factor
@@ -92,7 +94,9 @@ class Full(Curvature):
         return inner_products(self._whitened(model, x), joint=True)
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
-        return model.row_limit(x, jacobian=True, extra=4 * outputs * len(self.scale))
+        return model.row_limit(
+            x, outputs=outputs, squared=False, extra=4 * outputs * len(self.scale)
+        )
 
     def _whitened(self, model: LinearModel, x: PyTree) -> Array:
         dense = structured.jacobian(model.network, x).dense()
@@ -107,17 +111,20 @@ def _factorise(model: LinearModel, matrix: Array) -> tuple[Array, Cholesky]:
 
 
 def _gauss_newton(model: LinearModel, data: Observations) -> Array:
-    extra = 3 * structured.cost(model.network, data.example).outputs * model.network.size
-    limit = model.row_limit(data.example, jacobian=True, extra=extra)
-    return data.sum(_gauss_newton_term, model, limit=limit)
+    return data.sum(gauss_newton_term, model, limit=gauss_newton_limit(model, data.example))
 
 
-def _gauss_newton_term(batch: Batch, model: LinearModel) -> Array:
-    return outer_square(_weighted_rows(batch, model).T)
+def gauss_newton_limit(model: LinearModel, x: PyTree) -> float:
+    size = model.turns(x)[0]
+    return model.row_limit(x, outputs=size, squared=False, extra=3 * size * model.network.size)
 
 
-def _weighted_rows(batch: Batch, model: LinearModel) -> Array:
-    return model.weighted_jacobian(batch).dense().reshape(-1, model.network.size)
+def gauss_newton_term(batch: Batch, model: LinearModel) -> Array:
+    return model.over_directions(batch, lambda jacobian: outer_square(_rows(jacobian).T))
+
+
+def _rows(jacobian: Jacobian) -> Array:
+    return jax.lax.collapse(jacobian.dense(), 0, 2)
 
 
 _HESSIAN_COLUMNS = 64

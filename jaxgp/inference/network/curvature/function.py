@@ -1,98 +1,158 @@
-"""Function space: Σ = V − V J_Xᵀ R J_X V, with V = Δ⁻¹. Exact, in time (nc)³ whatever p is."""
+"""Function space: W is LᵀJ at the training inputs. Exact, in time (nc)³ whatever p is."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator
+from dataclasses import field, replace
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
-from jaxgp.inference.gp.systems import Coupled
-from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
+from jaxgp import inputs
+from jaxgp.inference.network.curvature.base import Problem
+from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
-from jaxgp.linalg.factor import Cholesky, matmul
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Jacobian, total
+from jaxgp.jacobians.view import View
+from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, join_rows, pytree, row_count
+from jaxgp.pytrees import PyTree, join_rows, pytree, row_count
 
 
 @pytree
-class Function(Curvature):
-    """The system R on the `anchors` X, which are the training inputs."""
+class Anchors:
+    """Training inputs of one shape, whose outputs in this `view` are their k directions.
 
-    anchors: PyTree
-    system: Coupled
+    Attributes:
+        features: Their rows of W in factored form, if there is room. Otherwise every prediction
+            computes those again.
+    """
+
+    view: View
+    features: Jacobian | None = field(default=None, metadata={"saved": False})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """n and k."""
+        return self.view.outputs.shape[::2]  # type: ignore[union-attr, return-value]
+
+    def cross(self, model: LinearModel, x: PyTree, features: Jacobian | None) -> Array:
+        """(n k, m, c)."""
+        other = None if x is self.view else x
+        blocks = model.kernel.block_matrix(self.view, other, (self.features, features))
+        return jax.lax.collapse(blocks, 0, 2)
+
+
+@pytree
+class Function(Woodbury):
+    anchors: tuple[Anchors, ...]
+    factor: Cholesky
     exact: ClassVar[bool] = True
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
-        batch = data.whole()
-        return cls(batch.x, _system(model, batch))
+        anchors = _with_features(model, [_anchors(model, batch) for batch in data.parts()])
+        return cls(anchors, _factorised(model, anchors))
 
-    @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
-        cross, gram = (
-            model.kernel.block_matrix(self.anchors, new.x),
-            model.kernel.block_matrix(new.x),
-        )
-        system = self.system.extended(cross, gram, _root(model, new))
-        return replace(self, anchors=join_rows(self.anchors, new.x), system=system)
+        *earlier, last, added = _with_features(model, [*self.anchors, _anchors(model, new)])
+        factor = _extended(model, self, added)
+        alike = inputs.example_shapes(last.view) == inputs.example_shapes(added.view)
+        later = [_joined(last, added)] if alike else [last, added]
+        return replace(self, anchors=(*earlier, *later), factor=factor)
+
+    def restored(self, model: LinearModel) -> Self:
+        primed = [Anchors(model.primed(part.view)) for part in self.anchors]
+        return replace(self, anchors=_with_features(model, primed))
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
-        return 3.0 * (problem.rows * problem.outputs) ** 2
+        size = problem.rows * (options.curvature_samples or problem.outputs)
+        return 3.0 * size**2 + 2.0 * size * problem.outputs * bool(options.curvature_samples)
 
-    @property
-    def error(self) -> Array:
-        return self.system.error
-
-    def doubt(self, model: LinearModel) -> Array:
-        return self.system.doubt
-
-    def log_det(self) -> Array:
-        return self.system.log_det()
-
-    def whitened(self) -> Cholesky | None:
-        return self.system.factor
+    def whitened(self) -> Cholesky:
+        return self.factor
 
     def mode_projections(self, model: LinearModel, values: Array, vectors: Array, y: Any) -> Array:
-        # At the mode w is a combination of the Jacobian's rows, with the residuals as weights.
-        errors = map_rows(model, self.anchors, model.row_limit(self.anchors, passes=1)) - y
-        return values * matmul(self.system.push(errors)[:, 0], vectors) ** 2
+        # At the mode w is a combination of W's rows, with the residuals as weights.
+        errors = []
+        for part, own in self._divided(y, axis=0):
+            f = map_rows(model, part.view, model.row_limit(part.view, passes=1))
+            errors.append((f - part.view.chosen(own)).ravel())
+        return values * matmul(jnp.concatenate(errors), vectors) ** 2
 
-    @compiled
-    def solve(self, model: LinearModel, vectors: Array) -> Array:
-        return self._condition(model, vectors / model.prior().precision[None], None)
+    def times(self, model: LinearModel, vectors: Array) -> Array:
+        pushed = (model.directional(part.view, vectors) for part in self.anchors)
+        return jnp.concatenate([own.reshape(len(vectors), -1) for own in pushed], 1).T
 
-    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
-        """Matheron's rule: condition a prior draw on noisy observations of itself."""
-        prior_key, noise_key = jax.random.split(key)
-        draws = model.prior().scale[None] * white_noise(model, prior_key, count)
-        return self._condition(model, draws, noise_key)
+    def combined(self, model: LinearModel, weights: Array) -> Array:
+        def pulled(part: Anchors, own: Array) -> Array:
+            limit = model.row_limit(part.view, passes=own.shape[1])
+            return model.network.pull(part.view, own.reshape(*part.shape, -1), limit)
 
-    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
-        return conditional_marginals(model.kernel, self.anchors, self.system, x, 0)
+        return total(itertools.starmap(pulled, self._divided(weights, axis=1)))
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        return conditional_joint(model.kernel, self.anchors, self.system, x)
+    def cross(self, model: LinearModel, x: PyTree, features: Jacobian | None) -> Array:
+        return jnp.concatenate([part.cross(model, x, features) for part in self.anchors])
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
-        return model.row_limit(x, extra=4 * row_count(self.anchors) * outputs**2)
+        cost = structured.cost(model.network, x)
+        features = model.kernel.feature_size(x) * outputs / cost.outputs
+        return model.row_limit(x, extra=4 * (len(self.factor.lower) * outputs + features))
 
-    def _condition(self, model: LinearModel, vectors: Array, noise_key: Array | None) -> Array:
-        limit = model.row_limit(self.anchors, passes=len(vectors))
-        weights = self.system.explain(model.network.push(self.anchors, vectors, limit), noise_key)
-        return (
-            vectors
-            - model.network.pull(self.anchors, weights, limit) / model.prior().precision[None]
-        )
+    def _divided(self, array: Array, axis: int) -> Iterator[tuple[Anchors, Array]]:
+        """Each part with its rows: one for each example (axis 0) or for each direction (1)."""
+        start = 0
+        for part in self.anchors:
+            n, k = part.shape
+            yield part, array[start : (start := start + n * k**axis)]
+
+
+def _anchors(model: LinearModel, batch: Batch) -> Anchors:
+    return Anchors(_directed(model, replace(batch, x=model.primed(batch.x))))
 
 
 @jax.jit
-def _system(model: LinearModel, batch: Batch) -> Coupled:
-    return Coupled.of(model.kernel.block_matrix(batch.x), _root(model, batch))
+def _directed(model: LinearModel, batch: Batch) -> View:
+    f = map_rows(model, batch.x, model.row_limit(batch.x, passes=1))
+    return View.of(batch.x, model.directions(batch, f))
 
 
-def _root(model: LinearModel, batch: Batch) -> Array:
-    return batch.root(map_rows(model, batch.x, model.row_limit(batch.x, passes=1)))
+def _with_features(model: LinearModel, parts: list[Anchors]) -> tuple[Anchors, ...]:
+    """With their features if all of those fit in half of the working memory, or else without."""
+    kernel = model.kernel
+    size = sum(row_count(part.view) * kernel.feature_size(part.view) for part in parts)
+    if size > kernel.account(parts[0].view).elements / 2:
+        return tuple(Anchors(part.view) for part in parts)
+    return tuple(Anchors(p.view, p.features or _features(model, p.view)) for p in parts)
+
+
+@jax.jit
+def _features(model: LinearModel, view: View) -> Jacobian:
+    return model.kernel.all_features(view)
+
+
+_joined = jax.jit(join_rows)
+
+
+def _products(model: LinearModel, a: Anchors, b: Anchors) -> Array:
+    return jax.lax.collapse(a.cross(model, b.view, b.features), 1, 3)
+
+
+@jax.jit
+def _factorised(model: LinearModel, anchors: tuple[Anchors, ...]) -> Cholesky:
+    places = range(len(anchors))
+    pairs = itertools.combinations_with_replacement(places, 2)
+    upper = {(i, j): _products(model, anchors[i], anchors[j]) for i, j in pairs}
+    gram = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
+    return Cholesky.of(add_diagonal(gram, 1))
+
+
+@jax.jit
+def _extended(model: LinearModel, old: Function, new: Anchors) -> Cholesky:
+    beside = jax.lax.collapse(old.cross(model, new.view, new.features), 1, 3)
+    return old.factor.extended(beside, add_diagonal(_products(model, new, new), 1))

@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.inference.gp.systems import inner_products
-from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
+from jaxgp.inference.network.curvature.base import Problem, white_noise
+from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
-from jaxgp.inference.posterior import cancellation
+from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
 from jaxgp.linalg.spectral import eigh_psd
 from jaxgp.observations import Observations
-from jaxgp.pytrees import PyTree, compiled, pytree
+from jaxgp.pytrees import PyTree, pytree
 
 _EXTRA_VECTORS = 10
 _POWER_STEPS = 2
 
 
 @pytree
-class LowRank(Curvature):
+class LowRank(Woodbury):
     """H ≈ WᵀW with W of shape (rank, p), and the factor of I + W Δ⁻¹ Wᵀ.
 
     W comes from a randomised Nyström sketch, which never exceeds H: variances err on the large
@@ -50,44 +50,20 @@ class LowRank(Curvature):
     def elements(cls, problem: Problem, options: Options) -> float:
         return 6.0 * problem.network.size * min(options.rank + _EXTRA_VECTORS, problem.network.size)
 
-    @property
-    def error(self) -> Array:
-        return self.factor.error
-
-    def log_det(self) -> Array:
-        return self.factor.log_det()
-
     def rescaled(self, model: LinearModel, factor: Array) -> Self:
         return self.of(model, jnp.sqrt(factor) * self.rows)
 
-    @compiled
-    def solve(self, model: LinearModel, vectors: Array) -> Array:
-        return self._condition(model, vectors / model.prior().precision[None], 0)
+    def times(self, model: LinearModel, vectors: Array) -> Array:
+        return matmul(self.rows, vectors.T)
 
-    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
-        prior_key, noise_key = jax.random.split(key)
-        draws = model.prior().scale[None] * white_noise(model, prior_key, count)
-        noise = jax.random.normal(noise_key, (len(self.rows), count), draws.dtype)
-        return self._condition(model, draws, noise)
+    def combined(self, model: LinearModel, weights: Array) -> Array:
+        return matmul(weights.T, self.rows)
 
-    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
-        prior = model.kernel.block_variances(x)
-        explained = inner_products(self._explained(model, x), joint=False)
-        return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
-
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        return model.kernel.block_matrix(x) - inner_products(self._explained(model, x), joint=True)
+    def cross(self, model: LinearModel, x: PyTree, features: Jacobian | None) -> Array:
+        return model.directional(x, self.rows / model.prior().precision[None])
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
-        return model.row_limit(x, jacobian=True, passes=len(self.rows), extra=1)
-
-    def _explained(self, model: LinearModel, x: PyTree) -> Array:
-        columns = model.directional(x, self.rows / model.prior().precision[None])
-        return self.factor.whiten(columns.reshape(len(columns), -1)).reshape(columns.shape)
-
-    def _condition(self, model: LinearModel, vectors: Array, noise: Array | int) -> Array:
-        weights = self.factor.solve(matmul(self.rows, vectors.T) + noise)
-        return vectors - matmul(weights.T, self.rows) / model.prior().precision[None]
+        return model.row_limit(x, outputs=outputs, passes=len(self.rows), extra=1)
 
 
 @jax.jit

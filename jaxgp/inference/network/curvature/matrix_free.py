@@ -11,7 +11,7 @@ from jaxgp.inference.gp.systems import inner_products
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
-from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.iterative import Convergence, conjugate_gradients
 from jaxgp.observations import Batch, Observations
 from jaxgp.pytrees import PyTree, compiled, is_traced, pytree
@@ -101,13 +101,11 @@ class MatrixFree(Curvature):
 
 def _noise_term(batch: Batch, model: LinearModel, keys: Array) -> Array:
     """Σᵢ JᵢᵀLᵢ εᵢ for each key. εᵢ follows the row's number, so tiling changes nothing."""
-    root, pull_fn = batch.root(model(batch.x)), model.network.vjp(batch.x)[1]
+    f, pull_fn = model(batch.x), model.network.vjp(batch.x)[1]
 
     def pulled(key: Array) -> Array:
-        draw_fn = lambda i: jax.random.normal(
-            jax.random.fold_in(key, i), root.shape[2:], root.dtype
-        )
-        return pull_fn(einsum("nck,nk->nc", root, jax.vmap(draw_fn)(batch.row_numbers())))
+        draw_fn = lambda i: jax.random.normal(jax.random.fold_in(key, i), f.shape[1:], f.dtype)
+        return pull_fn(batch.root_times(f, jax.vmap(draw_fn)(batch.row_numbers())))
 
     return jax.vmap(pulled)(keys)
 

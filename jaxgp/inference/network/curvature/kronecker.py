@@ -1,0 +1,177 @@
+"""A curvature that is diagonal in each layer's own eigenbasis."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.errors import InputError
+from jaxgp.inference.network.curvature.base import Problem
+from jaxgp.inference.network.curvature.diagonal import Diagonal
+from jaxgp.inference.network.curvature.factors import Basis, Plan, plans_for
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.options import Options
+from jaxgp.jacobians import structured
+from jaxgp.jacobians.blocks import Block, Jacobian, Layer, Piecewise, joined
+from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.weights import Leafwise
+from jaxgp.linalg.factor import LARGEST_DOUBT
+from jaxgp.observations import Batch, Observations
+from jaxgp.pytrees import PyTree, Static, is_traced, pytree, under_trace
+from jaxgp.tracing.discovery import Layout, Piece
+
+
+class _Sums(NamedTuple):
+    factors: list[tuple[Array, Array]]  #: each layer's A and G, as its `Plan` says
+    others: Piecewise  #: the diagonal for the other weights
+
+
+@pytree
+class Kronecker(Diagonal):
+    """Each layer's block of H as A ⊗ G, and its bias's block as G.
+
+    A is the mean of a aᵀ over examples and positions, and G the sum of b Λ bᵀ. In their eigenbases
+    the block is diagonal, so the prior is added exactly and can change without new factors. Weights
+    that belong to no layer, or to a tied or partly masked one, keep their exact diagonal.
+    """
+
+    bases: tuple[Basis, ...]
+
+    @classmethod
+    def fit_with_loss(
+        cls, model: LinearModel, data: Observations, options: Options
+    ) -> tuple[Self, tuple[Array, Array]]:
+        network, x = model.network, data.example
+        cost = structured.cost(network, x)
+        variances = jax.eval_shape(type(model.kernel).weight_variances, model.kernel)
+        if not all(layer.uniform(variances) for layer in cost.shapes.layers):
+            raise InputError(
+                'method="kronecker" needs one prior_precision for each layer\'s weights and one '
+                'for its biases, but got an array. Use scalars, or method="diagonal".'
+            )
+        problem = 'keep only their diagonal under method="kronecker"'
+        model.kernel.warn_of_large(kept_diagonal(network, cost), problem)
+        plans = plans_for(Problem(network, x, data.rows, cost.outputs, 0, data.ragged), options)
+        sums, loss = _sum(model, data, plans)
+        values, bases = _diagonalise(plans, sums, data.rows)
+        return cls(values, model.prior().precision, bases), loss
+
+    def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
+        """The factors' sums are rebuilt from their eigendecompositions, and added to."""
+        layers = {one.piece: one for one in structured.cost(model.network, new.x).shapes.layers}
+        thin = not under_trace(model.network, new.x)
+        plans = tuple(
+            basis.plan(layers[basis.layout.weights], new.rows, thin) for basis in self.bases
+        )
+        # Rows are laid side by side by their numbers, which must start at zero for that.
+        sums = _sum(model, new, plans, first=new.row_numbers()[0])[0]
+        values, bases = _diagonalise(
+            plans, _with_old(plans, model, self, sums, rows), rows + new.rows
+        )
+        return replace(self, values=values, bases=bases)
+
+    def doubt(self, model: LinearModel) -> Array:
+        """Found in NumPy, since only the host reports it and compiling it would take a second."""
+        if is_traced(error := self.error):
+            return error
+        sizes = model.network.sizes
+        stops = np.cumsum(list(sizes.values()))[:-1]
+        values, precision = (
+            dict(zip(sizes, np.split(np.asarray(flat), stops), strict=True))
+            for flat in (self.values, self.precision)
+        )
+        worst = 0.0
+        for basis in self.bases:
+            piece: Any = basis.layout.weights
+            worst = max(worst, basis.doubt(piece.of(values), piece.of(precision)[0]))
+        return error + np.asarray(min(worst, LARGEST_DOUBT), error.dtype)
+
+    @classmethod
+    def elements(cls, problem: Problem, options: Options) -> float:
+        factors = sum(plan.elements for plan in plans_for(problem, options))
+        return super().elements(problem, options) + 4.0 * factors
+
+    def _aligned(self, model: LinearModel, x: PyTree) -> tuple[Jacobian, Leafwise]:
+        jacobian, variances = super()._aligned(model, x)
+        layers, blocks = _divided(jacobian, [basis.layout for basis in self.bases])
+        for layer, basis in zip(layers, self.bases, strict=True):
+            blocks += basis.aligned(layer, variances)
+        return Jacobian(tuple(blocks)), variances
+
+    def _scaled(self, model: LinearModel, vectors: Array, scale: Array, *, white: bool) -> Array:
+        parts, scales = model.network.split(vectors), model.network.split(scale)
+        done: Piecewise = {}
+        for basis in self.bases:
+            done |= basis.scaled(parts, scales, white=white)
+        rest = parts.keys() - {piece.leaf for piece in done}
+        return joined([done, {Piece(i): scales[i][None] * parts[i] for i in rest}])
+
+
+def kept_diagonal(network: Network, cost: structured.Cost) -> dict[int, str]:
+    """The leaves that get no Kronecker factors, and why."""
+    factored = {leaf for layer in cost.shapes.layers for leaf in layer.layout[:2]}
+    usual = lambda i: "partly masked" if i in network.indices else "an embedding tied to a read-out"
+    return {i: cost.dense.get(i, usual(i)) for i in network.sizes if i not in factored}
+
+
+def _divided(jacobian: Jacobian, layouts: list[Layout]) -> tuple[list[Layer], list[Block]]:
+    """The layers with those layouts, and all other blocks.
+
+    A file may be of a release that found fewer layers, or fewer of their biases.
+    """
+    blocks: dict[Piece, Any] = {block.piece: block for block in jacobian.blocks}
+    layers = [blocks.pop(layout.weights) for layout in layouts]
+    pairs = list(zip(layers, layouts, strict=True))
+    loose = [bias for layer, layout in pairs if layout.bias is None for bias in layer.bias()]
+    return [replace(layer, layout=layout) for layer, layout in pairs], [*blocks.values(), *loose]
+
+
+def _sum(model: LinearModel, data: Observations, plans: tuple[Plan, ...], first: Any = 0) -> Any:
+    x, sums = data.example, sum(plan.elements for plan in plans)
+    outputs = model.turns(x)[0]
+    squared = len(plans) < sum(
+        b.positions > 1 for b in structured.cost(model.network, x).shapes.blocks
+    )
+    limit = model.row_limit(x, outputs=outputs, squared=squared, sums=sums)
+    return data.sum(_term, model, Static(plans), first, limit=limit)
+
+
+def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
+    """The batch's `_Sums`; and its loss and the gradient of that."""
+    share = 1 / model.turns(batch.x)[1]  # A is the same in every turn
+
+    def term_fn(jacobian: Jacobian) -> _Sums:
+        layers, others = _divided(jacobian, [plan.layout for plan in plans.value])
+        counted = batch.weighted(jnp.full(batch.rows, share, model.network.dtype))
+        factors = [
+            plan.sums(layer, counted, batch.row_numbers() - first)
+            for plan, layer in zip(plans.value, layers, strict=True)
+        ]
+        squares = (block.squared_sum() for block in others)
+        return _Sums(factors, functools.reduce(dict.__or__, squares, {}))
+
+    return model.with_loss(batch, term_fn)
+
+
+@jax.jit(static_argnames="plans")
+def _with_old(
+    plans: tuple[Plan, ...], model: LinearModel, old: Kronecker, sums: _Sums, rows: Array
+) -> _Sums:
+    values = model.network.split(old.values)
+    factors = [
+        basis.plus(plan, added, values, rows)
+        for basis, plan, added in zip(old.bases, plans, sums.factors, strict=True)
+    ]
+    return _Sums(factors, {piece: added + piece.of(values) for piece, added in sums.others.items()})
+
+
+@jax.jit(static_argnames="plans")
+def _diagonalise(
+    plans: tuple[Plan, ...], sums: _Sums, rows: int
+) -> tuple[Array, tuple[Basis, ...]]:
+    found = [Basis.of(plan, *pair, rows) for plan, pair in zip(plans, sums.factors, strict=True)]
+    return joined([sums.others, *(values for _, values in found)]), tuple(b for b, _ in found)

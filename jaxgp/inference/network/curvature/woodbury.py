@@ -1,0 +1,63 @@
+"""What follows from H = WᵀW with few rows in W: Σ = V − V Wᵀ (I + W V Wᵀ)⁻¹ W V, for V = Δ⁻¹."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inference.gp.systems import inner_products
+from jaxgp.inference.network.curvature.base import Curvature, white_noise
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.posterior import cancellation
+from jaxgp.jacobians.blocks import Jacobian
+from jaxgp.linalg.factor import Cholesky
+from jaxgp.pytrees import PyTree, compiled
+
+
+class Woodbury(Curvature):
+    """A subclass has the `factor` of I + W V Wᵀ, and says how to multiply by the r rows of W."""
+
+    factor: Cholesky
+
+    def times(self, model: LinearModel, vectors: Array) -> Array:
+        """W v, from (k, p) to (r, k)."""
+        raise NotImplementedError
+
+    def combined(self, model: LinearModel, weights: Array) -> Array:
+        """Wᵀu, from (r, k) to (k, p)."""
+        raise NotImplementedError
+
+    def cross(self, model: LinearModel, x: PyTree, features: Jacobian | None) -> Array:
+        """W V J(x)ᵀ, (r, m, c), given the kernel's `features` of x if they are at hand."""
+        raise NotImplementedError
+
+    @property
+    def error(self) -> Array:
+        return self.factor.error
+
+    def log_det(self) -> Array:
+        return self.factor.log_det()
+
+    @compiled
+    def solve(self, model: LinearModel, vectors: Array) -> Array:
+        return self._condition(model, vectors / model.prior().precision[None], 0)
+
+    def sample(self, model: LinearModel, key: Array, count: int) -> Array:
+        """Matheron's rule: condition a prior draw on noisy observations of itself."""
+        prior_key, noise_key = jax.random.split(key)
+        draws = model.prior().scale[None] * white_noise(model, prior_key, count)
+        noise = jax.random.normal(noise_key, (len(self.factor.lower), count), draws.dtype)
+        return self._condition(model, draws, noise)
+
+    def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
+        features = model.kernel.all_features(x)
+        prior = model.kernel.diagonal_blocks(features)
+        explained = inner_products(self.factor.whiten(self.cross(model, x, features)), joint=False)
+        return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
+
+    def joint(self, model: LinearModel, x: PyTree) -> Array:
+        explained = inner_products(self.factor.whiten(self.cross(model, x, None)), joint=True)
+        return model.kernel.block_matrix(x) - explained
+
+    def _condition(self, model: LinearModel, vectors: Array, noise: Array | int) -> Array:
+        weights = self.factor.solve(self.times(model, vectors) + noise)
+        return vectors - self.combined(model, weights) / model.prior().precision[None]

@@ -1,0 +1,72 @@
+"""A network's graph on one example, divided into a frozen start and the rest."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import jax
+from jax import Array
+
+from jaxgp.jacobians.view import View
+from jaxgp.tracing.discovery import PRODUCTS, Sites, find_layers
+from jaxgp.tracing.program import Operation, Place, Program
+
+_SMALL = 4096  # values an example that are worth keeping, however little work they save
+
+
+class Graph:
+    """The `program` of (leaves of the weights, a batch of one), which gives the (c,) outputs.
+
+    Attributes:
+        start: The operations on the input that no active weight has a part in.
+        rest: All the others.
+        handed: The values of `start` that `rest` reads.
+    """
+
+    def __init__(self, program: Program, leaves: int, active: Sequence[int]) -> None:
+        self.program, self.active, self.result = program, active, (program.result,)
+        self.data = program.downstream(range(leaves, program.arguments))
+        moving = program.downstream(active)
+        self.start: list[Operation] = []
+        self.rest: list[Operation] = []
+        for op in program.operations:
+            frozen = self.data.intersection(op.inputs) and not moving.intersection(op.inputs)
+            (self.start if frozen else self.rest).append(op)
+        read = {program.result, *(value for op in self.rest for value in op.inputs)}
+        self.handed = [value for op in self.start for value in op.outputs if value in read]
+
+    @functools.cached_property
+    def found(self) -> tuple[list[Sites], dict[int, str]]:
+        """See `find_layers`."""
+        return find_layers(self.program, self.active, self.data)
+
+    def size(self, operations: list[Operation]) -> int:
+        """The elements that those operations make of one example."""
+        return sum(op.size() for op in operations if self.data.intersection(op.outputs))
+
+    def worth_keeping(self) -> int:
+        """The elements in `handed`, if they stand for enough work to be kept; or else zero."""
+        inner = (one for op in self.start for one in (op, *op.inner()))
+        work = self.size(self.start) * any(op.name in PRODUCTS for op in inner)
+        size = sum(self.program.avals[value].size for value in self.handed)
+        return size * (4 * work > self.size(self.rest) and size <= max(_SMALL, work / 8))
+
+    def known(self, leaves: list[Array], example: View) -> tuple[Array, ...]:
+        places = [(value,) for value in self.handed]
+        start = self.program.only(self.program.leading_to(self.handed), {})
+        values = start.run(leaves + jax.tree.leaves(example.x), {}, places)
+        return tuple(values[place][None] for place in places)
+
+    def run(
+        self,
+        leaves: list[Array],
+        example: View,
+        nudges: dict[Place, Array],
+        wanted: Collection[Place],
+    ) -> dict[Place, Array]:
+        """`Program.run` for the `result` and the `wanted`, from what the example already knows."""
+        program = self.program
+        if example.known is not None:
+            pairs = zip(self.handed, example.known, strict=True)
+            known = {value: array[0].astype(program.avals[value].dtype) for value, array in pairs}
+            program = program.only(self.rest, known)
+        return program.run(leaves + jax.tree.leaves(example.x), nudges, [self.result, *wanted])
