@@ -23,7 +23,8 @@ PEERS = {
         "tensorflow==2.15.1 tf2jax==0.3.6"
     ],
     "laplace-torch": [
-        "torch==2.13.0 numpy scipy tqdm opt-einsum torchmetrics einops einconv linear_operator",
+        "torch==2.13.0 numpy scipy tqdm opt-einsum torchmetrics einops einconv linear_operator "
+        "transformers peft",
         # Their own requirements would bring in torchvision and an older curvlinops.
         "--no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 backpack-for-pytorch "
         "unfoldNd asdfghjkl==0.1a5",

@@ -112,10 +112,14 @@ def _environment() -> tuple[Any, Any]:
         ) from error
     with jax.ensure_compile_time_eval():
         environment = torchax.tensor.Environment()
+
+    def call(fn: Callable[..., Array], *arguments: Any, **keywords: Any) -> Any:
+        return environment.j2t_iso(fn(*environment.t2j_iso(arguments), **keywords))
+
     aten = torch.ops.aten
     for packet, fn in [(aten.embedding, _embedding), (aten.addmm, _addmm)]:
         for operation in (packet, packet.default):
-            environment.override_op_definition(operation, torchax.interop.torch_view(fn))
+            environment.override_op_definition(operation, functools.partial(call, fn))
     return torch, environment
 
 

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 import jaxgp
-from jaxgp.data import DATASETS
+from jaxgp.data.catalog import DATASETS, TEXTS
 
 if TYPE_CHECKING:
     from flax import linen
@@ -37,7 +37,7 @@ Activation = Literal[
 if TYPE_CHECKING:
     DatasetName = str
 else:
-    DatasetName = Literal[DATASETS]
+    DatasetName = Literal[tuple(name for name in DATASETS if name not in TEXTS)]
 
 
 def _existing_file(value: str, info: ValidationInfo) -> str:

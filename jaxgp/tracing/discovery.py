@@ -191,8 +191,7 @@ def _as_layers(scope: Scope, leaf: int) -> list[Sites] | str:
         if use.operation is None:
             return "returned, or carried by a loop"
         if (site := _as_site(use, leaf, scope.program.shape(leaf))) is None:
-            grouped = use.operation.name in PRODUCTS and use.scope.data & {*use.operation.inputs}
-            return "a grouped or batched product" if grouped else f"read by `{use.operation.name}`"
+            return _reason(use)
         sites.append(site)
     groups = (tuple(site for site in sites if site.looks_up == kind) for kind in (True, False))
     layers = [group for group in groups if group]
@@ -202,6 +201,16 @@ def _as_layers(scope: Scope, leaf: int) -> list[Sites] | str:
     if len({site.layout for site in sites}) > 1 + tied or len(layers) > 1 + tied:
         return "used in different arrangements"
     return layers or "unused"
+
+
+def _reason(use: Use) -> str:
+    ends = uses(use._replace(operation=None), _REARRANGEMENTS)
+    last = next((end.operation for end in ends if end.operation), None)
+    if last is None or last.name not in PRODUCTS:
+        return "reshaped and returned" if last is None else f"an operand of `{last.name}`"
+    if not use.scope.data.intersection(last.inputs):
+        return "multiplied by other weights"
+    return "a grouped or batched product" if last is use.operation else "reshaped for its product"
 
 
 def _as_site(use: Use, leaf: int, shape: tuple[int, ...]) -> Site | None:

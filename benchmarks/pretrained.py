@@ -1,0 +1,181 @@
+"""Pretrained networks as GPs: what they score, and the time and memory that they take.
+
+    python benchmarks/pretrained.py resnet    # ResNet-18 with a new head, on CIFAR-10
+    python benchmarks/pretrained.py minilm    # MiniLM with LoRA, on SST-2
+    python benchmarks/pretrained.py kernel    # MiniLM's kernel over all its weights
+    python benchmarks/pretrained.py language  # distilgpt2 with LoRA, with a label for each token
+
+It needs the extra `torch`. The models come from the Hugging Face hub.
+"""
+
+import argparse
+import functools
+import time
+
+import jax
+import measure
+import numpy as np
+import optax
+import pretrained_models as models
+import transformers
+
+import jaxgp
+from jaxgp import metrics
+from jaxgp.data import load_dataset
+
+TRAIN, TEST = 1000, 500
+SIDE = 64  #: CIFAR's images are enlarged to this, as ImageNet's filters see little at 32
+IGNORED = -100
+IMAGENET_MEAN, IMAGENET_SCALE = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+CLASSES = jaxgp.Categorical()
+
+
+def timed(fn, *arguments, **keywords):
+    return measure.timed(lambda: jax.block_until_ready(fn(*arguments, **keywords)))
+
+
+def warm(fn, *arguments, **keywords):
+    """The seconds of the first call and of a later one, and the result."""
+    first, result = timed(fn, *arguments, **keywords)
+    later = measure.warm_seconds(lambda: jax.block_until_ready(fn(*arguments, **keywords)))
+    return first, later, result
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def compare(apply_fn, params, train, test, unfamiliar, posteriors):
+    """The plain network, and then a posterior for each set of arguments, with its prior tuned."""
+
+    def scores(familiar, other):
+        own = (score(familiar, test[1]) for score in (metrics.accuracy, metrics.nll, metrics.ece))
+        return [f"{value:.3f}" for value in (*own, metrics.auroc(familiar.entropy, other.entropy))]
+
+    row("Predictor", "Accuracy", "NLL", "ECE", "AUROC", "Prior precision", "Fit", "Predict")
+    print("|---" * 8 + "|")
+    for k, (name, options) in enumerate(posteriors.items()):
+        fitting, posterior = timed(jaxgp.dnn2gp, apply_fn, params, *train, CLASSES, **options)
+        posterior = jaxgp.tune(posterior, refit=False)
+        predicting, both = timed(list, map(posterior.predict, (test[0], unfamiliar)))
+        if not k:
+            plain = (jaxgp.Prediction.certain(one.mean, CLASSES) for one in both)
+            row("Plain network", *scores(*plain), "", "", "")
+        times = (f"{seconds:.0f} s" for seconds in (fitting, predicting))
+        row(name, *scores(*both), f"{float(posterior.prior_precision):.3g}", *times)
+
+
+def images(name, part, count):
+    data = load_dataset(name, part).take(slice(count))
+    x = np.asarray(jax.image.resize(data.x, (count, SIDE, SIDE, 3), "bilinear"))
+    return ((x - IMAGENET_MEAN) / IMAGENET_SCALE).transpose(0, 3, 1, 2), data.y
+
+
+def resnet():
+    apply_fn, params = jaxgp.from_torch(models.resnet())
+    train, test = images("cifar10", "train", TRAIN), images("cifar10", "test", TEST)
+    head = {"subset": "last_layer", "prior_precision": 30.0}
+    params = jaxgp.train_map(apply_fn, params, *train, CLASSES, **head).params
+    posteriors = {
+        "Last layer": head,
+        "Kronecker, all weights": {"method": "kronecker", "prior_precision": 1e3},
+    }
+    compare(apply_fn, params, train, test, images("fashion-mnist", "test", TEST)[0], posteriors)
+
+
+def tokens(model, sentences, **padding):
+    tokenizer = _tokenizer(model)
+    encoded = tokenizer(list(sentences), truncation=True, return_tensors="np", **padding)
+    return {name: encoded[name] for name in ("input_ids", "attention_mask")}
+
+
+@functools.cache
+def _tokenizer(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def sentences(name, part, count):
+    data = load_dataset(name, part).take(slice(count))
+    return tokens(models.MINILM, data.x, padding="max_length", max_length=32), data.y
+
+
+def minilm():
+    apply_fn, params = jaxgp.from_torch(models.with_lora(models.minilm()))
+    train, test = sentences("sst2", "train", TRAIN), sentences("sst2", "test", TEST)
+    steps = 4 * TRAIN // 25
+    params = jaxgp.train_map(
+        apply_fn, params, *train, CLASSES, prior_precision=1.0, steps=steps, batch_size=25,
+        optimizer=optax.adam(optax.cosine_decay_schedule(1e-2, steps)), key=jax.random.key(0),
+    ).params  # fmt: skip
+    posteriors = {m.title(): {"method": m, "prior_precision": 10.0} for m in ("kronecker", "function")}
+    compare(apply_fn, params, train, test, sentences("trec", "test", TEST)[0], posteriors)
+
+
+@jax.jit
+def gradient(apply_fn, params, x, y):
+    """One forward and backward pass of the usual loss."""
+
+    def loss(params):
+        losses = optax.softmax_cross_entropy_with_integer_labels(apply_fn(params, x), y.clip(0))
+        return (losses * (y != IGNORED)).sum()
+
+    return jax.grad(loss)(params)
+
+
+def one_pass(apply_fn, params, x, y, sizes):
+    """The seconds of a pass over all the rows, at the fastest of these batch sizes."""
+
+    def all_batches(size):
+        batches = (jax.tree.map(lambda a, k=k: a[k : k + size], (x, y)) for k in range(0, len(y), size))
+        return [gradient(apply_fn, params, *batch) for batch in batches]
+
+    return min(warm(all_batches, size)[1] for size in sizes)
+
+
+def report(what, first, seconds, unit):
+    print(f"{what}: {seconds:.2f} s, or {seconds / unit:.1f} passes; {first:.0f} s the first time.")
+
+
+def kernel():
+    apply_fn, params = jaxgp.from_torch(models.minilm())
+    data = load_dataset("sst2", "train").take(slice(36))
+    x = tokens(models.MINILM, data.x, padding="max_length", max_length=10)
+    unit = one_pass(apply_fn, params, x, data.y, [36])
+    own = jaxgp.jacobian_kernel(apply_fn, params)
+    report("The mean over outputs", *warm(own, x)[:2], unit)
+    report("The blocks", *warm(own.blocks, x)[:2], unit)
+
+
+def language():
+    apply_fn, params = jaxgp.from_torch(models.with_lora(models.gpt(), moved=True))
+    text = load_dataset("sst2", "train").x[:200]
+    x = tokens(models.GPT, text, padding="max_length", max_length=24)
+    following = np.where(x["attention_mask"], x["input_ids"], IGNORED)[:, 1:]
+    y = np.pad(following, ((0, 0), (0, 1)), constant_values=IGNORED)
+    unit = one_pass(apply_fn, params, x, y, [10])
+    *times, posterior = warm(
+        jaxgp.dnn2gp, apply_fn, params, x, y, jaxgp.Categorical(ignore=IGNORED),
+        prior_precision=100.0, method="kronecker", curvature_samples=1,
+    )  # fmt: skip
+    report(f"The fit to {(y != IGNORED).sum():,} labels", *times, unit)
+
+    prompt = tokens(models.GPT, ["the film is"])
+    likeliest = np.argsort(-posterior.predict(prompt, variance=False).mean[0, -1])[:10]
+    first, seconds, prediction = warm(posterior.predict, prompt, outputs=(-1, likeliest))
+    print(f"Ten logits after a prompt: {seconds:.2f} s; {first:.0f} s the first time.")
+    for token, mean, variance in zip(likeliest, *prediction.mean, *prediction.variance, strict=True):
+        print(f"  {_tokenizer(models.GPT).decode(int(token))!r}: {mean:.2f} ± {variance**0.5:.2f}")
+
+
+if __name__ == "__main__":
+    studies = {fn.__name__: fn for fn in (resnet, minilm, kernel, language)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("study", choices=studies)
+    start = time.perf_counter()
+    studies[parser.parse_args().study]()
+    minutes, peak = (time.perf_counter() - start) / 60, measure.process_peak() / 1e9
+    print(f"\nIn all {minutes:.1f} minutes, with a peak of {peak:.1f} GB.")
