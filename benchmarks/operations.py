@@ -21,7 +21,7 @@ class Layer(NamedTuple):
 
 def product_operations(row: Row) -> float | None:
     """None for the convolutional limits, which have no matrix products."""
-    if row.network in ("flatten", "global_avg"):
+    if row.network in ("flatten", "global_avg", "myrtle"):
         return None
     if row.network in ("relu", "tanh"):
         return row.n**2 * 784

@@ -109,7 +109,9 @@ def minilm():
         apply_fn, params, *train, CLASSES, prior_precision=1.0, steps=steps, batch_size=25,
         optimizer=optax.adam(optax.cosine_decay_schedule(1e-2, steps)), key=jax.random.key(0),
     ).params  # fmt: skip
-    posteriors = {m.title(): {"method": m, "prior_precision": 10.0} for m in ("kronecker", "function")}
+    posteriors = {
+        m.title(): {"method": m, "prior_precision": 10.0} for m in ("kronecker", "function")
+    }
     compare(apply_fn, params, train, test, sentences("trec", "test", TEST)[0], posteriors)
 
 
@@ -128,7 +130,9 @@ def one_pass(apply_fn, params, x, y, sizes):
     """The seconds of a pass over all the rows, at the fastest of these batch sizes."""
 
     def all_batches(size):
-        batches = (jax.tree.map(lambda a, k=k: a[k : k + size], (x, y)) for k in range(0, len(y), size))
+        batches = (
+            jax.tree.map(lambda a, k=k: a[k : k + size], (x, y)) for k in range(0, len(y), size)
+        )
         return [gradient(apply_fn, params, *batch) for batch in batches]
 
     return min(warm(all_batches, size)[1] for size in sizes)
@@ -165,7 +169,9 @@ def language():
     likeliest = np.argsort(-posterior.predict(prompt, variance=False).mean[0, -1])[:10]
     first, seconds, prediction = warm(posterior.predict, prompt, outputs=(-1, likeliest))
     print(f"Ten logits after a prompt: {seconds:.2f} s; {first:.0f} s the first time.")
-    for token, mean, variance in zip(likeliest, *prediction.mean, *prediction.variance, strict=True):
+    for token, mean, variance in zip(
+        likeliest, *prediction.mean, *prediction.variance, strict=True
+    ):
         print(f"  {_tokenizer(models.GPT).decode(int(token))!r}: {mean:.2f} ± {variance**0.5:.2f}")
 
 

@@ -1,4 +1,4 @@
-"""The pretrained PyTorch modules that are measured. The peer builds them too, so this has no JAX."""
+"""The pretrained modules that are measured. The peer builds them too, so this has no JAX."""
 
 import peft
 import torch

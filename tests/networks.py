@@ -131,6 +131,32 @@ def impostors():
     return apply_fn, params, {"a": normal(17, ROWS, 2), "b": normal(18, ROWS)}
 
 
+def stacked():
+    """A stack of layers under `scan`, and within each turn one layer that all the turns share."""
+
+    def apply_fn(p, x):
+        def block(h, own):
+            h = jnp.tanh(h @ own["kernel"] + own["bias"][None, None])
+            return h + jnp.sin(h @ p["shared"]), None
+
+        return jax.lax.scan(block, x, p["stack"])[0].mean(1) @ p["head"]
+
+    stack = {"kernel": np.zeros((2, 3, 3)), "bias": np.zeros((2, 3))}
+    params = {"stack": stack, "shared": np.zeros((3, 3)), "head": np.zeros((3, 2))}
+    return apply_fn, shaken(params), normal(19, ROWS, 2, 3)
+
+
+def text_classifier(p, tokens):
+    h = p["words"][tokens] + p["places"][None, : tokens.shape[1]]
+    return jnp.tanh(h).mean(1) @ p["head"]
+
+
+def embeddings():
+    """Tables of words, which repeat within a sentence, and of places."""
+    params = {"words": np.zeros((6, 3)), "places": np.zeros((5, 3)), "head": np.zeros((3, 2))}
+    return text_classifier, shaken(params), np.random.default_rng(20).integers(5, size=(ROWS, 4))
+
+
 BUILDERS = (
     mlp,
     convolutions,
@@ -140,6 +166,8 @@ BUILDERS = (
     nnx_module,
     equinox_module,
     impostors,
+    stacked,
+    embeddings,
 )
 NAMES = [builder.__name__ for builder in BUILDERS]
 

@@ -24,7 +24,7 @@ __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 
 
 def nll(prediction: Any, y: ArrayLike) -> Array:
-    """Mean negative log predictive density of an example, or of one of its class labels, in nats."""
+    """Mean negative log predictive density of an example, or of each class label, in nats."""
     log_probs, likelihood = prediction.log_prob(y), getattr(prediction, "likelihood", None)
     if not isinstance(likelihood, Categorical) or likelihood.form == "softmax":
         return -jnp.mean(log_probs)

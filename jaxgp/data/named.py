@@ -71,9 +71,8 @@ def _sentences(name: str, part: str) -> Dataset:
             lines = path.read_text(encoding="utf-8-sig").split("\n")
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text: {error}") from error
-        for row, (label, _, sentence) in enumerate(
-            (line.strip().partition(" ") for line in lines), 1
-        ):
+        for row, line in enumerate(lines, 1):
+            label, _, sentence = line.strip().partition(" ")
             if label and not (label.isdecimal() and int(label) < len(source.classes) and sentence):
                 raise InputError(f"Row {row} of {path} is not a label, a space and a sentence.")
             if label:

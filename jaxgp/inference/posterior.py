@@ -226,7 +226,7 @@ class Posterior:
         if mean.dtype == jnp.float64:
             return False
         noise = jnp.atleast_2d(getattr(self.likelihood, "noise_variance", 1e-3)).mean(0)[None]
-        noise, rounding = (
+        noise, rounding = (  # type: ignore[assignment]
             part if jnp.size(part) == mean.shape[-1] else jnp.mean(part)
             for part in (noise, self.mean_rounding())
         )

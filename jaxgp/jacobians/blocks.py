@@ -244,8 +244,8 @@ class Layer(Block):
         else:
             units = over_outputs(b[:, :, :, None] * b[:, :, None])
             weights = jnp.maximum(einsum("nsti,nsto->io", a[:, :, None] * a[:, None], units), 0)
-        sums = (block.squared_sum() for block in self.bias())
-        return functools.reduce(operator.or_, sums, {self.piece: self.layout.to_flat(weights)})
+        biases = (block.squared_sum() for block in self.bias())
+        return functools.reduce(operator.or_, biases, {self.piece: self.layout.to_flat(weights)})
 
     def sum(self) -> Piecewise:
         weights = einsum("nti,nto->io", self.inputs, self.gradients.sum(1))

@@ -95,7 +95,8 @@ class Network(Fixed):
         active = set(self.active or ())
         leaves = [checks.cast(w, dtype) if i in active else frozen(w) for i, w in enumerate(leaves)]
         apply_fn, indices = jax.tree.map(frozen, (self.apply_fn, self.indices))
-        return Network(apply_fn, structure.unflatten(leaves), indices, self.active, np.dtype(dtype))
+        params = jax.tree.unflatten(structure, leaves)
+        return Network(apply_fn, params, indices, self.active, np.dtype(dtype))
 
     def _calling(self, fn: Snapshot) -> Partial:
         return Partial(fn, *self.apply_fn.args, **self.apply_fn.keywords)

@@ -124,7 +124,7 @@ class Kernel(Owner):
 
     @property
     def any_length(self) -> bool:
-        """Whether examples may differ in the lengths of their axes, if `output_shape` takes them."""
+        """Whether examples may differ in their lengths, if `output_shape` takes them."""
         return False
 
     @property

@@ -23,7 +23,7 @@ def from_torch(
     """`(apply_fn, params)` for a PyTorch module, in evaluation mode. It needs the extra `torch`.
 
     A dict of inputs goes in as keyword arguments and a tuple as positional ones. Of a Hugging Face
-    result, the logits come out. The module is left as it is, and later changes to it have no effect.
+    result, the logits come out. The weights are copied, so the module can change afterwards.
 
     Args:
         module: A `torch.nn.Module`; or the name on the Hugging Face hub, or the folder, of a model
@@ -117,7 +117,8 @@ def _environment() -> tuple[Any, Any]:
         return environment.j2t_iso(fn(*environment.t2j_iso(arguments), **keywords))
 
     aten = torch.ops.aten
-    for packet, fn in [(aten.embedding, _embedding), (aten.addmm, _addmm)]:
+    forms: dict[Any, Any] = {aten.embedding: _embedding, aten.addmm: _addmm}
+    for packet, fn in forms.items():
         for operation in (packet, packet.default):
             environment.override_op_definition(operation, functools.partial(call, fn))
     return torch, environment

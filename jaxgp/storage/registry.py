@@ -56,11 +56,11 @@ CLASSES = MODELS | {
     "lowrank_curvature": "jaxgp.inference.network.curvature.lowrank:LowRank",
     "matrix_free_curvature": "jaxgp.inference.network.curvature.matrix_free:MatrixFree",
     # Likelihoods
-    "bernoulli": "jaxgp.likelihoods:Bernoulli",
-    "categorical": "jaxgp.likelihoods:Categorical",
-    "convex_likelihood": "jaxgp.likelihoods:ConvexLikelihood",
-    "gaussian": "jaxgp.likelihoods:Gaussian",
-    "poisson": "jaxgp.likelihoods:Poisson",
+    "bernoulli": "jaxgp.likelihoods.elementwise:Bernoulli",
+    "categorical": "jaxgp.likelihoods.categorical:Categorical",
+    "convex_likelihood": "jaxgp.likelihoods.convex:ConvexLikelihood",
+    "gaussian": "jaxgp.likelihoods.elementwise:Gaussian",
+    "poisson": "jaxgp.likelihoods.elementwise:Poisson",
     # Kernels
     "constant_kernel": "jaxgp.kernels.base:Constant",
     "jacobian_kernel": "jaxgp.kernels.finite:JacobianKernel",

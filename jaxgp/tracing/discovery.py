@@ -246,7 +246,7 @@ def _as_site(use: Use, leaf: int, shape: tuple[int, ...]) -> Site | None:
 
 
 def _lookup_axes(use: Use, operation: Operation) -> Any:
-    """For whole rows of a table: those of a batch of numbers, or a run that is added to something."""
+    """For whole rows of a table: picked by their numbers, or a run that is added to something."""
     table, result, params = (
         use.scope.program.shape(use.value),
         operation.shapes[1],

@@ -121,6 +121,25 @@ def test_idx_files(data_root):
             load_dataset("mnist", "test")
 
 
+def test_sentences_as_editors_save_them(data_root):
+    (data_root / "trec").mkdir(parents=True)
+    file = data_root / "trec" / "TREC.test.all"
+    file.write_bytes("\ufeff5 How far is it ?\r\n\r\n3 Who was Dalí ? \r\n".encode())
+    data = load_dataset("trec", "test")
+    assert data.x.tolist() == ["How far is it ?", "Who was Dalí ?"]
+    assert [data.classes[label] for label in data.y] == ["number", "human"]
+    for content, message in [(b"1 What ?\nWho ?", "Row 2 of"), (b"3 Dal\xed", "not UTF-8")]:
+        file.write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            load_dataset("trec", "test")
+
+
+def test_real_sentences():
+    real_folder("sst2"), real_folder("trec")
+    parts = [("sst2", "train"), ("sst2", "validation"), ("sst2", "test"), ("trec", "test")]
+    assert [len(load_dataset(*part)) for part in parts] == [6920, 872, 1821, 500]
+
+
 def test_a_cifar_archive_is_read_without_writing_anything(data_root, tmp_path):
     planes = np.random.RandomState(0).randint(0, 256, (3, 32, 32), dtype=np.uint8)
     path = data_root / "cifar10/cifar-10-binary.tar.gz"

@@ -10,6 +10,7 @@ import jaxgp
 from jaxgp.jacobians.blocks import Layer
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.structured import jacobian
+from tests.marks import quick_only
 from tests.networks import NAMES, Normalised, linearise, linearised, network, normal, shaken
 
 
@@ -37,7 +38,9 @@ def test_any_network_equals_its_dense_jacobian(name):
     assert_allclose(kernel.blocks(x), expected_blocks(name, 1 / precision), rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["mlp", "attention"])
+@pytest.mark.parametrize(
+    "name", quick_only(["mlp", "attention", "stacked", "embeddings"], "mlp", "attention")
+)
 @pytest.mark.parametrize("per_weight", [False, True])
 def test_mean_and_diagonal_with_priors_by_leaf_and_by_weight(name, per_weight):
     apply_fn, params, x = network(name)

@@ -310,7 +310,7 @@ class NetworkPosterior(Posterior):
         remedy = "Take fewer at a time, or call sample_network, which keeps none."
         memory.require_room(f"Drawing {count:,} networks", size, self.dtype, remedy)
         draws = viewed | _sample_weights(self, key, count, made)
-        return structure.unflatten([draws[i] for i in range(len(leaves))])
+        return jax.tree.unflatten(structure, [draws[i] for i in range(len(leaves))])
 
     def sample_network(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """The nonlinear network's outputs under weight draws, (count, m, ...)."""

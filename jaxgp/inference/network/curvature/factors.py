@@ -143,7 +143,7 @@ class Basis:
         return self.layout.to_matrix(flat)[-self.rank :]
 
     def aligned(self, layer: Layer, variances: Leafwise) -> list[Layer]:
-        """The layer in this basis. Its variances are entered under new numbers, as for new leaves."""
+        """The layer in this basis. Its variances are entered as those of new leaves."""
         layout, own = self.layout, self.layout.weights.of(variances)
 
         def entered(values: Array) -> int:

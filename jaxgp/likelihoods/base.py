@@ -1,0 +1,164 @@
+"""The contract of a likelihood."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgp import checks, frames, inputs
+from jaxgp.errors import InputError
+from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.scalar import log_expectation
+from jaxgp.pytrees import Owner, is_traced, pytree, static
+
+
+@pytree
+class Likelihood(Owner):
+    """The contract. A subclass gives `nll`; the derivatives have automatic defaults.
+
+    Attributes:
+        columns: If the training targets were a data frame, the names by which later ones are read.
+        link: The function that it applies to the outputs, if any.
+        quadratic: Whether Λ is the same for every f, so that one Newton step reaches a mode. Such a
+            likelihood has a `noise_variance`.
+        form: What Λ looks like: "diagonal", "softmax" or "full".
+        classifies: Whether its mean is a probability. It then has `probit` and `entropy`.
+    """
+
+    columns: frames.Columns = static(default=None, kw_only=True, repr=False)
+    link: ClassVar[str | None] = None
+    quadratic: ClassVar[bool] = False
+    form: ClassVar[str] = "full"
+    classifies: ClassVar[bool] = False
+
+    def prepare(
+        self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike, rows: int | None = None
+    ) -> tuple[Self, Array]:
+        """The likelihood and targets, checked against outputs of `output_shape`, (n, ...).
+
+        If y is only the first batch, `rows` is the number in all.
+        """
+        whole = (rows or output_shape[0], *output_shape[1:])
+        likelihood = replace(self.fitted_to(whole, dtype), columns=frames.columns_of(y))
+        return likelihood, likelihood.targets(y, output_shape, dtype)
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        return checks.cast(self, dtype)
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y = self._read(y, output_shape[0])
+        if without_ones(y.shape[1:]) != without_ones(output_shape[1:]):
+            raise InputError(f"y has shape {y.shape}, but the outputs have shape {output_shape}.")
+        return checks.as_reals(y, dtype).reshape(len(y), -1)
+
+    def _read(self, y: Any, rows: int) -> Any:
+        """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""
+        y = checks.as_inputs("y", inputs.with_rows("y", frames.aligned("y", y, self.columns), rows))
+        if not jax.tree_util.all_leaves([y]):
+            y = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(y)], 1)
+        if len(y) != rows:
+            raise InputError(f"y has {len(y)} rows, but x has {rows}.")
+        return y
+
+    def take(self, rows: Any) -> Self:
+        """The likelihood of some of the training rows."""
+        return self
+
+    def of_outputs(self, numbers: Array) -> Self | None:
+        """The likelihood of some outputs, (n, k), or None if they mean nothing without the rest."""
+        return None
+
+    @property
+    def per_example(self) -> bool:
+        """Whether each training row has its own, so that a new point's is unknown."""
+        return False
+
+    @property
+    def alike_for_outputs(self) -> bool:
+        """Whether Λ is one number a row, the same for all outputs and for every f."""
+        return False
+
+    def joined(self, rows: Any, new: Self, new_rows: int) -> Self:
+        """The likelihood of its `rows` examples, followed by those of `new`."""
+        return self
+
+    def hyperparameters(self) -> dict[str, tuple[Array, Array]]:
+        """For each field that can be tuned: its value, and the part that has factors of its own."""
+        return {}
+
+    def nll(self, f: Array, y: Array) -> Array:
+        """ℓ for each example, (n,), with all its constants."""
+        raise NotImplementedError
+
+    def residual(self, f: Array, y: Array) -> Array:
+        """r = ∂ℓ/∂f, (n, c)."""
+        return jax.grad(lambda f: self.nll(f, y).sum())(f)
+
+    def root(self, f: Array, y: Array) -> Array:
+        """L, (n, c, c). Λ itself is never inverted: it may be singular."""
+        raise NotImplementedError
+
+    def thin_root(self, f: Array, y: Array) -> Array:
+        """A root of Λ with as few columns as are known to do, each a backward pass: (n, c, k)."""
+        return self.root(f, y)
+
+    def root_times(self, f: Array, y: Array, u: Array) -> Array:
+        """L u, (n, c). Where there can be many outputs, L is not formed."""
+        return einsum("nck,nk->nc", self.root(f, y), u)
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        """The mean and variance of y given f, each (n, c)."""
+        raise InputError(
+            f"{type(self).__name__} gives a loss but not the moments of y. Use the latent mean and "
+            "variance, or log_prob."
+        )
+
+    def coupling(self, f: Array, variance: Array, covariance_fn: Callable[[], Any]) -> Any:
+        """What predictions need of the (n, c, c) covariance, which is None if it is diagonal."""
+        return None
+
+    def log_predictive(self, y: Array, f: Array, variance: Array, coupling: Any) -> Array:
+        """log E[exp(−ℓ)] for Gaussian outputs, (n,)."""
+        if self.classifies:
+            return -self.nll(self.probit(f, variance, coupling), y)
+
+        def integrate(f: Array, variance: Array, y: Array) -> Array:
+            return log_expectation(lambda u: self.nll(u[None, None], y[None])[0], f, variance)
+
+        if f.shape[1] == 1:
+            return jax.vmap(integrate)(f[:, 0], variance[:, 0], y)
+        if self.form == "diagonal":  # each output's own marginal
+            return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
+        raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
+
+    def probit(self, f: Array, variance: Array, coupling: Any) -> Array:
+        """Logits shrunk so that their plain probabilities approximate the integrated ones."""
+        return f / jnp.sqrt(1 + np.pi / 8 * variance)
+
+    def entropy(self, probabilities: Array) -> Array:
+        """From probabilities in the shape of the outputs."""
+        raise NotImplementedError
+
+
+def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def whole_numbers(y: Any, stop: float, wanted: str) -> Any:
+    """y, if it lies in 0 … stop − 1. Under a trace, other values become NaN."""
+    values = y if is_traced(y) else np.asarray(y)
+    valid = (values >= 0) & (values < stop) & (values % 1 == 0)
+    if is_traced(y):
+        return jnp.where(valid, y, jnp.nan)
+    if not valid.all():
+        row = np.argwhere(~valid)[0, 0]
+        advice = " Labels count from 0: subtract 1." * bool(values.min() == 1 and stop < np.inf)
+        raise InputError(
+            f"y must hold {wanted}, but row {row} holds {values[~valid][0]:g}.{advice}"
+        )
+    return y

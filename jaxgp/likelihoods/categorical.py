@@ -1,0 +1,158 @@
+"""The softmax likelihood, with a label for each example or for each position."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import entr
+from jax.typing import DTypeLike
+
+from jaxgp import checks
+from jaxgp.errors import InputError
+from jaxgp.likelihoods.base import Likelihood, whole_numbers, without_ones
+from jaxgp.linalg.factor import einsum
+from jaxgp.pytrees import is_traced, pytree, static
+
+_NO_LABEL = np.iinfo(np.int32).min  # what a traced label that is out of range becomes
+
+
+@pytree
+class Categorical(Likelihood):
+    """Integer labels 0 … classes − 1, with probabilities softmax(f) along the last axis.
+
+    Outputs (n, ..., classes) take labels (n, ...): one an example, or one for each token or pixel.
+
+    Attributes:
+        classes: By default the outputs' last size or, for a kernel that serves any number, the
+            largest label plus one.
+        ignore: The label of positions that are not observed, such as padding.
+        per_position: Whether an example has several labels. It is set from the outputs.
+    """
+
+    classes: int | None = static(default=None)
+    ignore: int | None = static(default=None)
+    per_position: bool = static(default=False, kw_only=True, repr=False)
+    link: ClassVar[str] = "softmax"
+    classifies: ClassVar[bool] = True
+
+    @property
+    def form(self) -> str:  # type: ignore[override]
+        return "full" if self.per_position or self.ignore is not None else "softmax"
+
+    def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        if self.ignore is not None:
+            checks.require_count("ignore", self.ignore, _NO_LABEL + 1)
+        outputs = without_ones(output_shape[1:])
+        if not outputs or self.classes not in (None, outputs[-1]):
+            raise InputError(
+                f"Categorical(classes={self.classes}) needs one logit a class on the last axis, "
+                f"but the outputs have shape {output_shape}. For one logit use Bernoulli."
+            )
+        several = self.per_position or len(outputs) > 1
+        return replace(self, classes=outputs[-1], per_position=several)
+
+    def targets(self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        y, (*positions, c) = self._read(y, output_shape[0]), without_ones(output_shape[1:])
+        if without_ones(y.shape[1:]) != tuple(positions):
+            each = f"for each row of the outputs {output_shape}" if positions else "an example"
+            raise InputError(
+                f"y must hold one integer label {each}, but has shape {y.shape}. The classes go on "
+                "the outputs' last axis. For one-hot rows pass y.argmax(-1)."
+            )
+        y, arrays = y.reshape(len(y), *[-1] * bool(positions)), jnp if is_traced(y) else np
+        seen = self.observed(y if is_traced(y) else np.asarray(y))
+        advice = ", or the one given as Categorical(ignore=...)" * bool(positions or self.ignore)
+        labels = whole_numbers(arrays.where(seen, y, 0), c, f"the labels 0 to {c - 1}{advice}")
+        labels = jnp.where(jnp.isnan(labels), np.int32(_NO_LABEL), jnp.asarray(labels, jnp.int32))
+        return labels if self.ignore is None else jnp.where(seen, labels, self.ignore)
+
+    def observed(self, y: Any) -> Any:
+        """Whether each label counts."""
+        return np.ones(y.shape, bool) if self.ignore is None else y != self.ignore
+
+    def _softmaxes(self, f: Array) -> Array:
+        """(n, positions, classes)."""
+        return f.reshape(len(f), -1, self.classes or f.shape[-1])
+
+    def _roots(self, f: Array, y: Array) -> Array:
+        """√π, with zeros where nothing is observed."""
+        roots = jnp.exp(0.5 * jax.nn.log_softmax(self._softmaxes(f)))
+        return jnp.where(self.observed(y).reshape(len(y), -1, 1), roots, 0)
+
+    def nll(self, f: Array, y: Array) -> Array:
+        f, y = self._softmaxes(f), y.reshape(len(y), -1)
+        chosen = y[..., None] == jnp.arange(f.shape[-1])[None, None, :]
+        losses = -jnp.where(chosen, jax.nn.log_softmax(f), 0).sum(-1)
+        return jnp.where(self.observed(y), jnp.where(chosen.any(-1), losses, jnp.nan), 0).sum(1)
+
+    def root(self, f: Array, y: Array) -> Array:
+        return _by_position(lambda s: jnp.diag(s) - jnp.outer(s * s, s), self._roots(f, y))
+
+    def root_times(self, f: Array, y: Array, u: Array) -> Array:
+        s = self._roots(f, y)
+        scaled = s * u.reshape(s.shape)
+        return (scaled - s * s * scaled.sum(-1, keepdims=True)).reshape(f.shape)
+
+    def thin_root(self, f: Array, y: Array) -> Array:
+        """Λ = S (I − s sᵀ) S with s = √π. A reflection gives the c − 1 directions across s."""
+
+        def across(s: Array) -> Array:
+            identity = jnp.eye(len(s), dtype=s.dtype)
+            return s[:, None] * (
+                identity[:, :-1] - jnp.outer(s + identity[-1], s[:-1]) / (1 + s[-1])
+            )
+
+        return _by_position(across, self._roots(f, y))
+
+    def moments(self, f: Array) -> tuple[Array, Array]:
+        probabilities = jax.nn.softmax(self._softmaxes(f)).reshape(f.shape)
+        return probabilities, probabilities * (1 - probabilities)
+
+    def averages(self, f: Array) -> Array:
+        """(n, c, 2): each logit's weight in the plain mean of its softmax, and in the mean by π."""
+        even = jnp.full_like(f, 1 / self._softmaxes(f).shape[-1])
+        return jnp.stack([even, self.moments(f)[0]], -1)
+
+    def coupling(self, f: Array, variance: Array, covariance_fn: Callable[[], Any]) -> Array:
+        """(n, c, 2): each logit's covariance with those two `averages`."""
+        averages, shape = self.averages(f), self._softmaxes(f).shape
+        if (covariance := covariance_fn()) is None:
+            return variance[..., None] * averages
+        blocks = jnp.einsum("npapb->npab", covariance.reshape(*shape, *shape[1:]))
+        return einsum("npab,npbk->npak", blocks, averages.reshape(*shape, 2)).reshape(
+            averages.shape
+        )
+
+    def _centred(self, f: Array, variance: Array, coupling: Array, k: int) -> Array:
+        """The variance of each logit less the k-th of the `averages`."""
+        shared, weights = (self._softmaxes(a[..., k]) for a in (coupling, self.averages(f)))
+        centred = self._softmaxes(variance) - 2 * shared + (weights * shared).sum(-1, keepdims=True)
+        return jnp.maximum(centred, 0)
+
+    def probit(self, f: Array, variance: Array, coupling: Any) -> Array:
+        # The softmax ignores a shift of all logits, so that shift's variance must not count.
+        logits = self._softmaxes(f) - self._softmaxes(f).mean(-1, keepdims=True)
+        return (
+            super().probit(logits, self._centred(f, variance, coupling, 0), None).reshape(f.shape)
+        )
+
+    def probability_variance(self, f: Array, variance: Array, coupling: Array) -> Array:
+        """To first order in f."""
+        return self.moments(f)[0] ** 2 * self._centred(f, variance, coupling, 1).reshape(f.shape)
+
+    def entropy(self, probabilities: Array) -> Array:
+        shape = probabilities.shape[:-1] if self.per_position else probabilities.shape[:1]
+        return entr(self._softmaxes(probabilities)).sum(-1).reshape(shape)
+
+
+def _by_position(block_fn: Callable[[Array], Array], values: Array) -> Array:
+    """The block-diagonal (n, c, k), from a block for each row of (n, positions, classes)."""
+    blocks, (n, positions, _) = jax.vmap(jax.vmap(block_fn))(values), values.shape
+    if positions == 1:
+        return blocks[:, 0]
+    apart = jnp.eye(positions, dtype=values.dtype)[None, :, None, :, None] * blocks[:, :, :, None]
+    return apart.reshape(n, values[0].size, -1)
