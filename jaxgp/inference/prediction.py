@@ -72,9 +72,9 @@ class _Predictive(Owner):
     def _observed(self) -> Likelihood:
         if self.likelihood is None:
             raise InputError(
-                "This prediction is of the latent outputs alone. If the noise was given for each "
-                "training example, call predict(x, likelihood=Gaussian(noise_variance)). Class "
-                "probabilities need every logit: leave out outputs=."
+                "This prediction is of the latent outputs alone. Noise that was given for each "
+                "training example is unknown at new points: call predict(x, likelihood=Gaussian("
+                "noise_variance)). Class probabilities need every logit: leave out outputs=."
             )
         return self.likelihood
 

@@ -327,8 +327,8 @@ class Jacobian:
         if ours - theirs:
             flipped = other.gram(self, variances, trace=trace)
             return flipped.T if trace else flipped.transpose(2, 3, 0, 1)
-        pairs = zip(self.blocks, other.blocks, strict=True)
-        return total(a.gram(b, variances, trace=trace) for a, b in pairs)
+        partners = {block.piece: block for block in other.blocks}
+        return total(a.gram(partners[a.piece], variances, trace=trace) for a in self.blocks)
 
     def pair_size(self, variances: Leafwise) -> int:
         """The elements that `gram` holds for each pair of examples, when it traces."""

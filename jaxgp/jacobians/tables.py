@@ -11,12 +11,18 @@ from jaxgp.jacobians.blocks import Block, Explicit, Layer, Piecewise, over_pairs
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.factor import einsum
 from jaxgp.pytrees import pytree
-from jaxgp.tracing.discovery import Piece
+from jaxgp.tracing.discovery import Layout, Piece
 
 
 @pytree
 class Lookup(Layer):
     """`inputs` is (n, t): the row of the table that each position reads."""
+
+    @classmethod
+    def of_every_row(cls, block: Explicit, layout: Layout) -> Self:
+        """A table that is added whole, as one of positions is at the longest input."""
+        rows = jnp.tile(jnp.arange(layout.fan_in, dtype=jnp.int32), (len(block.values), 1))
+        return cls(rows, jax.vmap(jax.vmap(layout.to_matrix))(block.values), layout)
 
     def multiplied(self, outputs: int) -> int:
         return 0

@@ -146,7 +146,8 @@ def test_a_frozen_backbone_runs_once_for_each_example(method):
 
     params = shaken({"backbone": np.zeros((2, 3)), "head": np.zeros((3, 2))})
     x, new = normal(0, 40, 2), normal(1, 3, 2)
-    posterior = fit(apply_fn, params, x, np.arange(40) % 2, method=method, subset="last_layer")
+    y = np.argmax(np.tanh(x @ params["backbone"]) @ params["head"] + normal(2, 40, 2) / 4, 1)
+    posterior = fit(apply_fn, params, x, y, method=method, subset="last_layer")
     jaxgp.tune(posterior)
     assert 40 <= len(seen) <= 40 + 8  # four rows are also tried, together and alone
     seen.clear()
@@ -223,9 +224,18 @@ def test_approximate_methods_take_any_length(method):
     if method != "matrix_free":
         expected = np.einsum("ncp,pq,ncq->nc", j, posterior.weight_covariance(), j)
         assert_allclose(posterior.predict(new).variance, expected, rtol=1e-8)
-    tuned = jaxgp.tune(posterior, grid={"prior_precision": [0.7]}, data=batches)
+    tuned = jaxgp.tune(posterior, data=batches)
     assert_allclose(tuned.gradient(), 0, atol=1e-5)
     assert_allclose(posterior.gradient(), dense.g, rtol=1e-9)
+
+
+def test_a_table_of_places_has_the_same_factors_when_all_of_it_is_used():
+    (params, batches, _), longest = sentences(), (np.array([[5, 0, 0, 1, 2]]), LABELS[:1])
+    roomy = params | {"places": np.pad(params["places"], ((0, 1), (0, 0)))}
+    options = {"method": "kronecker"}
+    updated = fit(text_classifier, params, batches, None, **options).update(*longest)
+    streamed = fit(text_classifier, roomy, [*batches, longest], None, **options)
+    assert_same(updated, streamed, longest[0])
 
 
 def test_a_length_that_the_network_refuses_is_named():

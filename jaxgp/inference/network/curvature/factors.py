@@ -118,13 +118,17 @@ class Basis:
         return len(self.input_values)
 
     @property
+    def counts(self) -> bool:
+        return self.inputs is None
+
+    @property
     def thin(self) -> bool:
         return self.rank < self.layout.fan_in
 
     def plan(self, layer: Layer, examples: int, thin: bool) -> Plan:
         """For so many more examples."""
         rows = thin * _thin_rows(layer, examples, self.rank)
-        return Plan(self.layout, rows, self.inputs is None, self.units is None)
+        return Plan(self.layout, rows, self.counts, self.units is None)
 
     def plus(
         self, plan: Plan, sums: tuple[Array, Array], values: Leafwise, rows: Array

@@ -1,6 +1,7 @@
 """A curvature that is diagonal in each layer's own eigenbasis."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -16,13 +17,14 @@ from jaxgp.inference.network.curvature.factors import Basis, Plan, plans_for
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
-from jaxgp.jacobians.blocks import Block, Jacobian, Layer, Piecewise, joined
+from jaxgp.jacobians.blocks import Block, Explicit, Jacobian, Layer, Piecewise, joined
 from jaxgp.jacobians.network import Network
+from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.factor import LARGEST_DOUBT
 from jaxgp.observations import Batch, Observations
 from jaxgp.pytrees import PyTree, Static, is_traced, pytree, under_trace
-from jaxgp.tracing.discovery import Layout, Piece
+from jaxgp.tracing.discovery import Piece
 
 
 class _Sums(NamedTuple):
@@ -62,11 +64,11 @@ class Kronecker(Diagonal):
 
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
         """The factors' sums are rebuilt from their eigendecompositions, and added to."""
-        layers = {one.piece: one for one in structured.cost(model.network, new.x).shapes.layers}
+        shapes = structured.cost(model.network, new.x).shapes
+        layers = jax.eval_shape(lambda shapes: _divided(shapes, self.bases)[0], shapes)
         thin = not under_trace(model.network, new.x)
-        plans = tuple(
-            basis.plan(layers[basis.layout.weights], new.rows, thin) for basis in self.bases
-        )
+        pairs = zip(self.bases, layers, strict=True)
+        plans = tuple(basis.plan(layer, new.rows, thin) for basis, layer in pairs)
         # Rows are laid side by side by their numbers, which must start at zero for that.
         sums = _sum(model, new, plans, first=new.row_numbers()[0])[0]
         values, bases = _diagonalise(
@@ -97,7 +99,7 @@ class Kronecker(Diagonal):
 
     def _aligned(self, model: LinearModel, x: PyTree) -> tuple[Jacobian, Leafwise]:
         jacobian, variances = super()._aligned(model, x)
-        layers, blocks = _divided(jacobian, [basis.layout for basis in self.bases])
+        layers, blocks = _divided(jacobian, self.bases)
         for layer, basis in zip(layers, self.bases, strict=True):
             blocks += basis.aligned(layer, variances)
         return Jacobian(tuple(blocks)), variances
@@ -118,13 +120,25 @@ def kept_diagonal(network: Network, cost: structured.Cost) -> dict[int, str]:
     return {i: cost.dense.get(i, usual(i)) for i in network.sizes if i not in factored}
 
 
-def _divided(jacobian: Jacobian, layouts: list[Layout]) -> tuple[list[Layer], list[Block]]:
-    """The layers with those layouts, and all other blocks.
+def _divided(jacobian: Jacobian, kept: Sequence[Plan | Basis]) -> tuple[list[Layer], list[Block]]:
+    """The layers whose factors are `kept`, and all other blocks.
 
     A file may be of a release that found fewer layers, or fewer of their biases.
     """
-    blocks: dict[Piece, Any] = {block.piece: block for block in jacobian.blocks}
-    layers = [blocks.pop(layout.weights) for layout in layouts]
+    blocks = {block.piece: block for block in jacobian.blocks}
+
+    def layer_of(one: Plan | Basis) -> Layer:
+        block = blocks.pop(one.layout.weights)
+        if one.counts and isinstance(block, Explicit):
+            return Lookup.of_every_row(block, one.layout)
+        if not isinstance(block, Layer):
+            raise InputError(
+                f"The weights of shape {one.layout.shape} have Kronecker factors, but for inputs "
+                'of this shape they are not a layer. Pad the inputs, or use method="diagonal".'
+            )
+        return block
+
+    layers, layouts = list(map(layer_of, kept)), [one.layout for one in kept]
     pairs = list(zip(layers, layouts, strict=True))
     loose = [bias for layer, layout in pairs if layout.bias is None for bias in layer.bias()]
     return [replace(layer, layout=layout) for layer, layout in pairs], [*blocks.values(), *loose]
@@ -145,7 +159,7 @@ def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
     share = 1 / model.turns(batch.x)[1]  # A is the same in every turn
 
     def term_fn(jacobian: Jacobian) -> _Sums:
-        layers, others = _divided(jacobian, [plan.layout for plan in plans.value])
+        layers, others = _divided(jacobian, plans.value)
         counted = batch.weighted(jnp.full(batch.rows, share, model.network.dtype))
         factors = [
             plan.sums(layer, counted, batch.row_numbers() - first)
