@@ -6,7 +6,7 @@ A symmetric product counts one triangle, and a Jacobian is never multiplied out 
 import math
 from typing import NamedTuple
 
-from rows import LENET_POSITIONS, Row
+from rows import LENET_POSITIONS, PRETRAINED, Row
 
 
 class Layer(NamedTuple):
@@ -20,8 +20,8 @@ class Layer(NamedTuple):
 
 
 def product_operations(row: Row) -> float | None:
-    """None for the convolutional limits, which have no matrix products."""
-    if row.network in ("flatten", "global_avg", "myrtle"):
+    """None for the convolutional limits, which have no matrix products, and pretrained models."""
+    if row.network in ("flatten", "global_avg", "myrtle", *PRETRAINED):
         return None
     if row.network in ("relu", "tanh"):
         return row.n**2 * 784

@@ -80,3 +80,23 @@ def with_lora(model: nn.Module, *, moved: bool = False) -> nn.Module:
         if moved and "lora_B" in name:
             nn.init.normal_(weights, std=0.05)
     return model.eval()
+
+
+class Logits(nn.Module):
+    """A text classifier as a function from token numbers to logits."""
+
+    def __init__(self, model: nn.Module):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens).logits
+
+
+def for_both_sides(name: str) -> nn.Module:
+    """laplace-torch has no Kronecker factors for BatchNorm, so its weights are frozen."""
+    model = resnet() if name == "resnet" else Logits(with_lora(minilm(), moved=True))
+    for part in model.modules():
+        if isinstance(part, nn.BatchNorm2d):
+            part.requires_grad_(False)
+    return model.eval()

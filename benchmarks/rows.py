@@ -11,6 +11,7 @@ PRIOR_PRECISION = 10.0
 SIZES = {"mlp": (784, 256, 256, 10), "regressor": (8, 50, 50, 1)}
 LENET = ((5, 5, 1, 6), (5, 5, 6, 16), (256, 120), (120, 84), (84, 10))
 LENET_POSITIONS = (24 * 24, 8 * 8, 1, 1, 1)
+PRETRAINED = ("resnet", "minilm")  #: PyTorch modules, for which jaxgp needs the extra `torch`
 TORCH_BACKENDS = ("BackPackGGN", "CurvlinopsGGN", "AsdlGGN")
 
 
@@ -20,7 +21,7 @@ class Row:
 
     Attributes:
         network: "relu" or "tanh" (fully connected), "flatten", "global_avg" or "myrtle"
-            (convolutional), or the finite "mlp", "lenet" or "regressor".
+            (convolutional), the finite "mlp", "lenet" or "regressor", or one of `PRETRAINED`.
         work: A kernel: "nngp" or "ntk" for a limit, "blocks" or "mean" for a finite network. Or a
             method of `dnn2gp`.
         timed: For a posterior, which of "fit", "tune" and "predict" are inside the clock.
@@ -43,9 +44,11 @@ class Row:
 
     def inputs(self) -> np.ndarray:
         """The n training points, and then the m new ones."""
+        if self.network == "minilm":
+            return np.random.default_rng(0).integers(1000, 30_000, (self.n + self.m, 32))
         flat = {"relu": 784, "tanh": 784} | {name: sizes[0] for name, sizes in SIZES.items()}
         shape = (flat[self.network],) if self.network in flat else (28, 28, 1)
-        shape = (32, 32, 3) if self.network == "myrtle" else shape
+        shape = {"myrtle": (32, 32, 3), "resnet": (64, 64, 3)}.get(self.network, shape)
         x = np.random.default_rng(0).standard_normal((self.n + self.m, *shape))
         if self.equal_norms:
             x *= 28 / np.linalg.norm(x, axis=1, keepdims=True)
@@ -55,7 +58,7 @@ class Row:
         """Labels; for the regressor, its own outputs with noise of variance 1."""
         rng = np.random.default_rng(2)
         if self.network != "regressor":
-            return rng.integers(10, size=self.n)
+            return rng.integers(2 if self.network == "minilm" else 10, size=self.n)
         *hidden, (kernel, bias) = self.weights()
         x = self.inputs()[: self.n]
         for weights, biases in hidden:
@@ -86,7 +89,7 @@ def neighbours(row: Row, settings: tuple[dict, ...]) -> tuple[dict, ...]:
     """These settings, and the Laplace libraries' with other backends, batch sizes and threads."""
     found = list(settings)
     # BackPACK's Kronecker factors for a convolution are another approximation.
-    backends = TORCH_BACKENDS[1:] if row.name == "lenet-kronecker-fit" else TORCH_BACKENDS
+    backends = TORCH_BACKENDS[row.network != "mlp" and row.name.endswith("kronecker-fit") :]
     for setting in (s for s in settings if s["peer"] != "neural-tangents"):
         variants = [setting]
         if "backend" in setting:
@@ -113,9 +116,9 @@ def _laplax(*batch_sizes: int, **others: object) -> tuple[dict, ...]:
     return tuple({"peer": "laplax", "batch": size, **others} for size in batch_sizes)
 
 
-def _phases(network: str, method: str, n: int, fit: tuple, predict: tuple) -> list[Row]:
-    """A row for the fit and one for 1,000 predictions, each from its target and settings."""
-    phases = {"fit": (0, *fit), "predict": (1000, *predict)}
+def _phases(network: str, method: str, n: int, fit: tuple, predict: tuple, m: int = 1000) -> list:
+    """A row for the fit and one for m predictions, each from its target and settings."""
+    phases = {"fit": (0, *fit), "predict": (m, *predict)}
     return [
         Row(f"{network}-{method}-{phase}", network, method, n, timed=(phase,), m=m, target=target,
             settings=settings)
@@ -160,6 +163,10 @@ ROWS = [
     *_phases("lenet", "diagonal", 2000,
              fit=(1, _torch("BackPackGGN", 100, 250)),
              predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 40))),
+    *_phases("resnet", "kronecker", 300, m=24,
+             fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
+    *_phases("minilm", "kronecker", 500, m=200,
+             fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 10))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
         settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
     Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,

@@ -12,6 +12,7 @@ Every measurement has a process of its own, one at a time. The exit status is 1 
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -21,7 +22,7 @@ from pathlib import Path
 import peers
 from agreement import agreement
 from operations import product_operations
-from rows import ROWS, Row, neighbours
+from rows import PRETRAINED, ROWS, Row, neighbours
 
 HERE = Path(__file__).resolve().parent
 COMPILING_SECONDS = 5.0  #: how much longer than a warm call the first is allowed to take
@@ -102,6 +103,9 @@ def main() -> int:
         if not any(word in row.name for row in ROWS):
             parser.error(f"no row is named like {word!r}: {', '.join(row.name for row in ROWS)}")
     rows = [row for row in ROWS if any(word in row.name for word in arguments.words or [""])]
+    if not importlib.util.find_spec("torchax") and any(row.network in PRETRAINED for row in rows):
+        print("The pretrained models are left out: they need the extra `torch`.", file=sys.stderr)
+        rows = [row for row in rows if row.network not in PRETRAINED]
 
     for dtype in sorted({row.dtype for row in rows}):
         print(f"Matrix products in {dtype}: {matmul_rate(dtype) / 1e9:.0f} GFLOP/s.")

@@ -5,7 +5,7 @@ import functools
 import flax.linen as nn
 import jax
 import measure
-from rows import BIAS_VARIANCE, PRIOR_PRECISION, SIZES, WEIGHT_VARIANCE, Row
+from rows import BIAS_VARIANCE, PRETRAINED, PRIOR_PRECISION, SIZES, WEIGHT_VARIANCE, Row
 
 from jaxgp import (
     MLP,
@@ -14,6 +14,7 @@ from jaxgp import (
     Gaussian,
     LeNet,
     dnn2gp,
+    from_torch,
     jacobian_kernel,
     nngp_kernel,
     ntk_kernel,
@@ -55,6 +56,10 @@ def limit(row: Row):
 
 def network(row: Row):
     """`apply_fn` and `params`."""
+    if row.network in PRETRAINED:
+        from pretrained_models import for_both_sides
+
+        return from_torch(for_both_sides(row.network))
     names = ["Dense_0", "Dense_1", "Dense_2"]
     if row.network == "lenet":
         model, names = LeNet(), ["Conv_0", "Conv_1", *names]
@@ -73,7 +78,7 @@ def finite(row: Row):
 
 
 def posterior(row: Row) -> measure.Work:
-    inputs = row.inputs()
+    inputs = row.inputs().transpose(0, 3, 1, 2) if row.network == "resnet" else row.inputs()
     x, new = jax.block_until_ready(jax.device_put((inputs[: row.n], inputs[row.n :])))
     likelihood = Gaussian(1.0) if row.network == "regressor" else Categorical()
     problem = *network(row), x, row.targets(), likelihood

@@ -7,7 +7,7 @@ import laplace.curvature
 import measure
 import torch
 from laplace import Laplace
-from rows import PRIOR_PRECISION, Row
+from rows import PRETRAINED, PRIOR_PRECISION, Row
 from searches import brent
 from torch import nn
 
@@ -34,7 +34,7 @@ def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = "
     task = "regression" if row.network == "regressor" else "classification"
     # An untimed fit takes a quick backend, and hands over to the chosen one for predicting.
     options = {"backend": chosen if "fit" in row.timed else laplace.curvature.AsdlGGN}
-    loader = Batches(x, y, batch if "fit" in row.timed else 250)
+    loader = Batches(x, y, batch if "fit" in row.timed else 50)
     if row.work == "function":  # which draws its own batches from the data set
         loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch)
         options["n_subset"] = row.n
@@ -100,6 +100,10 @@ def tune(posterior, tuner: str) -> None:
 
 
 def network(row: Row) -> nn.Module:
+    if row.network in PRETRAINED:
+        from pretrained_models import for_both_sides
+
+        return for_both_sides(row.network).to(DEVICE)
     layers, channels = [], None
     for kernel, bias in row.weights():
         kernel = torch.tensor(kernel)

@@ -1,5 +1,7 @@
 """What pretrained networks bring: tables, stacks, wide layers, frozen weights and any length."""
 
+from collections import deque
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,7 +136,7 @@ def test_a_subset_is_a_function_of_the_path():
 
 @pytest.mark.parametrize("method", quick_only(["function", "kronecker", "full"], "function"))
 def test_a_frozen_backbone_runs_once_for_each_example(method):
-    seen = []
+    seen = deque()  # a list would be copied with the function
 
     def watched(h):
         seen.extend(np.ravel(h[..., 0]))
@@ -224,8 +226,7 @@ def test_approximate_methods_take_any_length(method):
     if method != "matrix_free":
         expected = np.einsum("ncp,pq,ncq->nc", j, posterior.weight_covariance(), j)
         assert_allclose(posterior.predict(new).variance, expected, rtol=1e-8)
-    tuned = jaxgp.tune(posterior, data=batches)
-    assert_allclose(tuned.gradient(), 0, atol=1e-5)
+    assert_allclose(posterior.refit(data=batches).gradient(), 0, atol=1e-5)
     assert_allclose(posterior.gradient(), dense.g, rtol=1e-9)
 
 

@@ -117,6 +117,20 @@ def log_cosh(f, y):
     return jnp.log(jnp.cosh(f - y)).sum()
 
 
+def unusual_layers(p, x):
+    """A table, a stack and a shared layer, none of which had Kronecker factors in format 1."""
+    h = p["table"][(x > 0).astype(int)].mean(1) + x @ p["shared"]
+    h = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, p["stack"])[0]
+    return h @ p["shared"] @ p["head"]
+
+
+def unusual(method, **options):
+    shapes = {"table": (2, 2), "shared": (2, 2), "stack": (2, 2, 2), "head": (2, 3)}
+    weights = {name: np.random.default_rng(0).normal(size=shape) for name, shape in shapes.items()}
+    problem = unusual_layers, weights, X, LABELS, CATEGORICAL
+    return jaxgp.dnn2gp(*problem, prior_precision=2.0, method=method, **options)
+
+
 def correlated(**options):
     model = jaxgp.MLP(hidden=(2,), outputs=2, activation="tanh")
     kernel = jaxgp.jacobian_kernel(model.apply, model.init(jax.random.key(0), X))
@@ -150,6 +164,7 @@ OTHER_KINDS = {
     "streamed": streamed,
     "gp-convex": lambda: exact(jaxgp.RBF(), Y, jaxgp.ConvexLikelihood(log_cosh)),
     "gp-correlated": correlated,
+    "unusual-layers": lambda: unusual("kronecker"),
     "gp-noise-by-example": lambda: exact(jaxgp.RBF(), Y, jaxgp.Gaussian(0.1 + Y**2), jitter=0.01),
     "gp-inducing-classifier": lambda: exact(
         jaxgp.RBF(), LABELS, CATEGORICAL, method="inducing", inducing=2
@@ -163,13 +178,19 @@ OTHER_KINDS |= {
     "graph-limit": graph_limit,
     "limit-with-params": lambda: exact(jaxgp.nngp_kernel(MODEL, params())),
     "monte-carlo-with-params": sampled_with_params,
+    "unusual-layers-2": lambda: unusual("kronecker", curvature_samples=1),
+    "function-2": lambda: classifier("function", subset="last_layer"),
     "gp-dense-2": lambda: jaxgp.condition(jaxgp.RBF(), np.float32(X), Y, GAUSSIAN),
     **{f"{name}-2": KINDS[name] for name in ("gp-blocked", "gp-iterative", "gp-inducing")},
 }
 
 
+def code_for(name):
+    return {"gp-convex": log_cosh, "unusual-layers": unusual_layers}.get(name.removesuffix("-2"))
+
+
 def load(name):
-    return jaxgp.load(SAVED / f"{name}.safetensors", like=log_cosh if name == "gp-convex" else None)
+    return jaxgp.load(SAVED / f"{name}.safetensors", like=code_for(name))
 
 
 def inputs_for(name, x):

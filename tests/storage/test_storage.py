@@ -74,8 +74,7 @@ def test_an_earlier_file_loads_predicts_the_same_and_saves_again(name, path):
     posterior = specimens.load(name)
     assert_gives(specimens.figures(name, posterior), f"{name}.json", specimens.tolerance(posterior))
     jaxgp.save(path, posterior)
-    like = specimens.log_cosh if "convex" in name else None
-    assert_same_leaves(jaxgp.load(path, like=like), posterior)
+    assert_same_leaves(jaxgp.load(path, like=specimens.code_for(name)), posterior)
 
 
 @pytest.mark.parametrize("name", quick_only(RELEASED, "gp-inducing", "diagonal"))
