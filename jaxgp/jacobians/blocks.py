@@ -5,7 +5,7 @@ V stands for a diagonal covariance of the weights, given as a scalar or a vector
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
@@ -20,6 +20,7 @@ from jaxgp.pytrees import pytree, row_count, static
 from jaxgp.tracing.discovery import Layout, Piece
 
 Piecewise: TypeAlias = dict[Piece, Array]
+Mixing: TypeAlias = Callable[[Array], Array]  #: a linear map of (n, c, ...) arrays along c
 
 _FEW_OUTPUTS = 16
 
@@ -80,7 +81,7 @@ class Block:
     def sum(self) -> Piecewise:
         raise NotImplementedError
 
-    def of_outputs(self, outputs: slice) -> Self:
+    def mapped(self, fn: Mixing) -> Self:
         raise NotImplementedError
 
 
@@ -118,8 +119,8 @@ class Explicit(Block):
     def sum(self) -> Piecewise:
         return {self.where: self.values.sum((0, 1))}
 
-    def of_outputs(self, outputs: slice) -> Self:
-        return replace(self, values=self.values[:, outputs])
+    def mapped(self, fn: Mixing) -> Self:
+        return replace(self, values=fn(self.values))
 
 
 @pytree
@@ -252,8 +253,8 @@ class Layer(Block):
         sums = {self.piece: self.layout.to_flat(weights)}
         return functools.reduce(operator.or_, (block.sum() for block in self.bias()), sums)
 
-    def of_outputs(self, outputs: slice) -> Self:
-        return replace(self, gradients=self.gradients[:, outputs], merged=None)
+    def mapped(self, fn: Mixing) -> Self:
+        return replace(self, gradients=fn(self.gradients), merged=None)
 
 
 def _row_products(a: Array, b: Array) -> Array:
@@ -296,8 +297,8 @@ class Jacobian:
         """The whole (n, c, p) array."""
         return joined({b.piece: b.values for b in block.explicit()} for block in self.blocks)
 
-    def of_outputs(self, outputs: slice) -> "Jacobian":
-        return Jacobian(tuple(block.of_outputs(outputs) for block in self.blocks))
+    def mapped(self, fn: Mixing) -> "Jacobian":
+        return Jacobian(tuple(block.mapped(fn) for block in self.blocks))
 
     def sum(self) -> Array:
         """The (p,) sum of all its rows."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,12 +23,23 @@ from jaxgp.tracing.program import Place
 
 
 @jax.jit
-@in_full_precision
 def jacobian(network: Network, x: PyTree) -> Jacobian:
-    """J(x), with its layers in factored form.
+    """J(x), with its layers in factored form."""
+    return pulled_back(network, x, _chosen)[1]
 
-    One backward pass for each output gives the derivatives in every layer's units, found by adding
-    zeros to them, and the ordinary gradients of all other weights.
+
+def _chosen(example: View, row: Array, f: Array) -> Array:
+    return example.cotangents(f)
+
+
+@in_full_precision
+def pulled_back(
+    network: Network, x: PyTree, left_fn: Callable[[View, Array, Array], Array]
+) -> tuple[Array, Jacobian]:
+    """The outputs, and U J for the (k, c) U = `left_fn(example, its row, its outputs)`.
+
+    One backward pass for each row of U gives the derivatives in every layer's units, found by
+    adding zeros to them, and the ordinary gradients of all other weights.
     """
     network, view = network.at(x), View.of(x)
     graph = network.graph(x)
@@ -36,7 +48,7 @@ def jacobian(network: Network, x: PyTree) -> Jacobian:
     weights = network.pick(network.params)
     others = {i: weights[i].ravel() for i in dense}
 
-    def blocks_of(example: View) -> list[Block]:
+    def blocks_of(example: View, row: Array) -> tuple[Array, list[Block]]:
         def run(nudges: dict[Place, Array], others: dict[int, Array]) -> tuple[Array, Any]:
             wanted = [site.place(site.source) for site in sites]
             values = graph.run(network.with_parts(others).leaves, example, nudges, wanted)
@@ -44,16 +56,17 @@ def jacobian(network: Network, x: PyTree) -> Jacobian:
 
         zeros = {site.place(site.result): site.zeros() for site in sites}
         outputs, pull_fn, values = jax.vjp(run, zeros, others, has_aux=True)
-        units, gradients = jax.vmap(pull_fn)(example.cotangents(outputs))
+        units, gradients = jax.vmap(pull_fn)(left_fn(example, row, outputs))
         found = [block for own in layers for block in _layers(own, values, units, outputs.dtype)]
-        return [*_tied(found), *(Explicit(part, Piece(i)) for i, part in gradients.items())]
+        explicit = (Explicit(part, Piece(i)) for i, part in gradients.items())
+        return outputs, [*_tied(found), *explicit]
 
-    blocks = jax.vmap(blocks_of)(each_row(view))
-    if view.outputs is None and _ends_plainly(graph, layers):
+    f, blocks = jax.vmap(blocks_of)(each_row(view), jnp.arange(row_count(view)))
+    if left_fn is _chosen and view.outputs is None and _ends_plainly(graph, layers):
         hidden = next(k for k, b in enumerate(blocks) if b.piece == layers[-2][0].layout.weights)
         readout = layers[-1][0].layout
         blocks[hidden] = _merged(blocks[hidden], readout.to_matrix(network.leaves[readout.weight]))
-    return Jacobian(tuple(part for block in blocks for part in _masked(block, network.indices)))
+    return f, Jacobian(tuple(part for block in blocks for part in _masked(block, network.indices)))
 
 
 def factored_layers(network: Network, graph: Graph) -> tuple[list[Sites], dict[int, str]]:

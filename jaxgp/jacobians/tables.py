@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.jacobians.blocks import Block, Explicit, Layer, Piecewise, over_pairs, total
+from jaxgp.jacobians.blocks import Block, Explicit, Layer, Mixing, Piecewise, over_pairs, total
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.factor import einsum
 from jaxgp.pytrees import pytree
@@ -136,5 +136,5 @@ class Tied(Block):
         sums = self.readout.sum()
         return sums | {self.piece: sums[self.piece] + self.lookup.sum()[self.piece]}
 
-    def of_outputs(self, outputs: slice) -> Self:
-        return type(self)(self.lookup.of_outputs(outputs), self.readout.of_outputs(outputs))
+    def mapped(self, fn: Mixing) -> Self:
+        return type(self)(self.lookup.mapped(fn), self.readout.mapped(fn))

@@ -107,6 +107,10 @@ class Likelihood(Owner):
         """A root of Λ with as few columns as are known to do, each a backward pass: (n, c, k)."""
         return self.root(f, y)
 
+    def line(self, outputs: int) -> np.ndarray | None:
+        """The (c,) unit vector of which r and all the columns of L are multiples, if there is one."""
+        return np.ones(1) if outputs == 1 else None
+
     def root_times(self, f: Array, y: Array, u: Array) -> Array:
         """L u, (n, c). Where there can be many outputs, L is not formed."""
         return einsum("nck,nk->nc", self.root(f, y), u)

@@ -108,6 +108,9 @@ class Categorical(Likelihood):
 
         return _by_position(across, self._roots(f, y))
 
+    def line(self, outputs: int) -> np.ndarray | None:
+        return np.array([1, -1]) / 2**0.5 if outputs == 2 else None
+
     def moments(self, f: Array) -> tuple[Array, Array]:
         probabilities = jax.nn.softmax(self._softmaxes(f)).reshape(f.shape)
         return probabilities, probabilities * (1 - probabilities)

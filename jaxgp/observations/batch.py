@@ -79,6 +79,11 @@ class Batch:
         x, y = take_rows((self.x, self.y), rows)
         return Batch(x, y, self.likelihood.take(rows))
 
+    def row(self, k: Array) -> "Batch":
+        """The targets of row k alone, which keeps its number and its weight."""
+        y, fresh, numbers = take_rows((self.y, self.fresh, self.row_numbers()), k[None])
+        return Batch(None, y, self.likelihood.take(k[None]), fresh, numbers)
+
     # What all observations have.
 
     def constant(self) -> Self:

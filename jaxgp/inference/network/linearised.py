@@ -10,7 +10,7 @@ from jax import Array
 from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Jacobian
-from jaxgp.jacobians.network import Network, each_row
+from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.prior import Prior
 from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View
 from jaxgp.kernels.finite import JacobianKernel
@@ -101,12 +101,11 @@ class LinearModel:
 
     def over_directions(self, batch: Batch, term_fn: Callable[[Jacobian], PyTree]) -> PyTree:
         """The sum of `term_fn(LᵀJ)` over the `turns`."""
-        f, (size, turns) = self(batch.x), self.turns(batch.x)
+        size, turns = self.turns(batch.x)
 
         def turn_fn(start: Array | None) -> PyTree:
             columns = None if start is None else start + jnp.arange(size, dtype=jnp.int32)
-            view = View.of(batch.x, self.directions(batch, f, columns))
-            return term_fn(structured.jacobian(self.network, view))
+            return term_fn(self._pulled(batch, lambda one, f: self.directions(one, f, columns))[1])
 
         if turns == 1:
             return turn_fn(None)
@@ -121,12 +120,32 @@ class LinearModel:
         """`over_directions`, and with one more backward pass the batch's `loss_and_gradient`."""
         if self.turns(batch.x)[1] > 1:
             return self.over_directions(batch, term_fn), _loss_term(batch, self)
-        # Example by example, as the Jacobian runs it, so that XLA shares the forward pass.
-        f = jax.vmap(self)(each_row(batch.x))[:, 0]
-        left = jnp.concatenate([self.directions(batch, f), batch.residual(f)[..., None]], -1)
-        both = structured.jacobian(self.network, View.of(batch.x, left))
-        gradient = both.of_outputs(slice(-1, None)).sum()
-        return term_fn(both.of_outputs(slice(-1))), (batch.loss(f), gradient)
+
+        def left_fn(batch: Batch, f: Array) -> Array:
+            return jnp.concatenate([self.directions(batch, f), batch.residual(f)[..., None]], -1)
+
+        f, both = self._pulled(batch, left_fn)
+        gradient = both.mapped(lambda a: a[:, -1:]).sum()
+        return term_fn(both.mapped(lambda a: a[:, :-1])), (batch.loss(f), gradient)
+
+    def _pulled(
+        self, batch: Batch, left_fn: Callable[[Batch, Array], Array]
+    ) -> tuple[Array, Jacobian]:
+        """f, and UᵀJ from the same forward pass, for the (n, c, k) U = `left_fn(batch, f)`."""
+        network, line = self.network, batch.likelihood.line(self.kernel.outputs(batch.x))
+        moved = None if self.shift is None else network.jvp(batch.x, self.shift)[1]
+
+        def row_fn(example: View, row: Array, f: Array) -> Array:
+            if line is not None:
+                return jnp.asarray(line[None], f.dtype)
+            return left_fn(batch.row(row), (f if moved is None else f + moved[row])[None])[0].T
+
+        f, jacobian = structured.pulled_back(network, batch.x, row_fn)
+        f = f if moved is None else f + moved
+        if line is None:
+            return f, jacobian
+        lengths = (left_fn(batch, f) * line.astype(f.dtype)[None, :, None]).sum(1)
+        return f, jacobian.mapped(lambda a: a * jnp.expand_dims(lengths, range(2, a.ndim)))
 
     def row_limit(
         self,

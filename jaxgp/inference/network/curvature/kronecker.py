@@ -58,9 +58,23 @@ class Kronecker(Diagonal):
         problem = 'keep only their diagonal under method="kronecker"'
         model.kernel.warn_of_large(kept_diagonal(network, cost), problem)
         plans = plans_for(Problem(network, x, data.rows, cost.outputs, 0, data.ragged), options)
+        return cls._planned(model, data, plans)
+
+    @classmethod
+    def _planned(
+        cls, model: LinearModel, data: Observations, plans: tuple[Plan, ...]
+    ) -> tuple[Self, tuple[Array, Array]]:
         sums, loss = _sum(model, data, plans)
         values, bases = _diagonalise(plans, sums, data.rows)
         return cls(values, model.prior().precision, bases), loss
+
+    def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
+        """With factors for the same layers, so that the two evidences can be compared."""
+        x, own = data.example, {basis.layout.weights: basis.layout for basis in self.bases}
+        problem = Problem(model.network, x, data.rows, model.kernel.outputs(x), 0, data.ragged)
+        plans = (plan for plan in plans_for(problem, options) if plan.layout.weights in own)
+        kept = tuple(plan._replace(layout=own[plan.layout.weights]) for plan in plans)
+        return self._planned(model, data, kept)[0]
 
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
         """The factors' sums are rebuilt from their eigendecompositions, and added to."""
