@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import isolated
 
-_GROWTH = 4  # how many times larger than its filters the matrix for a whole image may be
+_GROWTH = 8  # how many times larger than its filters the matrix for a whole image may be
 _FEW_CHANNELS = 8
 _NARROW = 2**15  # elements of the matrix that maps a whole row of an image to a row of outputs
 
@@ -31,9 +31,14 @@ def faster_form(
         return None
     if name == "conv_general_dilated" and (axes := _folded_axes(shapes[0], shapes[1], params)):
         return functools.partial(_folded_convolution, axes=axes, params=params)
-    if name == "reduce_window_max" and _is_tiling(params):
-        return functools.partial(tiled_maximum, window=params["window_dimensions"])
-    return None
+    if name != "reduce_window_max" or not _is_small(params):
+        return None
+    window, strides, padding = (
+        params[k] for k in ("window_dimensions", "window_strides", "padding")
+    )
+    if window == strides and not np.any(padding):
+        return functools.partial(tiled_maximum, window=window)
+    return functools.partial(_sliding_maximum, window=window, strides=strides, padding=padding)
 
 
 def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict[str, Any]) -> int:
@@ -43,8 +48,9 @@ def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict
         return 0
     sizes, window = [images[a] for a in source[2:]], [filters[a] for a in weight[2:]]
     channels = filters[weight[0]] * filters[weight[1]]
-    whole = math.prod(sizes) ** 2 * math.prod(params["lhs_dilation"]) * channels
-    if whole <= max(_NARROW, _GROWTH * math.prod(filters)) and any(np.less(sizes, window)):
+    made = np.ceil(np.divide(sizes, params["window_strides"]))  # which the backward pass convolves
+    whole = math.prod(sizes) * made.prod() * math.prod(params["lhs_dilation"]) * channels
+    if whole <= max(_NARROW, _GROWTH * math.prod(filters)) and any(made < window):
         return len(sizes)
     row = sizes[-1] ** 2 * params["lhs_dilation"][-1] * channels
     return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)
@@ -89,15 +95,21 @@ def _taps(size: int, window: int, axis: int, params: dict[str, Any]) -> np.ndarr
     return offsets[:, None, None] + starts[None, None, :] == places[None, :, None]
 
 
-def _is_tiling(params: dict[str, Any]) -> bool:
-    """Whether a pooling's windows are small and lie side by side, without padding."""
-    window = params["window_dimensions"]
-    return (
-        max(window, default=0) <= 4
-        and window == params["window_strides"]
-        and not np.any(params["padding"])
-        and max(params["base_dilation"] + params["window_dilation"], default=1) == 1
-    )
+def _is_small(params: dict[str, Any]) -> bool:
+    """Whether a pooling's windows are small, and nothing is dilated."""
+    dilation = max(params["base_dilation"] + params["window_dilation"], default=1)
+    return max(params["window_dimensions"], default=0) <= 4 and dilation == 1
+
+
+def _sliding_maximum(x: Array, window: Any, strides: Any, padding: Any) -> Array:
+    """For windows that overlap or are padded: one axis at a time, from the last."""
+    least = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    x = lax.pad(x, jnp.asarray(least, x.dtype), [(low, high, 0) for low, high in padding])
+    for axis in reversed(range(x.ndim)):
+        stop, side = x.shape[axis] - window[axis] + 1, range(window[axis])
+        taps = (lax.slice_in_dim(x, k, stop + k, strides[axis], axis) for k in side)
+        x = functools.reduce(lambda a, b: jnp.where((b > a) | jnp.isnan(b), b, a), taps)
+    return x
 
 
 def tiled_maximum(x: Array, window: tuple[int, ...]) -> Array:

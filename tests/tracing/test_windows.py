@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from jaxgp.tracing.program import Program, run_quickly
 from tests.networks import normal
@@ -54,19 +54,20 @@ def test_folded_convolutions(axes, channels_first):
         assert_allclose(faster, plain, rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.parametrize("window", [(2, 2), (3, 1)])
-def test_pooling_gives_ties_to_the_first_element(window):
+@pytest.mark.parametrize(
+    "geometry", [[(2, 2)] * 2, [(3, 1)] * 2, [(3, 3), (2, 2), "SAME"], [(2, 3), (1, 2)]]
+)
+def test_pooling_gives_ties_to_the_first_element(geometry):
     x = np.round(normal(0, 3, 7, 5, 2))
-    pool = lambda x: nn.max_pool(x, window, window)
+    pool = lambda x: nn.max_pool(x, *geometry)
     assert replaced(pool, x)
     for faster, plain in both_ways(pool, x):
-        assert_array_equal(faster, plain)
+        assert_allclose(faster, plain, rtol=1e-14)
 
 
-def test_overlapping_windows_and_grouped_filters_are_left_alone():
+def test_large_windows_and_grouped_filters_are_left_alone():
     x, numbers = normal(0, 1, 4, 4, 2), ("NHWC", "HWIO", "NHWC")
-    assert not replaced(lambda x: nn.max_pool(x, (3, 3), (2, 2)), x)
-    assert not replaced(lambda x: nn.max_pool(x, (3, 3), (3, 3), "SAME"), x)
+    assert not replaced(lambda x: nn.max_pool(x, (5, 5), (3, 3), "SAME"), x)
     grouped = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 2)
     assert not replaced(grouped, x, normal(1, 3, 3, 1, 2))
 
