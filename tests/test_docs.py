@@ -47,9 +47,22 @@ def new_session(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", quick_only(EXAMPLES, "README.md", "inputs.md", "saving.md"))
 @pytest.mark.usefixtures("new_session")
 def test_examples_run(name):
-    page, namespace = EXAMPLES[name], {"__name__": __name__}
+    run(EXAMPLES[name], pretrained=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["README.md", "pretrained.md"])
+@pytest.mark.usefixtures("new_session")
+def test_examples_with_pretrained_models_run(name):
+    pytest.importorskip("torchax", reason="the extra `torch` is not installed")
+    run(EXAMPLES[name], pretrained=True)
+
+
+def run(page, *, pretrained):
+    namespace = {"__name__": __name__}
     for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), namespace)
+        if ("from_torch(" in block) == pretrained:
+            exec(compile(block, str(page), "exec"), namespace)
 
 
 @pages_with("toml")

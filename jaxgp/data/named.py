@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from jaxgp import checks
 from jaxgp.data import catalog, synthetic
 from jaxgp.data.dataset import Dataset
 from jaxgp.data.downloads import locate
@@ -63,7 +62,8 @@ def _images(name: str, *, training: bool) -> Dataset:
 
 def _sentences(name: str, part: str) -> Dataset:
     source = catalog.TEXTS[name]
-    checks.require_choice(f"The part of {name}", part, ("all", *source.parts))
+    if part not in (parts := ("all", *source.parts)):
+        raise InputError(f"The part of {name} must be one of {parts}, but is {part!r}.")
     labels, sentences = [], []
     for resource in source.parts.values() if part == "all" else [source.parts[part]]:
         path = locate(name, resource)

@@ -14,11 +14,8 @@ from jaxgp.models.mlp import MLP
 
 def at_width(model: Any, width: int) -> tuple[Any, Any]:
     """A model and its params, or None for those, from a model or a function of the width."""
-    made = (
-        with_width(model, width)
-        if hasattr(model, "apply") or holds_weights(model)
-        else model(width)
-    )
+    whole = isinstance(model, nn.Module) or holds_weights(model) or not callable(model)
+    made = with_width(model, width) if whole else model(width)
     return made if isinstance(made, tuple) else (made, None)
 
 

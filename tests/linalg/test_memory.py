@@ -20,12 +20,18 @@ def product(w, x):
     return x @ w
 
 
-@pytest.mark.parametrize("method", ["auto", "diagonal"])
-def test_a_vocabulary_of_classes_is_refused_at_once(method):
+def test_a_vocabulary_of_classes_is_refused_at_once_or_taken_in_turns():
     readout, x = normal(0, 4, 50_257), normal(1, 8, 4)
-    problem = lambda w, x: x @ w @ readout, np.eye(4), x, np.arange(8), jaxgp.Categorical()
+
+    def fit(x, method):
+        problem = lambda w, x: x @ w @ readout, np.eye(4), x, np.arange(8), jaxgp.Categorical()
+        return jaxgp.dnn2gp(*problem, prior_precision=1.0, method=method, memory_budget=2e9)
+
     with pytest.raises(jaxgp.BudgetError, match="50,257 outputs"):
-        jaxgp.dnn2gp(*problem, prior_precision=1.0, method=method, memory_budget=2e9)
+        fit(x, "function")
+    with pytest.warns(jaxgp.InputWarning, match="Pass curvature_samples"):
+        compiled = jax.jit(lambda x: fit(x, "auto").log_evidence()).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
 def test_many_draws_keep_the_budget():

@@ -309,6 +309,7 @@ class NNGP(Kernel):
             columns = [jnp.where(biases, bias, weight)]
         else:
             columns = [self.constants.fan_ins.astype(dtype) / precision]
+            rates = rates is not False and jnp.where(jnp.isinf(precision), 0, rates)
         return jnp.stack(columns + [rates] * (rates is not False), 1).astype(dtype)
 
     def _series_errors(self, x: PyTree) -> list[tuple[float, Any, float]]:

@@ -68,7 +68,8 @@ def ntk_kernel(
         learning_rates: A factor on each array's share of Θ, as a pytree prefix of the weights.
             With the prior precision as the rates, Θ is that of plain gradient descent.
     """
-    checks.require_positive("learning_rates", learning_rates, zero=True)
+    frozen = prior_precision is not None  # as the rates, it is infinite for what stays fixed
+    checks.require_positive("learning_rates", learning_rates, zero=True, inf=frozen)
     prior = chosen_prior(model, weight_variance, bias_variance, prior_precision)
     kernel = NTK(**_fields(model, params, input_norm), **prior, learning_rates=learning_rates)
     return kernel.with_budget(memory_budget)

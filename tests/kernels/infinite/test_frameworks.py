@@ -136,6 +136,11 @@ def test_learning_rates_scale_each_array_s_share():
     line = jaxgp.MLP(())
     prior = jaxgp.matching_precision(line, line.init(KEY, X))
     assert_allclose(jaxgp.ntk_kernel(line, learning_rates=prior)(X), X @ X.T + 1)
+    frozen = {"params": {"Dense_0": {"kernel": 2.0, "bias": np.inf}}}
+    start = line.init(KEY, X)
+    start["params"]["Dense_0"]["bias"] *= 0
+    unbiased = jaxgp.ntk_kernel(line, start, prior_precision=frozen, learning_rates=frozen)
+    assert_allclose(unbiased(X), X @ X.T)
     with pytest.raises(
         jaxgp.InputError, match="learning_rates must be a scalar or a pytree prefix"
     ):
