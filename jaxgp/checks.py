@@ -6,6 +6,7 @@ read, and failure travels as NaN and an `ok` flag instead.
 
 import numbers
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -57,8 +58,10 @@ def _require_unmasked(name: str, value: Any) -> None:
 def as_inputs(name: str, x: PyTree) -> PyTree:
     """Check a batch: an array or a pytree of them, finite, with one leading axis of examples.
 
-    A nested list of numbers counts as one array.
+    A nested list of numbers counts as one array, and a mapping such as a tokenizer's as a dict.
     """
+    if isinstance(x, Mapping) and jax.tree_util.all_leaves([x]):
+        x = dict(x)
     if isinstance(x, list | tuple) and all(map(_is_number, jax.tree.leaves(x))):
         x = as_array(name, x)
     x = jax.tree.map(lambda leaf: as_array(name, leaf), x)

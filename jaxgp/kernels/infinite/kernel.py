@@ -152,8 +152,9 @@ class NNGP(Kernel):
 
     def check(self, x: Any) -> None:
         for name in _HYPERPARAMETERS:
-            precision = name == "prior_precision"
-            checks.require_positive(name, getattr(self, name), zero=not precision, inf=precision)
+            zero = name != "prior_precision"
+            inf = name in _BY_ARRAY and self.prior_precision is not None  # for what stays fixed
+            checks.require_positive(name, getattr(self, name), zero=zero, inf=inf)
         if self.input_norm is not None and not _is_fully_connected(self.graph):
             raise InputError(
                 "input_norm is for fully connected models that begin with Dense, on inputs without "
