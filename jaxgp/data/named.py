@@ -71,13 +71,14 @@ def _sentences(name: str, part: str) -> Dataset:
             lines = path.read_text(encoding="utf-8-sig").split("\n")
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text: {error}") from error
-        for row, line in enumerate(lines, 1):
-            label, _, sentence = line.strip().partition(" ")
-            if label and not (label.isdecimal() and int(label) < len(source.classes) and sentence):
+        rows = {row: line.split(maxsplit=1) for row, line in enumerate(lines, 1) if line.strip()}
+        if not rows:
+            raise InputError(f"{path} is empty.")
+        for row, (label, *sentence) in rows.items():
+            if not (label.isdecimal() and int(label) < len(source.classes) and sentence):
                 raise InputError(f"Row {row} of {path} is not a label, a space and a sentence.")
-            if label:
-                labels.append(int(label))
-                sentences.append(sentence.strip())
+            labels.append(int(label))
+            sentences.append(sentence[0].strip())
     x, y = np.array(sentences), np.array(labels, np.int32)
     return Dataset(x, y, ("sentence",), ("label",), source.classes)
 

@@ -108,7 +108,7 @@ class Likelihood(Owner):
         return self.root(f, y)
 
     def line(self, outputs: int) -> np.ndarray | None:
-        """The (c,) unit vector of which r and all the columns of L are multiples, if there is one."""
+        """The (c,) unit vector, if any, of which r and all the columns of L are multiples."""
         return np.ones(1) if outputs == 1 else None
 
     def root_times(self, f: Array, y: Array, u: Array) -> Array:

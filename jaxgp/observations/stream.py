@@ -128,7 +128,8 @@ class Stream:
 
 
 def survey(batches: Any, columns: frames.Columns = None) -> Survey:
-    largest, sizes = (-1, None, None), []
+    largest: Any = (-1, None, None)
+    sizes = []
     shapes: dict[str, tuple[PyTree, int]] = {}
     for index, pair in enumerate(_pairs(batches)):
         columns = columns or frames.columns_of(pair[0])
