@@ -85,11 +85,18 @@ class Row:
         return np.linspace(0, (self.m or self.n) - 1, 12).astype(int)
 
 
+def same_curvature(row: Row) -> tuple[str, ...]:
+    """The backends of laplace-torch that fit the same approximation as jaxgp; the last is quick."""
+    if row.work != "kronecker" or row.network == "mlp":
+        return TORCH_BACKENDS
+    # BackPACK has other factors for a convolution, and ASDL for a dense layer on a sequence.
+    return ("CurvlinopsGGN",) if row.network == "minilm" else ("CurvlinopsGGN", "AsdlGGN")
+
+
 def neighbours(row: Row, settings: tuple[dict, ...]) -> tuple[dict, ...]:
     """These settings, and the Laplace libraries' with other backends, batch sizes and threads."""
     found = list(settings)
-    # BackPACK's Kronecker factors for a convolution are another approximation.
-    backends = TORCH_BACKENDS[row.network != "mlp" and row.name.endswith("kronecker-fit") :]
+    backends = same_curvature(row) if "fit" in row.timed else TORCH_BACKENDS
     for setting in (s for s in settings if s["peer"] != "neural-tangents"):
         variants = [setting]
         if "backend" in setting:
@@ -166,7 +173,8 @@ ROWS = [
     *_phases("resnet", "kronecker", 300, m=24,
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
-             fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 10))),
+             fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
+             predict=(20, _torch("AsdlGGN", 10) + _torch("CurvlinopsGGN", 2))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
         settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
     Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,

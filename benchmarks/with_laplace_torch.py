@@ -7,7 +7,7 @@ import laplace.curvature
 import measure
 import torch
 from laplace import Laplace
-from rows import PRETRAINED, PRIOR_PRECISION, Row
+from rows import PRETRAINED, PRIOR_PRECISION, Row, same_curvature
 from searches import brent
 from torch import nn
 
@@ -33,7 +33,8 @@ def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = "
     model, chosen = network(row), getattr(laplace.curvature, backend)
     task = "regression" if row.network == "regressor" else "classification"
     # An untimed fit takes a quick backend, and hands over to the chosen one for predicting.
-    options = {"backend": chosen if "fit" in row.timed else laplace.curvature.AsdlGGN}
+    fitting = backend if "fit" in row.timed else same_curvature(row)[-1]
+    options = {"backend": getattr(laplace.curvature, fitting)}
     loader = Batches(x, y, batch if "fit" in row.timed else 50)
     if row.work == "function":  # which draws its own batches from the data set
         loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch)
