@@ -1,10 +1,12 @@
-"""What importing costs, and what a wheel holds."""
+"""What importing costs, what a wheel holds, and whether the JAX that it allows is sound."""
 
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import jax
+import numpy as np
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
@@ -58,3 +60,17 @@ assert cli.main(["examples"]) == 0
     )
     assert written == originals
     assert "quickstart.toml" in written
+
+
+def test_xla_compiles_a_jacobian_through_rms_norm_rightly():
+    """JAX 0.10.2 does not, which is why it is excluded."""
+    rng, shapes = np.random.default_rng(0), [(6, 4, 8), (8, 8), (1, 1, 8), (8, 11)]
+    x, first, scale, last = (rng.standard_normal(shape, np.float32) for shape in shapes)
+
+    def outputs(first, scale, last, x):
+        h = x @ first
+        return (scale * (h * jax.lax.rsqrt((h**2).mean(-1, keepdims=True) + 1e-6)) @ last).ravel()
+
+    jacobian_fn, arguments = jax.jacrev(outputs), (first, scale, last, x)
+    expected = jacobian_fn(*arguments)
+    np.testing.assert_allclose(jax.jit(jacobian_fn)(*arguments), expected, atol=1e-4)
