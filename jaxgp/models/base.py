@@ -61,7 +61,7 @@ def variances(model: Any, count: int | None, weight_variance: Any, bias_variance
     for name, value in given.items():
         if value is None and not isinstance(model, Stack):
             raise InputError(
-                f"{name} must be given for a {type(model).__name__}: only jaxgp's own models "
+                f"{name} must be given for {type(model).__name__}: only jaxgp's own models "
                 "carry their variances. Flax's default initialisers have weight_variance=1.0 "
                 "and bias_variance=0.0."
             )

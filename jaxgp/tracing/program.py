@@ -80,7 +80,8 @@ class Operation(NamedTuple):
         frames = [frame for trace in traces for frame in getattr(trace, "frames", [])]
         outer = [f for f in frames if not f.file_name.startswith(str(Path(jax.__file__).parent))]
         user = next((f for f in outer if not f.file_name.startswith(LIBRARIES)), None)
-        text = f"`{self.name}`"
+        named = self.params["call_jaxpr"].debug_info.func_name if self.name in RULES else self.name
+        text = f"`{named}`"
         if outer and outer[0] is not user:
             *_, called = itertools.takewhile(lambda f: f.file_name == outer[0].file_name, outer)
             text += f" in {called.function_name}"

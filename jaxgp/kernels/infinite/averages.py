@@ -18,9 +18,8 @@ from jaxgp.kernels.infinite.ordinary import Given, Ordinary, pointwise
 from jaxgp.kernels.infinite.wide import Wide
 
 UNSCALED = (
-    "it reads a sum over a layer's units that has not been divided by their number. Attention "
-    "logits q·k/√d stay random however wide the layer is. For q·k/d, divide by d in a step of "
-    "its own"
+    "it reads a sum over a layer's units that has not been divided by their number. Take a mean, "
+    "or divide in a step of its own: attention logits q·k/d have a limit, but q·k/√d stay random"
 )
 
 

@@ -116,6 +116,8 @@ class Layers:
     def embedding(self, table: Weights, indices: Ordinary, numbers: Any, shape: Shape) -> Wide:
         """A `gather` of whole rows, whose result has `shape`."""
         rows = numbers.start_index_map
+        if rows == (0, 1):  # `table[token]` under vmap gives each row's first column too
+            rows, indices = (0,), indices.take(len(indices.shape) - 1, np.array([0]))
         width = table.shape[1 - rows[0]] if len(table.shape) == 2 and len(rows) == 1 else 0
         axis = numbers.offset_dims[-1 if rows == (0,) else 0] if width else None
         if (

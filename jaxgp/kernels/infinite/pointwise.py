@@ -20,7 +20,7 @@ from jaxgp.tracing.program import Operation
 _LINEAR = ("add", "add_any", "sub", "mul", "div", "neg", "stop_gradient")
 _NOT_GAUSSIAN = (
     "its input is not Gaussian here. An activation must follow weights, with only sums of "
-    "Gaussians, normalisation, concatenation and linear maps of positions between"
+    "Gaussians, LayerNorm, RMSNorm, concatenation and linear maps of positions between"
 )
 _SEVERAL = "it is a function of several Gaussians, or of a layer and an array"
 

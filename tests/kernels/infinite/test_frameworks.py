@@ -71,6 +71,19 @@ def test_monte_carlo_takes_every_framework(name, kind, tmp_path):
     assert_allclose(jaxgp.load(tmp_path / "file", model).kernel(X), kernel(X))
 
 
+def test_an_embedding_in_equinox_equals_one_in_linen():
+    class Bag(eqx.Module):
+        words: eqx.nn.Embedding
+        last: eqx.nn.Linear
+
+        def __call__(self, tokens):
+            return self.last(jax.nn.relu(jax.vmap(self.words)(tokens)).mean(0))
+
+    model = Bag(eqx.nn.Embedding(5, 8, key=KEY), eqx.nn.Linear(8, 1, key=KEY))
+    twin = nn.Sequential([nn.Embed(5, 8), nn.relu, lambda h: h.mean(1), nn.Dense(1)])
+    assert_allclose(*(jaxgp.ntk_kernel(one, **VARIANCES)(TOKENS) for one in (model, twin)))
+
+
 def transformer(net, x, w):
     h = nn.Embed(5, w)(x) + net.param("places", nn.initializers.normal(), (1, 4, w))
     h += nn.Dropout(0.1)(nn.MultiHeadAttention(2, dropout_rate=0.1)(nn.LayerNorm()(h)))
@@ -128,6 +141,7 @@ def test_monte_carlo_says_when_it_leaves_training_mode():
         assert_allclose(kernel(nn.Dropout(0.5, deterministic=False)), kernel())
 
 
+@pytest.mark.slow
 def test_learning_rates_scale_each_array_s_share():
     params = PLAIN.init(KEY, X)
     last = jaxgp.ntk_kernel(PLAIN, learning_rates={"params": {"Dense_0": 0.0, "Dense_1": 3.0}})
@@ -189,6 +203,7 @@ def test_a_fast_sine_has_its_closed_form_under_jit_and_a_useless_series_is_nan()
     assert np.isnan(kernel(lambda h: jnp.sin(300 * h) ** 3)).all()
 
 
+@pytest.mark.slow
 def test_an_activation_that_is_no_formula_is_known_by_its_values(tmp_path):
     def table(h):
         return jnp.interp(h, jnp.array([-1.0, 1.0]), jnp.array([-1.0, 1.0]))
@@ -213,6 +228,7 @@ def test_a_function_is_kept_as_it_was_when_the_kernel_was_made():
     assert_allclose(kernels[1](X), 9 * kernels[0](X))
 
 
+@pytest.mark.slow
 def test_traced_params_and_float32_tokens_go_through_jit():
     with jax.enable_x64(False):
         model = Net(lambda net, x, w: nn.LayerNorm()(nn.Embed(5, w)(x)).mean(1) + dense(x, w), 4)

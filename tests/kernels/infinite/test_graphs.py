@@ -43,7 +43,7 @@ def readout_last(name):
     return int(name.removeprefix("Dense_")) if name.startswith("Dense_") else -1
 
 
-@pytest.mark.parametrize("name", quick_only(ZOO, "gates_and_concatenation", "graph", "scanned"))
+@pytest.mark.parametrize("name", quick_only(ZOO, "graph"))
 def test_wide_networks_agree(name):
     model_fn, x = ZOO[name]
     assert assert_wide_networks_agree(model_fn(256), x, 256, 150) < 0.15  # so that it could fail
@@ -110,6 +110,14 @@ def tied_readout(net, x, w):
     return table.attend(table(x).mean(1))
 
 
+@jax.custom_vjp
+def with_own_gradient(a, b):
+    return a + b
+
+
+with_own_gradient.defvjp(lambda a, b: (a + b, None), lambda _, slope: (slope, -slope))
+
+
 def transposed_weights(net, x, w):
     weights = net.param("weights", nn.initializers.normal(), (w, w))
     return nn.relu(dense(x, w) @ weights) @ weights.T
@@ -123,7 +131,7 @@ def transposed_weights(net, x, w):
         (lambda net, x, w: nn.RNN(nn.GRUCell(w))(x)[:, -1], SEQUENCES, "not Gaussian|same weights"),
         (lambda net, x, w: nn.max_pool(dense(x, w), (4,))[:, 0], SEQUENCES, "window_max.*several"),
         (lambda net, x, w: jnp.maximum(dense(x, w), dense(x, w)), VECTORS, "`max`.*several"),
-        (lambda net, x, w: nn.relu(nn.relu(dense(x, w)) + dense(x, w)), VECTORS, "not Gaussian"),
+        (lambda net, x, w: nn.relu(nn.relu(dense(x, w)) + dense(x, w)), VECTORS, "`relu`.*not Gau"),
         (lambda net, x, w: (h := dense(x, w))[:, 0] * nn.relu(h)[:, 1], SEQUENCES, "same weights"),
         (lambda net, x, w: (h := dense(x, w))[:, 0] + nn.relu(h)[:, 1], SEQUENCES, "same weights"),
         (lambda net, x, w: dense(nn.relu(dense(x, 1)), w), VECTORS, "one unit"),
@@ -134,6 +142,7 @@ def transposed_weights(net, x, w):
         (lambda net, x, w: nn.Dropout(0.5, deterministic=False)(x), VECTORS, "Dropout.*training"),
         (lambda net, x, w: dense(dense(x, w).mT, w).mean(1), SEQUENCES, "mix positions"),
         (lambda net, x, w: nn.Conv(w, (1, 1), feature_group_count=2)(x), IMAGES, "its groups"),
+        (lambda net, x, w: with_own_gradient(dense(x, w), dense(x, w)), VECTORS, "`with_own_grad"),
         (tied_readout, TOKENS, "another arrangement"),
         (transposed_weights, VECTORS, "another arrangement"),
     ],
