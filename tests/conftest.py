@@ -32,7 +32,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Compiling takes most of the time here, and the arrays are tiny.
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("optimised"))
+    if not config.getoption("optimised"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version_info__ < (0, 11):  # its older code generator takes half the time
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)

@@ -100,6 +100,7 @@ def test_an_evidence_from_random_probes_has_no_second_derivative(evidence_fn):
         jax.jit(jax.hessian(evidence_fn))(0.8)
 
 
+@pytest.mark.slow
 def test_kronecker_has_no_derivative_in_inputs_whose_eigenvalues_repeat():
     def variance(x, noise):
         problem = lambda w, x: x @ w, WEIGHTS, x, np.zeros(2), jaxgp.Gaussian(noise)

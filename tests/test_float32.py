@@ -121,6 +121,7 @@ def test_matrix_free_is_within_its_sampling_error_or_warns(problem):
     assert np.abs(np.log(ratios)).max() < 5 * np.sqrt(2 / 32)
 
 
+@pytest.mark.slow
 def test_kronecker_on_raw_protein_rows_warns():
     if "JAXGP_DATA" not in os.environ:
         pytest.skip("needs the protein data: set JAXGP_DATA")

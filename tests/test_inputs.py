@@ -33,6 +33,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit_fn", FITS.values(), ids=FITS)
 def test_columns_are_matched_by_name_after_saving_and_updating_too(fit_fn, tmp_path):
     jaxgp.save(tmp_path / "file", fit_fn(FRAME[:6], TARGETS[:6]))
@@ -55,6 +56,7 @@ def test_columns_are_matched_by_name_after_saving_and_updating_too(fit_fn, tmp_p
         posterior.predict(FRAME.rename(columns=str.upper))
 
 
+@pytest.mark.slow
 def test_frames_in_a_kernel_in_batches_and_as_inducing_inputs():
     assert_allclose(KERNEL(FRAME, backwards(FRAME)), KERNEL(X, X.copy()))
     batches = [(FRAME[:6], TARGETS[:6]), (backwards(FRAME[6:]), backwards(TARGETS[6:]))]
@@ -203,6 +205,7 @@ def test_a_weight_matrix_with_no_rows_contributes_nothing(method):
     assert_allclose(posterior.predict(X).variance, expected.predict(X).variance)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_new_rows_that_contradict_the_network_draw_a_warning():
     posterior = jaxgp.dnn2gp(

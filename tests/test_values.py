@@ -25,6 +25,7 @@ def through_the_global_graph(params, x):
     return nnx.merge(graph, params)(x)
 
 
+@pytest.mark.slow
 def test_models_that_pass_through_one_global_each_get_their_own_posterior():
     global graph
     made = []
@@ -117,6 +118,7 @@ def test_other_settings_of_jax_are_no_change_to_the_function():
         assert_allclose(posterior.predict([3.0]).mean, [2.5])
 
 
+@pytest.mark.slow
 def test_training_a_loss_and_an_activation_follow_what_they_read():
     state = SimpleNamespace(scale=None)
     scaled = lambda x: state.scale * jax.nn.relu(x)
@@ -135,6 +137,7 @@ def test_training_a_loss_and_an_activation_follow_what_they_read():
     assert_allclose(sampled[1], 4 * sampled[0])
 
 
+@pytest.mark.slow
 def test_equal_functions_share_compiled_code(compilations):
     def fit():
         model, shift = jaxgp.MLP((3,)), np.ones((1, 2))
@@ -162,6 +165,7 @@ def aligned(values):
     return result
 
 
+@pytest.mark.slow
 def test_arrays_that_are_changed_in_place_afterwards():
     arrays = w, scales, x, y, noise = [aligned(a) for a in (X[0], np.ones(2), X, Y, 0.1 + Y**2)]
     params, apply_fn = {"w": w}, lambda params, x: jnp.tanh(x @ params["w"])

@@ -18,6 +18,7 @@ def views(draws):
     return draws[:, 0, 0], draws[:, 2, 0] - draws[:, 1, 0], draws[:, 0, 0] * draws[:, 0, 1]
 
 
+@pytest.mark.slow
 def test_wide_networks_with_a_bottleneck_follow_the_deep_gp_and_not_the_nngp():
     variances = {"weight_variance": (2.0, 3.0, 4.0, 1.0), "bias_variance": (0.3, 0.0, 0.1, 0.05)}
     model = jaxgp.MLP((256, 2, 256), 2, "relu", **variances)

@@ -11,6 +11,7 @@ KEY = jax.random.key(0)
 X = np.eye(2)
 
 
+@pytest.mark.slow
 def test_relu_kurtosis_has_its_closed_form():
     # Each ReLU layer multiplies E[s²]/E[s]² by 1 + 5/width, as E[relu⁴]/E[relu²]² = 6.
     widths = np.array([8, 32])
@@ -21,6 +22,7 @@ def test_relu_kurtosis_has_its_closed_form():
     np.testing.assert_array_less(result.kurtosis_error, 0.04 * expected)
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_moments_of_sampled_outputs():
     model, x = jaxgp.MLP((2, 2), activation="erf", bias_variance=0.0), X[:1]
     result = compare_outputs(model, x, key=KEY, widths=[2], draws=100_000)

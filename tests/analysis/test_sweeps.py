@@ -39,6 +39,7 @@ def test_a_linear_model_gets_its_closed_form_evidence_and_errors(over):
     assert result.best == np.argmax(expected, axis=0)[0]
 
 
+@pytest.mark.slow
 def test_a_width_sweep_of_a_classifier_reports_the_share_misclassified():
     model, labels = jaxgp.MLP(hidden=(1,), activation="tanh"), Y > 0
     result = sweep(model, X, labels, jaxgp.Bernoulli(), over="width", values=[3], **OPTIONS)

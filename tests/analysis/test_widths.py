@@ -75,6 +75,7 @@ def test_every_figure_against_numpy(trained, stage, name):
     np.testing.assert_allclose(result.limit_spectrum, np.linalg.svd(limit, compute_uv=False))
 
 
+@pytest.mark.slow
 def test_a_convnet_approaches_its_limits():
     model = jaxgp.ConvNet((1,), 2, readout="global_avg")
     images = RNG.normal(size=(6, 4, 4, 2))

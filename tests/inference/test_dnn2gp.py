@@ -239,6 +239,7 @@ def test_batches_equal_arrays(method):
         jaxgp.dnn2gp(apply_fn, params, iter(batches), None, jaxgp.Categorical(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "function"])
 def test_infinite_precision_and_a_subset_both_hold_weights_fixed(method):
     apply_fn, params, x = network("mlp")

@@ -127,6 +127,7 @@ def test_no_array_has_the_square_of_many_outputs(samples):
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) < 5003**2 / 4
 
 
+@pytest.mark.slow
 def test_the_error_of_sampled_curvature_falls_as_the_root_of_the_samples():
     dense, counts = as_rows(X, PADDED), [1, 16, 256]
 

@@ -23,6 +23,7 @@ def predicted(likelihood, covariance=COVARIANCE):
     )
 
 
+@pytest.mark.slow
 def test_regression_against_scipy():
     prediction, y = predicted(jaxgp.Gaussian(0.3)), normal(2, 4, 3)
     expected = [

@@ -43,6 +43,7 @@ def test_an_embedding_has_the_factors_of_a_dense_layer_on_one_hot_inputs():
     assert_same(*(fit(fn, params, x, method="kronecker") for fn in (apply_fn, one_hot)), x)
 
 
+@pytest.mark.slow
 def test_a_scanned_stack_has_the_factors_of_its_layers_written_out():
     apply_fn, params, x = network("stacked")
     layers = [jax.tree.map(lambda a, k=k: a[k], params["stack"]) for k in range(2)]
@@ -80,6 +81,7 @@ def test_layers_that_compute_in_bfloat16_are_factored():
     assert_allclose(actual, expected, atol=4 * jnp.finfo(jnp.bfloat16).eps * expected.max())
 
 
+@pytest.mark.slow
 def test_a_wide_layer_on_few_rows_keeps_a_thin_factor_and_the_same_posterior(monkeypatch):
     def apply_fn(p, x):
         return x @ p["kernel"] + p["bias"][None]
@@ -168,6 +170,7 @@ def adapter():
     return frozen, params, normal(5, ROWS, 300)
 
 
+@pytest.mark.slow
 def test_frozen_weights_keep_their_type_and_are_not_copied_for_draws():
     frozen, params, x = adapter()
     apply_fn = lambda p, x: adapted(p["frozen"], p, x)
@@ -230,6 +233,7 @@ def test_approximate_methods_take_any_length(method):
     assert_allclose(posterior.gradient(), dense.g, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_table_of_places_has_the_same_factors_when_all_of_it_is_used():
     (params, batches, _), longest = sentences(), (np.array([[5, 0, 0, 1, 2]]), LABELS[:1])
     roomy = params | {"places": np.pad(params["places"], ((0, 1), (0, 0)))}

@@ -128,6 +128,7 @@ def test_iterative_is_differentiable():
     assert_allclose(slope, (expected(0.50001) - expected(0.49999)) / 2e-5, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_failure_to_converge_is_never_silent():
     with pytest.warns(jaxgp.ConvergenceWarning, match="after 2 iterations"):
         posterior = jaxgp.condition(
@@ -182,6 +183,7 @@ def test_inducing_at_every_point_is_exact_for_a_classifier_and_for_tuning():
     assert_same(sparse, exact, NEW, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_inducing_dnn2gp_projects_the_curvature_of_all_the_data():
     errors = []
     for count in (1, 3, ROWS):
@@ -200,6 +202,7 @@ def test_inducing_dnn2gp_projects_the_curvature_of_all_the_data():
     assert_allclose(draws.var(0), posterior.predict(x).variance, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_matrix_free_approaches_the_exact_posterior():
     errors = []
     for draws in (16, 4096):

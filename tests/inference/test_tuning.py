@@ -239,6 +239,7 @@ def test_a_linearised_network_reaches_one_optimum_in_any_units_in_float32(method
     assert_allclose(evidences, evidences[0], atol=0.05)
 
 
+@pytest.mark.slow
 def test_counts_that_ignore_the_inputs_draw_a_warning():
     counts = np.random.default_rng(0).poisson(5, 40)
     with pytest.warns(jaxgp.ConvergenceWarning, match="all noise"):

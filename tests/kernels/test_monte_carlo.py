@@ -54,6 +54,7 @@ def test_max_pooling_has_only_a_monte_carlo_kernel():
     assert kernel.standard_error(x).max() < 0.25
 
 
+@pytest.mark.slow
 def test_a_dense_layer_is_integrated_out_only_where_it_alone_gives_the_outputs():
     def kernel(*layers):
         return jaxgp.monte_carlo_kernel(
@@ -84,6 +85,7 @@ def test_any_weights_can_be_drawn_from_a_prior_precision():
     assert_within_error(kernel, tokens, 2.25 * (tokens[:, None] == tokens[None, :]))
 
 
+@pytest.mark.slow
 def test_conditioning_and_tiles_see_the_same_networks():
     kernel, y = jaxgp.monte_carlo_kernel(MODEL, KEY, draws=5), np.sin(X[:4, 0])
     gram = np.asarray(kernel(X))

@@ -34,6 +34,7 @@ def test_a_vocabulary_of_classes_is_refused_at_once_or_taken_in_turns():
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
+@pytest.mark.slow
 def test_many_draws_keep_the_budget():
     x, options = normal(0, 5, 900), {"prior_precision": 1.0, "method": "diagonal"}
     posterior = jaxgp.dnn2gp(

@@ -105,6 +105,7 @@ def test_results_are_those_of_a_gp_standardised_on_the_training_rows(houses, cap
         np.testing.assert_allclose(printed[name].astype(float), values, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_defaults_find_the_signal_and_the_noise_and_survive_an_interruption(monkeypatch):
     settings = ('methods=["dnn2gp"]', "model.hidden=[8]", "data.test_fraction=0.25")
     assert main(arguments("whole", *settings)) == 0

@@ -89,6 +89,7 @@ def test_the_default_reaches_a_stationary_point_of_a_network():
     assert not fit.params["params"]["Dense_0"]["bias"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_minibatches_reach_the_mode_of_the_summed_loss(stream):
     noise = np.linspace(0.5, 2, 30)
@@ -117,6 +118,7 @@ def test_weights_outside_the_subset_or_frozen_by_the_prior_survive_weight_decay(
     np.testing.assert_array_equal(flat(fit.params) != flat(START), [False, False, True, False])
 
 
+@pytest.mark.slow
 def test_the_public_step_under_vmap_and_both_loops_agree(monkeypatch):
     fused = train(optimizer=ADAMW, steps=130, prior_precision=5.0)
     monkeypatch.setattr(loop, "FUSED_WORK", 0)

@@ -35,6 +35,7 @@ def train(**options):
     return train_variational(linear, np.zeros(3), X, Y, NOISE, prior_precision=2.0, **options)
 
 
+@pytest.mark.slow
 def test_a_vogn_step_uses_the_squares_of_per_example_gradients():
     model = jaxgp.ConvNet((2,), outputs=3, kernel_size=2, activation="tanh")
     x, y = rng.normal(size=(6, 3, 3, 1)), np.arange(6) % 3

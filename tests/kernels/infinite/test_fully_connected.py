@@ -35,6 +35,7 @@ def test_the_diagonal_at_unit_variance(activation, expected):
     assert kernel.diag(np.ones(1))[0] == pytest.approx(expected, abs=5e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "activation"), [(ntk_kernel, "relu"), (nngp_kernel, "tanh")])
 def test_gradients_equal_finite_differences_with_duplicates_and_zeros(limit, activation):
     kernel = limit(MLP((1, 1), activation=activation, weight_variance=(1.5, 0.9, 1.2)))
@@ -56,6 +57,7 @@ def test_gradients_equal_finite_differences_with_duplicates_and_zeros(limit, act
         assert np.sum(partial * step) == pytest.approx(float(up - down) / 2, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_a_smooth_kernel_keeps_its_gradient_at_a_zero_input():
     kernel = nngp_kernel(MLP((1,), 1, "erf", 1.0, 0.0))
     series = nngp_kernel(MLP((1,), 1, lambda x: jax.lax.erf(x) + jax.lax.erf(x), (1.0, 0.25), 0.0))
@@ -66,6 +68,7 @@ def test_a_smooth_kernel_keeps_its_gradient_at_a_zero_input():
     np.testing.assert_allclose(*slopes, atol=1e-12)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32), st.floats(0.01, 100))
 def test_duplicates_agree_with_the_diagonal_in_float32(seed, scale):
     x = scale * np.random.default_rng(seed).normal(size=(3, 300)).astype(np.float32)[[0, 1, 2, 0]]
@@ -97,6 +100,7 @@ def test_depth_100_resolves_the_small_gap_to_the_diagonal(input_norm):
     np.testing.assert_allclose(row[0] - row[1:], gaps, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_depth():
     sizes = [len(str(jax.make_jaxpr(ntk_kernel(MLP((1,) * d)))(X))) for d in (20, 200)]
     assert sizes[1] < 1.05 * sizes[0]
