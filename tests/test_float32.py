@@ -135,6 +135,7 @@ def test_kronecker_on_raw_protein_rows_warns():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [1, 20])
 @pytest.mark.parametrize("kind", [jaxgp.RBF, jaxgp.Matern])
 def test_a_stationary_kernel_far_from_the_origin_is_as_at_the_origin(kind, inputs):

@@ -24,6 +24,7 @@ def tanh_layers(weight, bias, depth):
     return np.transpose(history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weight", "ordered"), [(1.0, True), (4.5, False)])
 def test_tanh_fixed_points_and_depths_match_a_deep_recursion(weight, ordered):
     result = signal_propagation("tanh", weight, 0.1)

@@ -430,6 +430,7 @@ def test_a_variational_posterior_refits_with_the_exact_curvature():
     assert_allclose(posterior.stationarity_gap(), dense.gap, rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["diagonal", "kronecker"])
 def test_a_fit_in_one_pass_has_the_loss_gradient_of_autodiff(method):
     model = jaxgp.ConvNet((2,), outputs=3, pooling="max", hidden=(4,), activation="tanh")

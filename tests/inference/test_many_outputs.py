@@ -51,6 +51,7 @@ def test_a_label_for_each_token_counts_as_a_row(y, method):
     assert_allclose(variance, variances(dense.covariance()), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_tokens_are_scored_as_rows_and_ignored_ones_not_at_all():
     posterior, seen = fit(X, PADDED, method="full"), PADDED != IGNORED
     tokens = posterior.predict(X)
@@ -140,7 +141,8 @@ def test_the_error_of_sampled_curvature_falls_as_the_root_of_the_samples():
     assert np.polyfit(np.log(counts), np.log(errors), 1)[0] == pytest.approx(-0.5, abs=0.08)
 
 
-@pytest.mark.parametrize("method", quick_only(["function", "kronecker", "diagonal"], "function"))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["function", "kronecker", "diagonal"])
 def test_sampled_directions_depend_on_a_rows_number_and_not_its_batch(method):
     options = {"method": method, "curvature_samples": 2}
     whole = fit(X, LABELS, **options)

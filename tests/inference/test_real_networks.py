@@ -32,6 +32,7 @@ def assert_same(first, second, x):
 # Layers.
 
 
+@pytest.mark.slow
 def test_an_embedding_has_the_factors_of_a_dense_layer_on_one_hot_inputs():
     apply_fn, params, x = network("embeddings")
 
@@ -204,7 +205,8 @@ def sentences():
     return params, batches, Dense("categorical", np.vstack(f), np.vstack(j), w[0], LABELS, 0.7)
 
 
-@pytest.mark.parametrize("method", quick_only(METHODS[:4], "function"))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS[:4])
 def test_batches_of_their_own_lengths_equal_dense_numpy(method, tmp_path):
     (params, batches, dense), new = sentences(), np.array([[5, 0, 0, 1, 2]])
     h = np.diag(np.diag(dense.h)) if method == "diagonal" else dense.h
@@ -220,7 +222,8 @@ def test_batches_of_their_own_lengths_equal_dense_numpy(method, tmp_path):
     assert_allclose(streamed.stationarity_gap(data=batches), dense.gap, rtol=1e-7)
 
 
-@pytest.mark.parametrize("method", quick_only(METHODS[4:], "kronecker"))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS[4:])
 def test_approximate_methods_take_any_length(method):
     (params, batches, dense), new = sentences(), np.array([[5, 0, 0, 1, 2]])
     options = {"inducing": batches[0][0]} if method == "inducing" else {}

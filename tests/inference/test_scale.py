@@ -246,6 +246,7 @@ def test_kernel_vector_products():
         kernel.matvec(x, x[:5], v[:, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dense", "blocked", "inducing", "iterative"])
 def test_updating_a_gp_equals_conditioning_on_everything(method):
     options = {"method": method} | ({"inducing": X[:8]} if method == "inducing" else {})
@@ -283,6 +284,7 @@ def test_updating_a_network_equals_fitting_to_everything(method):
     assert_same(first.update(x[4:], dense.y[4:]), whole, x)
 
 
+@pytest.mark.slow
 def test_a_refitted_posterior_stays_at_its_mode_when_updated():
     fit = lambda rows: jaxgp.bayesian_linear_regression(X[rows], Y[rows], NOISE)
     assert_same(fit(np.s_[:35]).update(X[35:], Y[35:]), fit(np.s_[:]), NEW)

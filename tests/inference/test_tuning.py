@@ -172,6 +172,7 @@ def tuned_in_units(kernel, x, y, x_unit, y_unit):
     return posterior, posterior.log_evidence() + len(y) * np.log(y_unit)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(units, units)
 def test_the_optimum_does_not_depend_on_the_units(x_unit, y_unit):
@@ -273,6 +274,7 @@ class Hinge(jaxgp.Kernel):
         return jnp.diagonal(self.cross(a, a))
 
 
+@pytest.mark.slow
 def test_a_users_kernel_may_name_its_fields_as_it_likes():
     x, noise = np.array([[-1.0], [1.0]]), jaxgp.Gaussian(1.0)
     posterior = jaxgp.condition(Hinge(1.0, 1.0) * 1.0, x, [2.0, 6.0], noise)

@@ -80,6 +80,7 @@ def test_the_gp_of_a_step_has_the_prior_and_data_of_the_theorem():
     np.testing.assert_allclose(gp.mean(X_TEST), np.asarray(jacobian(WEIGHTS, X_TEST)) @ mean)
 
 
+@pytest.mark.slow
 def test_oggn_ends_at_the_laplace_posterior():
     problem = network, WEIGHTS, X, LABELS, jaxgp.Categorical()
     fit = train_variational(

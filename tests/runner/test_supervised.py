@@ -61,6 +61,7 @@ def test_a_run_folder_of_format_1_still_predicts_what_it_did(capsys):
         np.testing.assert_allclose(now[name][rows].astype(float), then[name].astype(float), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_trains_as_train_and_tune_does(houses):
     settings = 'methods=["dnn2gp"]', "model.hidden=[3]", "training.steps=30", "data.test_fraction=0"
     assert main(arguments("out", *settings, "tuning.prior_scales=[3, 1]")) == 0

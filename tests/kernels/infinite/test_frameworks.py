@@ -58,8 +58,9 @@ def test_every_framework_gives_the_same_limit_and_a_file_without_code(name, tmp_
         )
 
 
-@pytest.mark.parametrize("name", ["nnx", pytest.param("equinox", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["nngp", pytest.param("ntk", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nnx", "equinox"])
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
 def test_monte_carlo_takes_every_framework(name, kind, tmp_path):
     model, params = MODELS[name](64)
     kernel = jaxgp.monte_carlo_kernel(model, KEY, params, kind=kind, draws=400, **VARIANCES)
@@ -99,6 +100,7 @@ def resnet(net, x, w):
     return nn.relu(h + nn.BatchNorm()(nn.Conv(w, (3, 3), name="last")(h))).mean((1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "x", "expected"),
     [
@@ -112,15 +114,8 @@ def resnet(net, x, w):
                 "MultiHeadAttention_0": [20, 8] * 4,
             },
         ),
-        pytest.param(
-            gru, SEQUENCES, {"GRUCell_0": [20, 8, 8, 8, *[20, 3] * 3]}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            resnet,
-            IMAGES,
-            {"Conv_0": [18], "last": [20, 72], "BatchNorm_1": [np.inf] * 2},
-            marks=pytest.mark.slow,
-        ),
+        (gru, SEQUENCES, {"GRUCell_0": [20, 8, 8, 8, *[20, 3] * 3]}),
+        (resnet, IMAGES, {"Conv_0": [18], "last": [20, 72], "BatchNorm_1": [np.inf] * 2}),
     ],
 )
 def test_standard_networks_need_no_prior_written_out(body, x, expected):

@@ -153,6 +153,7 @@ def test_a_refusal_names_the_operation_and_the_line(body, x, message):
     assert refusal.match(r"(test_graphs|zoo)\.py:\d+|Dropout")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scanned", "unrolled", "last state", "blocks"])
 def test_the_program_barely_grows_with_depth_or_time(name):
     def blocks(net, x, w):
