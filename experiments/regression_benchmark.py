@@ -120,8 +120,8 @@ def report(scores):
     scores = scores.assign(gain=scores.NLL - plain.transform("max"))
     for (name, method), rows in scores.groupby(["set", "method"], sort=False):
         cells = [summary(rows[column]) for column in ("RMSE", "NLL", "coverage", "gain")]
-        first = method == "network"
-        cells = [name if first else "", method, *cells[:3], "" if first else cells[3]]
+        gain = cells[3] if method in ("ensemble", "DNN2GP") else ""
+        cells = [name if method == "network" else "", method, *cells[:3], gain]
         lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
 

@@ -141,7 +141,8 @@ def survey(batches: Any, columns: frames.Columns = None) -> Survey:
         largest = (size, *pair) if size > largest[0] else largest
     if not sizes:
         raise InputError("x has no rows: the batches are empty.")
-    return Survey(*largest[1:], tuple(sizes), tuple(shapes.values()))
+    _, x, y = largest
+    return Survey(x, y, tuple(sizes), tuple(shapes.values()))
 
 
 def _checked(batches: Any, columns: frames.Columns) -> Iterator[tuple[PyTree, Any]]:
