@@ -9,6 +9,7 @@ from jax import Array
 from jaxgp.jacobians.view import View
 from jaxgp.tracing.discovery import PRODUCTS, Sites, find_layers
 from jaxgp.tracing.program import Operation, Place, Program
+from jaxgp.tracing.windows import patch_elements
 
 _SMALL = 4096  # values an example that are worth keeping, however little work they save
 
@@ -41,7 +42,8 @@ class Graph:
 
     def size(self, operations: list[Operation]) -> int:
         """The elements that those operations make of one example."""
-        return sum(op.size() for op in operations if self.data.intersection(op.outputs))
+        own = (op for op in operations if self.data.intersection(op.outputs))
+        return sum(op.size() + patch_elements(op.name, op.shapes[0], op.params) for op in own)
 
     def worth_keeping(self) -> int:
         """The elements in `handed`, if they stand for enough work to be kept; or else zero."""

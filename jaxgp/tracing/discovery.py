@@ -7,9 +7,8 @@ slice is a stack of layers. Weights that are masked, normalised or otherwise cha
 test, and get ordinary gradients.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from jax import Array, lax
 
 from jaxgp.tracing.program import Operation, Place, Program
 from jaxgp.tracing.uses import Scope, Use, uses
+from jaxgp.tracing.windows import patches
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 _CAST = "convert_element_type"
@@ -111,7 +111,7 @@ class Site(NamedTuple):
         source = source.transpose(self.source_axes)
         if self.operation.name == "conv_general_dilated":
             window = [self.layout.shape[axis] for axis in self.layout.axes[:-2]]
-            source = _patches(source, window, self.operation.params)
+            source = patches(source, window, self.operation.params)
         return source.reshape(-1, self.layout.fan_in)
 
     def units(self, result: Any) -> Any:
@@ -295,22 +295,6 @@ def _convolution_axes(use: Operation, side: int, weight_rank: int, source_rank: 
     source, weight, result = use.params["dimension_numbers"]
     channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
     return (*weight[2:], weight[1]), weight[:1], channels_last(source), channels_last(result)
-
-
-def _patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
-    """(batch, positions..., offsets × channels). Slices, as XLA's own extraction is slow on CPU."""
-    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
-    padding = [(0, 0, 0), *((low, high, step - 1) for (low, high), step in edges), (0, 0, 0)]
-    images = lax.pad(images, jnp.zeros((), images.dtype), padding)
-
-    def offsets(axis: int) -> Iterator[slice]:
-        step, length = params["rhs_dilation"][axis], images.shape[axis + 1]
-        for tap in range(window[axis]):
-            stop = length - (window[axis] - 1 - tap) * step
-            yield slice(tap * step, stop, params["window_strides"][axis])
-
-    taps = itertools.product(*map(offsets, range(len(window))))
-    return jnp.concatenate([images[:, *tap] for tap in taps], axis=-1)
 
 
 def _follow(labels: np.ndarray, steps: Sequence[Operation]) -> np.ndarray:

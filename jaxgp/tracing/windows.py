@@ -2,12 +2,14 @@
 
 Its convolution is up to thirty times slower than a matrix product when the image is smaller than
 the filter, as in the last stages of a ResNet on small images, and several times slower when there
-are few channels. The derivative of its windowed maximum visits one element at a time.
+are few channels. Inside a loop, as over tiles, it is 20 to 60 times slower unless the channels
+come last. The derivative of its windowed maximum visits one element at a time.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +23,8 @@ from jaxgp.linalg.tiling import isolated
 _GROWTH = 8  # how many times larger than its filters the matrix for a whole image may be
 _FEW_CHANNELS = 8
 _NARROW = 2**15  # elements of the matrix that maps a whole row of an image to a row of outputs
+_MOST_TAPS = 49  # each is a slice to compile
+_MOST_PATCHES = 2**24  # elements; a larger batch, as in training, is not worth their memory
 
 
 def faster_form(
@@ -29,6 +33,8 @@ def faster_form(
     """A function to run in the place of this primitive, if there is a better one here."""
     if not backend.on_cpu():
         return None
+    if patch_elements(name, shapes, params):
+        return functools.partial(_patched_convolution, params=params)
     if name == "conv_general_dilated" and (axes := _folded_axes(shapes[0], shapes[1], params)):
         return functools.partial(_folded_convolution, axes=axes, params=params)
     if name != "reduce_window_max" or not _is_small(params):
@@ -41,7 +47,52 @@ def faster_form(
     return functools.partial(_sliding_maximum, window=window, strides=strides, padding=padding)
 
 
-def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict[str, Any]) -> int:
+def patch_elements(name: str, shapes: list[tuple[int, ...]], params: dict[str, Any]) -> int:
+    """The size of the patches, if this is a convolution whose faster form is their product."""
+    if name != "conv_general_dilated" or not backend.on_cpu():
+        return 0
+    (images, filters), (source, weight, _) = shapes, params["dimension_numbers"]
+    grouped = params["feature_group_count"] * params["batch_group_count"] > 1
+    taps = math.prod(filters[axis] for axis in weight[2:])
+    if grouped or taps > _MOST_TAPS or source[1] == len(images) - 1:
+        return 0
+    # A folded matrix is made again for every tile, so one that outgrows its filters comes second.
+    if _folded_axes(images, filters, params, growth=1):
+        return 0
+    made = np.divide(params["lhs_dilation"], params["window_strides"]).prod()
+    size = math.ceil(math.prod(images) * made * taps)
+    return size * (size <= _MOST_PATCHES)
+
+
+def patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
+    """(batch, positions..., offsets × channels). Slices, as XLA's own extraction is slow on CPU."""
+    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((low, high, step - 1) for (low, high), step in edges), (0, 0, 0)]
+    images = lax.pad(images, jnp.zeros((), images.dtype), padding)
+
+    def offsets(axis: int) -> Iterator[slice]:
+        step, length = params["rhs_dilation"][axis], images.shape[axis + 1]
+        for tap in range(window[axis]):
+            stop = length - (window[axis] - 1 - tap) * step
+            yield slice(tap * step, stop, params["window_strides"][axis])
+
+    taps = itertools.product(*map(offsets, range(len(window))))
+    return jnp.concatenate([images[:, *tap] for tap in taps], axis=-1)
+
+
+def _patched_convolution(images: Array, filters: Array, params: dict[str, Any]) -> Array:
+    source, weight, result = params["dimension_numbers"]
+    images = images.transpose(source[0], *source[2:], source[1])
+    filters = filters.transpose(*weight[2:], weight[1], weight[0])
+    rows = patches(images, list(filters.shape[:-2]), params)
+    arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
+    outputs = jnp.dot(rows, filters.reshape(-1, filters.shape[-1]), **arithmetic)
+    return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+
+def _folded_axes(
+    images: tuple[int, ...], filters: tuple[int, ...], params: dict[str, Any], growth: int = _GROWTH
+) -> int:
     """How many of a convolution's last position axes are better taken as channels."""
     source, weight, _ = params["dimension_numbers"]
     if params["feature_group_count"] * params["batch_group_count"] > 1 or len(images) == 2:
@@ -50,7 +101,7 @@ def _folded_axes(images: tuple[int, ...], filters: tuple[int, ...], params: dict
     channels = filters[weight[0]] * filters[weight[1]]
     made = np.ceil(np.divide(sizes, params["window_strides"]))  # which the backward pass convolves
     whole = math.prod(sizes) * made.prod() * math.prod(params["lhs_dilation"]) * channels
-    if whole <= max(_NARROW, _GROWTH * math.prod(filters)) and any(made < window):
+    if whole <= max(_NARROW, growth * math.prod(filters)) and any(made < window):
         return len(sizes)
     row = sizes[-1] ** 2 * params["lhs_dilation"][-1] * channels
     return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)

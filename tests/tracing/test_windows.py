@@ -55,6 +55,22 @@ def test_folded_convolutions(axes, channels_first):
 
 
 @pytest.mark.parametrize(
+    ("numbers", "strides", "padding", "spacing", "dilation"),
+    [
+        (("NCHW", "OIHW", "NCHW"), (2, 1), [(1, 1), (0, 2)], None, None),
+        (("CNHW", "HWIO", "NHWC"), (1, 3), [(-1, 2), (1, 0)], (2, 1), (1, 2)),
+    ],
+)
+def test_convolutions_as_products_of_patches(numbers, strides, padding, spacing, dilation):
+    x = normal(0, *({"N": 2, "C": 12, "H": 7, "W": 9}[axis] for axis in numbers[0]))
+    w = normal(1, *({"O": 5, "I": 12, "H": 3, "W": 2}[axis] for axis in numbers[1]))
+    convolve = lambda *a: lax.conv_general_dilated(*a, strides, padding, spacing, dilation, numbers)
+    assert "conv_general" not in str(jax.make_jaxpr(lambda *a: run_quickly(convolve, *a))(x, w))
+    for faster, plain in both_ways(convolve, x, w):
+        assert_allclose(faster, plain, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize(
     "geometry", [[(2, 2)] * 2, [(3, 1)] * 2, [(3, 3), (2, 2), "SAME"], [(2, 3), (1, 2)]]
 )
 def test_pooling_gives_ties_to_the_first_element(geometry):
