@@ -42,8 +42,12 @@ class Graph:
 
     def size(self, operations: list[Operation]) -> int:
         """The elements that those operations make of one example."""
-        own = (op for op in operations if self.data.intersection(op.outputs))
-        return sum(op.size() + patch_elements(op.name, op.shapes[0], op.params) for op in own)
+        return sum(op.size() for op in operations if self.data.intersection(op.outputs))
+
+    def largest_patches(self) -> int:
+        """The elements that a backward pass may hold for a while, for one of its convolutions."""
+        sizes = (patch_elements(op.name, op.shapes[0], op.params) for op in self.rest)
+        return max(sizes, default=0)
 
     def worth_keeping(self) -> int:
         """The elements in `handed`, if they stand for enough work to be kept; or else zero."""
@@ -64,6 +68,7 @@ class Graph:
         example: View,
         nudges: dict[Place, Array],
         wanted: Collection[Place],
+        looped: bool = False,
     ) -> dict[Place, Array]:
         """`Program.run` for the `result` and the `wanted`, from what the example already knows."""
         program = self.program
@@ -71,4 +76,5 @@ class Graph:
             pairs = zip(self.handed, example.known, strict=True)
             known = {value: array[0].astype(program.avals[value].dtype) for value, array in pairs}
             program = program.only(self.rest, known)
-        return program.run(leaves + jax.tree.leaves(example.x), nudges, [self.result, *wanted])
+        arguments = leaves + jax.tree.leaves(example.x)
+        return program.run(arguments, nudges, [self.result, *wanted], looped)

@@ -51,7 +51,9 @@ def pulled_back(
     def blocks_of(example: View, row: Array) -> tuple[Array, list[Block]]:
         def run(nudges: dict[Place, Array], others: dict[int, Array]) -> tuple[Array, Any]:
             wanted = [site.place(site.source) for site in sites]
-            values = graph.run(network.with_parts(others).leaves, example, nudges, wanted)
+            # J itself is asked for in compiled loops over tiles, and a fit's sums from Python.
+            leaves, looped = network.with_parts(others).leaves, left_fn is _chosen
+            values = graph.run(leaves, example, nudges, wanted, looped)
             return values[graph.result], values
 
         zeros = {site.place(site.result): site.zeros() for site in sites}
@@ -197,6 +199,7 @@ def _cost(network: Network, x: PyTree) -> Static:
     shapes = jacobian.eval_shape(network, one_row(one))
     inputs = sum(layer.inputs.size for layer in shapes.layers)
     each = rest + 2 * (sum(leaf.size for leaf in jax.tree.leaves(shapes)) - inputs)
+    each += graph.largest_patches()
     known, forward = graph.worth_keeping() * (view.known is None), start + rest + 1
     c = math.prod(network.output_shape(x))
     dense = factored_layers(network, graph)[1]

@@ -132,16 +132,16 @@ class Operation(NamedTuple):
             yield (operation := Operation(equation, (), ()))
             yield from operation.inner()
 
-    def __call__(self, *operands: Any) -> Sequence[Array]:
-        if faster_fn := self.faster_form():
+    def __call__(self, *operands: Any, looped: bool = False) -> Sequence[Array]:
+        if faster_fn := self.faster_form(looped):
             return [faster_fn(*operands)]
         primitive = self.equation.primitive
         with self.equation.ctx.manager:
             result = primitive.bind(*operands, **primitive.get_bind_params(self.params))
         return result if primitive.multiple_results else [result]
 
-    def faster_form(self) -> Callable[..., Array] | None:
-        faster_fn = faster_form(self.name, self.shapes[0], self.params)
+    def faster_form(self, looped: bool = False) -> Callable[..., Array] | None:
+        faster_fn = faster_form(self.name, self.shapes[0], self.params, looped)
         return faster_fn if faster_fn and self.size() else None
 
     def is_elementwise(self) -> bool:
@@ -226,11 +226,16 @@ class Program:
         return part
 
     def run(
-        self, arguments: Sequence[Any], nudges: dict[Place, Array], wanted: Collection[Place]
+        self,
+        arguments: Sequence[Any],
+        nudges: dict[Place, Array],
+        wanted: Collection[Place],
+        looped: bool = False,
     ) -> dict[Place, Array]:
         """The `wanted` values, with `nudges` added to those that it names.
 
-        Either has a leading axis of turns for each loop that it lies in.
+        Either has a leading axis of turns for each loop that it lies in. See `faster_form` for
+        `looped`.
         """
         values, inner = self.constants | dict(enumerate(arguments)), {}
         loops = {place[0] for place in (*nudges, *wanted) if len(place) > 1}
@@ -240,7 +245,7 @@ class Program:
                 results, found = self._scan(operation, operands, nudges, wanted)
                 inner.update(found)
             else:
-                results = operation(*operands)
+                results = operation(*operands, looped=looped)
             for value, result in zip(operation.outputs, results, strict=True):
                 values[value] = result + nudges[value,] if (value,) in nudges else result
         return inner | {place: values[place[0]] for place in wanted if len(place) == 1}
@@ -254,7 +259,8 @@ class Program:
         returned = [(value,) for value in body.results]
 
         def turn_fn(state: list[Array], row: Any) -> Any:
-            values = body.run([*operands[:fixed], *state, *row[0]], row[1], [*within, *returned])
+            arguments = [*operands[:fixed], *state, *row[0]]
+            values = body.run(arguments, row[1], [*within, *returned], looped=True)
             results = [values[place] for place in returned]
             return results[:carried], (results[carried:], {head + p: values[p] for p in within})
 

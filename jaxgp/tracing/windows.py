@@ -2,8 +2,9 @@
 
 Its convolution is up to thirty times slower than a matrix product when the image is smaller than
 the filter, as in the last stages of a ResNet on small images, and several times slower when there
-are few channels. Inside a loop, as over tiles, it is 20 to 60 times slower unless the channels
-come last. The derivative of its windowed maximum visits one element at a time.
+are few channels. Inside a loop, as over tiles, it is up to sixty times slower unless the channels
+come last, and its derivatives are slow in any case. The derivative of its windowed maximum visits
+one element at a time.
 """
 
 import functools
@@ -28,15 +29,20 @@ _MOST_PATCHES = 2**24  # elements; a larger batch, as in training, is not worth 
 
 
 def faster_form(
-    name: str, shapes: list[tuple[int, ...]], params: dict[str, Any]
+    name: str, shapes: list[tuple[int, ...]], params: dict[str, Any], looped: bool
 ) -> Callable[..., Array] | None:
-    """A function to run in the place of this primitive, if there is a better one here."""
+    """A function to run in the place of this primitive, if there is a better one here.
+
+    `looped` says that it is likely to be differentiated inside a loop.
+    """
     if not backend.on_cpu():
         return None
-    if patch_elements(name, shapes, params):
-        return functools.partial(_patched_convolution, params=params)
-    if name == "conv_general_dilated" and (axes := _folded_axes(shapes[0], shapes[1], params)):
-        return functools.partial(_folded_convolution, axes=axes, params=params)
+    if name == "conv_general_dilated" and not _is_grouped(params):
+        axes, source = _folded_axes(shapes[0], shapes[1], params), params["dimension_numbers"][0]
+        if (looped or axes) and patch_elements(name, shapes, params):
+            return functools.partial(_patched_convolution, params=params)
+        if axes or source[1] != len(source) - 1:
+            return functools.partial(_folded_convolution, axes=axes, params=params)
     if name != "reduce_window_max" or not _is_small(params):
         return None
     window, strides, padding = (
@@ -47,17 +53,18 @@ def faster_form(
     return functools.partial(_sliding_maximum, window=window, strides=strides, padding=padding)
 
 
+def _is_grouped(params: dict[str, Any]) -> bool:
+    return params["feature_group_count"] * params["batch_group_count"] > 1
+
+
 def patch_elements(name: str, shapes: list[tuple[int, ...]], params: dict[str, Any]) -> int:
-    """The size of the patches, if this is a convolution whose faster form is their product."""
-    if name != "conv_general_dilated" or not backend.on_cpu():
+    """The size of the patches, if this is a convolution that may be run as their product."""
+    if name != "conv_general_dilated" or not backend.on_cpu() or _is_grouped(params):
         return 0
-    (images, filters), (source, weight, _) = shapes, params["dimension_numbers"]
-    grouped = params["feature_group_count"] * params["batch_group_count"] > 1
-    taps = math.prod(filters[axis] for axis in weight[2:])
-    if grouped or taps > _MOST_TAPS or source[1] == len(images) - 1:
-        return 0
+    images, filters = shapes
+    taps = math.prod(filters[axis] for axis in params["dimension_numbers"][1][2:])
     # A folded matrix is made again for every tile, so one that outgrows its filters comes second.
-    if _folded_axes(images, filters, params, growth=1):
+    if taps > _MOST_TAPS or _folded_axes(images, filters, params, growth=1):
         return 0
     made = np.divide(params["lhs_dilation"], params["window_strides"]).prod()
     size = math.ceil(math.prod(images) * made * taps)
@@ -95,7 +102,7 @@ def _folded_axes(
 ) -> int:
     """How many of a convolution's last position axes are better taken as channels."""
     source, weight, _ = params["dimension_numbers"]
-    if params["feature_group_count"] * params["batch_group_count"] > 1 or len(images) == 2:
+    if len(images) == 2:
         return 0
     sizes, window = [images[a] for a in source[2:]], [filters[a] for a in weight[2:]]
     channels = filters[weight[0]] * filters[weight[1]]
@@ -108,7 +115,10 @@ def _folded_axes(
 
 
 def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[str, Any]) -> Array:
-    """The convolution with its last `axes` position axes as channels, and banded filters."""
+    """The convolution with its last `axes` position axes as channels, and banded filters.
+
+    With none, this only puts the channels last.
+    """
     source, weight, result = params["dimension_numbers"]
     images = images.transpose(source[0], *source[2:], source[1])
     filters = filters.transpose(*weight[2:], weight[1], weight[0])

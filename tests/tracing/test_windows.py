@@ -19,16 +19,15 @@ def replaced(fn, *arguments):
     return any(operation.faster_form() for operation in Program(fn, *arguments).operations)
 
 
-def both_ways(fn, *arguments):
+def both_ways(fn, *arguments, faster=None):
     """The value and its gradients, from the faster form and from XLA's own."""
 
     def results(fn):
         value, pull_fn = jax.vjp(fn, *arguments)
         return value, *pull_fn(normal(9, *value.shape))
 
-    return zip(
-        *jax.jit(lambda: (results(lambda *a: run_quickly(fn, *a)), results(fn)))(), strict=True
-    )
+    faster = faster or (lambda *a: run_quickly(fn, *a))
+    return zip(*jax.jit(lambda: (results(faster), results(fn)))(), strict=True)
 
 
 small, step = st.integers(1, 4), st.integers(1, 2)
@@ -58,15 +57,18 @@ def test_folded_convolutions(axes, channels_first):
     ("numbers", "strides", "padding", "spacing", "dilation"),
     [
         (("NCHW", "OIHW", "NCHW"), (2, 1), [(1, 1), (0, 2)], None, None),
-        (("CNHW", "HWIO", "NHWC"), (1, 3), [(-1, 2), (1, 0)], (2, 1), (1, 2)),
+        (("NHWC", "HWIO", "NCHW"), (1, 3), [(-1, 2), (1, 0)], (2, 1), (1, 2)),
     ],
 )
 def test_convolutions_as_products_of_patches(numbers, strides, padding, spacing, dilation):
     x = normal(0, *({"N": 2, "C": 12, "H": 7, "W": 9}[axis] for axis in numbers[0]))
     w = normal(1, *({"O": 5, "I": 12, "H": 3, "W": 2}[axis] for axis in numbers[1]))
     convolve = lambda *a: lax.conv_general_dilated(*a, strides, padding, spacing, dilation, numbers)
-    assert "conv_general" not in str(jax.make_jaxpr(lambda *a: run_quickly(convolve, *a))(x, w))
-    for faster, plain in both_ways(convolve, x, w):
+    (operation,) = Program(convolve, x, w).operations
+    looped = lambda *a: operation(*a, looped=True)[0]
+    assert "conv_general" not in str(jax.make_jaxpr(looped)(x, w))
+    assert replaced(convolve, x, w) == (numbers[0] == "NCHW")
+    for faster, plain in (*both_ways(convolve, x, w), *both_ways(convolve, x, w, faster=looped)):
         assert_allclose(faster, plain, rtol=1e-12, atol=1e-12)
 
 
