@@ -174,7 +174,7 @@ ROWS = [
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
              fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
-             predict=(20, _torch("AsdlGGN", 10) + _torch("CurvlinopsGGN", 2))),
+             predict=(20, _torch("CurvlinopsGGN", 2, 10))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
         settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
     Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,
