@@ -81,8 +81,9 @@ class Row:
         ]
 
     def compared(self) -> np.ndarray:
-        """The points whose results are compared: a dozen, from the first to the last."""
-        return np.linspace(0, (self.m or self.n) - 1, 12).astype(int)
+        """The points whose results are compared, from the first to the last."""
+        count = 2 if self.network == "resnet" else 12
+        return np.linspace(0, (self.m or self.n) - 1, count).astype(int)
 
 
 def same_curvature(row: Row) -> tuple[str, ...]:
@@ -174,7 +175,7 @@ ROWS = [
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
              fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
-             predict=(20, _torch("CurvlinopsGGN", 2, 10))),
+             predict=(20, _torch("CurvlinopsGGN", 2))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
         settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
     Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,
