@@ -40,9 +40,10 @@ def faster_form(
     if name == "conv_general_dilated" and not _is_grouped(params):
         axes, source = _folded_axes(shapes[0], shapes[1], params), params["dimension_numbers"][0]
         if (looped or axes) and patch_elements(name, shapes, params):
-            return functools.partial(_patched_convolution, params=params)
+            return functools.partial(_channels_last, _patched_convolution, params)
         if axes or source[1] != len(source) - 1:
-            return functools.partial(_folded_convolution, axes=axes, params=params)
+            folded_fn = functools.partial(_folded_convolution, axes=axes)
+            return functools.partial(_channels_last, folded_fn, params)
     if name != "reduce_window_max" or not _is_small(params):
         return None
     window, strides, padding = (
@@ -87,14 +88,21 @@ def patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
     return jnp.concatenate([images[:, *tap] for tap in taps], axis=-1)
 
 
-def _patched_convolution(images: Array, filters: Array, params: dict[str, Any]) -> Array:
+def _channels_last(
+    convolve_fn: Callable[..., Array], params: dict[str, Any], images: Array, filters: Array
+) -> Array:
+    """`convolve_fn` of (batch, positions..., channels) and (offsets..., inputs, outputs)."""
     source, weight, result = params["dimension_numbers"]
     images = images.transpose(source[0], *source[2:], source[1])
     filters = filters.transpose(*weight[2:], weight[1], weight[0])
+    outputs = convolve_fn(images, filters, params)
+    return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+
+def _patched_convolution(images: Array, filters: Array, params: dict[str, Any]) -> Array:
     rows = patches(images, list(filters.shape[:-2]), params)
     arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
-    outputs = jnp.dot(rows, filters.reshape(-1, filters.shape[-1]), **arithmetic)
-    return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+    return jnp.dot(rows, filters.reshape(-1, filters.shape[-1]), **arithmetic)
 
 
 def _folded_axes(
@@ -114,14 +122,8 @@ def _folded_axes(
     return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)
 
 
-def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[str, Any]) -> Array:
-    """The convolution with its last `axes` position axes as channels, and banded filters.
-
-    With none, this only puts the channels last.
-    """
-    source, weight, result = params["dimension_numbers"]
-    images = images.transpose(source[0], *source[2:], source[1])
-    filters = filters.transpose(*weight[2:], weight[1], weight[0])
+def _folded_convolution(images: Array, filters: Array, params: dict[str, Any], axes: int) -> Array:
+    """The convolution with its last `axes` position axes, if any, as channels of banded filters."""
     kept = images.ndim - 2 - axes
     made: list[int] = []
     for axis in reversed(range(kept, kept + axes)):
@@ -143,8 +145,7 @@ def _folded_convolution(images: Array, filters: Array, axes: int, params: dict[s
         )
     else:
         outputs = lax.dot(images, filters, **arithmetic)
-    outputs = outputs.reshape(*outputs.shape[:-1], *made, outputs.shape[-1] // math.prod(made))
-    return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+    return outputs.reshape(*outputs.shape[:-1], *made, outputs.shape[-1] // math.prod(made))
 
 
 def _taps(size: int, window: int, axis: int, params: dict[str, Any]) -> np.ndarray:
