@@ -21,6 +21,7 @@ from .inference.network.variational import dnn2gp_vi as dnn2gp_vi
 from .inference.network.variational import variational_posterior as variational_posterior
 from .inference.prediction import Prediction as Prediction
 from .inference.prediction import SampledPrediction as SampledPrediction
+from .inference.tuning.calibrate import calibrate as calibrate
 from .inference.tuning.retraining import train_and_tune as train_and_tune
 from .inference.tuning.tune import tune as tune
 from .kernels.base import Kernel as Kernel

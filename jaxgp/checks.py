@@ -4,6 +4,7 @@ Shapes are always checked. Values are checked when they are concrete; under a tr
 read, and failure travels as NaN and an `ok` flag instead.
 """
 
+import math
 import numbers
 import warnings
 from collections.abc import Mapping
@@ -55,10 +56,11 @@ def _require_unmasked(name: str, value: Any) -> None:
             )
 
 
-def as_inputs(name: str, x: PyTree) -> PyTree:
+def as_inputs(name: str, x: PyTree, *, gaps: bool = False) -> PyTree:
     """Check a batch: an array or a pytree of them, finite, with one leading axis of examples.
 
     A nested list of numbers counts as one array, and a mapping such as a tokenizer's as a dict.
+    With `gaps`, NaN may stand for some of a row's several values.
     """
     if isinstance(x, Mapping) and jax.tree_util.all_leaves([x]):
         x = dict(x)
@@ -72,7 +74,8 @@ def as_inputs(name: str, x: PyTree) -> PyTree:
         )
     if shapes[0][0] == 0:
         raise InputError(f"{name} has no rows: its shape is {shapes[0]}.")
-    require_finite(name, x)
+    several = sum(math.prod(shape[1:]) for shape in shapes) > 1
+    require_finite(name, x, nan=gaps and several)
     return x
 
 
@@ -80,8 +83,8 @@ def _is_number(leaf: Any) -> bool:
     return isinstance(leaf, numbers.Real) or getattr(leaf, "shape", None) == ()
 
 
-def require_finite(name: str, tree: PyTree) -> None:
-    """Refuse NaN and infinity, naming where the first one is."""
+def require_finite(name: str, tree: PyTree, *, nan: bool = False) -> None:
+    """Refuse infinity, and NaN unless `nan` lets it through, naming where the first one is."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_traced(leaf) or not is_floating(leaf):
             continue
@@ -89,7 +92,7 @@ def require_finite(name: str, tree: PyTree) -> None:
         if spread and (is_staging() or jnp.isfinite(leaf).all()):
             continue  # without gathering it
         values = np.asarray(leaf)
-        finite = np.isfinite(values)
+        finite = ~np.isinf(values) if nan else np.isfinite(values)
         if not finite.all():
             index = tuple(np.argwhere(~finite)[0].tolist())
             raise InputError(

@@ -51,7 +51,7 @@ def training_inputs(x: PyTree, y: Any, name: str = "x") -> PyTree:
     if is_array_list(x):
         # Two lists whose arrays are equally long are the parts of the inputs and of the outputs.
         parts = is_array_list(y) and len(y[0]) == len(x[0])
-        rows = len(y) if is_array_list(y) else row_count(checks.as_inputs("y", y))
+        rows = len(y) if is_array_list(y) else row_count(checks.as_inputs("y", y, gaps=True))
         x = x if parts else with_rows(name, x, rows)
     return checks.as_inputs(name, x)
 

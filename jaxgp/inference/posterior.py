@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,12 +14,14 @@ from jax.tree_util import Partial
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.prediction import Prediction
+from jaxgp.inference.removal import Removal
 from jaxgp.jacobians.view import View
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory
-from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
+from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT, variances_of
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static, under_trace
@@ -37,6 +39,10 @@ BLURRED_MEANS = (
 _CANCELLED_VARIANCES = (
     "Some variances are so small a part of the prior's that float32 precision cannot resolve them. "
     'Standardise x, or use float64: jax.config.update("jax_enable_x64", True).'
+)
+_BLURRED_REMOVAL = (
+    "Some rows are fitted so closely that rounding spoils what is left without them. Raise the "
+    "noise variance or the prior precision, or use float64."
 )
 
 
@@ -61,6 +67,7 @@ class Posterior:
         example: One training input, as a batch, against which new inputs are checked.
         output_shape: The shape of that example's latent outputs.
         columns: If the training inputs were a data frame, the names by which new ones are read.
+        calibration: What `calibrate` has fitted, if it has. It acts on every result at an input.
     """
 
     kernel: Kernel
@@ -69,6 +76,7 @@ class Posterior:
     example: PyTree
     output_shape: tuple[int, ...] = static()
     columns: frames.Columns = static(default=None, kw_only=True)
+    calibration: Calibration | None = field(default=None, kw_only=True)
 
     def predict(
         self,
@@ -87,7 +95,7 @@ class Posterior:
                 several axes, a tuple of such indices, one for each axis, will do too.
         """
         x = self.inputs(x)
-        view, likelihood = View(x), self.observing(x, likelihood)
+        view, likelihood = View(x), self.predicting(x, likelihood)
         if outputs is not None:
             view = View(x, inputs.output_numbers(outputs, row_count(x), self.shape_at(x)))
             likelihood = likelihood and likelihood.of_outputs(view.outputs)  # type: ignore[arg-type]
@@ -101,13 +109,15 @@ class Posterior:
                 warnings.warn(message, PrecisionWarning, stacklevel=2)
         return prediction
 
-    def covariance(self, x: PyTree) -> Array:
-        """The joint latent covariance, (m, c, m, c)."""
-        x = self.inputs(x)
-        size = row_count(x) * math.prod(self.shape_at(x))
-        memory.require_room(f"A covariance of {size:,} values", 2.0 * size**2, self.dtype, _FEWER)
-        self._check_resolution(x)
-        return self.finite(_covariance(self, x))
+    def covariance(self, x: PyTree, x2: PyTree = None) -> Array:
+        """The joint latent covariance, (m, c, m, c); or that with other points, (m, c, l, c)."""
+        sides = [self.inputs(side) for side in ([x] if x2 is None else [x, x2])]
+        sizes = [row_count(side) * math.prod(self.shape_at(side)) for side in sides]
+        what = f"A covariance of {' × '.join(f'{size:,}' for size in sizes)} values"
+        memory.require_room(what, 2.0 * sizes[0] * sizes[-1], self.dtype, _FEWER)
+        for side in sides:
+            self._check_resolution(side)
+        return self.finite(_covariance(self, *sides))
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
         """Joint draws of the latent function, (count, m, ...)."""
@@ -117,16 +127,66 @@ class Posterior:
         self._check_resolution(x)
         return self.finite(_sample(self, key, x, count))
 
+    def sample_functions(self, key: Array, count: int = 1, *, size: int = 1024) -> "Paths":
+        """Draws of the latent function that can be evaluated, and differentiated, anywhere.
+
+        Args:
+            size: The Fourier features, or the width of the random network, that stand for a
+                kernel's prior. A network's own posterior needs none, and its draws are exact.
+        """
+        self.require_finite(self.ok)
+        size = checks.require_count("size", size)
+        return Paths(self, self.finite(self.drawn(key, self.draw_count(count), size)), size)
+
+    def leave_one_out(self, *, data: Any = None) -> Prediction:
+        """For each training row, the prediction from all the others.
+
+        It is exact for Gaussian noise at the mode of an exact posterior, and otherwise one Newton
+        step. `data` gives the batches again to a posterior that did not keep them.
+        """
+        batch = self._removable(data)
+        return _left_out(self, batch, self._removal(batch))
+
+    def influence(self, x: PyTree, *, data: Any = None) -> Array:
+        """How the latent mean at x changes when each training row is removed, (m, c, n).
+
+        It is exact where `leave_one_out` is.
+        """
+        x, batch = self.inputs(x), self._removable(data)
+        size = row_count(x) * math.prod(self.shape_at(x))
+        what = f"The influence of {batch.rows:,} rows on {size:,} values"
+        memory.require_room(what, 2.0 * size * batch.rows, self.dtype, "Take fewer at a time.")
+        return self.finite(_influence(self, x, batch, self._removal(batch).weights))
+
+    def _removable(self, data: Any) -> Batch:
+        batch, c = self.observations(data).whole(), math.prod(self.output_shape)
+        what = f"Leaving out each of {batch.rows:,} rows of {c:,} outputs"
+        remedy = "Each needs its outputs' whole covariance, so fit fewer rows or outputs."
+        memory.require_room(what, (3.0 * batch.rows + 8) * c**2, self.dtype, remedy)
+        return batch
+
+    def _removal(self, batch: Batch) -> Removal:
+        removal = self.finite(_removal(self, batch))
+        if not is_traced(removal) and np.any(removal.blurred):
+            warnings.warn(_BLURRED_REMOVAL, PrecisionWarning, stacklevel=3)
+        return removal
+
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x), a total with all its constants."""
         raise NotImplementedError
 
-    def update(self, x: PyTree, y: Any, *, likelihood: Likelihood | None = None) -> Self:
+    def update(
+        self, x: PyTree, y: Any, *, likelihood: Likelihood | None = None, refit: bool | None = None
+    ) -> Self:
         """The posterior that has seen these rows too. It equals a fit to all the rows at once.
 
-        `likelihood` gives the new rows' Gaussian noise, if not that of the old. A network is not
-        retrained. Factorisations are extended rather than made again wherever the old rows' share
-        of them stays the same.
+        A network is not retrained. Factorisations are extended rather than made again wherever the
+        old rows' share of them stays the same. Any calibration is kept.
+
+        Args:
+            likelihood: The new rows' Gaussian noise, if not that of the old.
+            refit: Whether a network's mean moves to the linearised model's new mode. By default it
+                does if it was refitted before. A kernel's mean always moves.
         """
         self.require_finite(self.ok)
         x = self.inputs(x)
@@ -142,11 +202,16 @@ class Posterior:
                 "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
             )
         y = likelihood.targets(y, (row_count(x), *self.shape_at(x)), self.dtype)
-        return self._updated(Batch(x, y, likelihood)).reported()
+        updated = self._updated(Batch(x, y, likelihood), refit)
+        return replace(updated, calibration=self.calibration).reported()
 
     # What a subclass gives.
 
-    def _updated(self, new: Batch) -> Self:
+    def _updated(self, new: Batch, refit: bool | None) -> Self:
+        raise NotImplementedError
+
+    def observations(self, data: Any) -> Any:
+        """The training data: what was kept, or else `data`."""
         raise NotImplementedError
 
     def restored(self) -> Self:
@@ -170,8 +235,8 @@ class Posterior:
         raise NotImplementedError
 
     def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
-        """Of the outputs that the view chooses."""
-        mean, (marginals, errors) = self.mean(view.x), self.marginals(view.x)
+        """Of the outputs that the view chooses. Of these only the mean is calibrated yet."""
+        mean, (marginals, errors) = self.correction.mean(self.mean(view.x)), self.marginals(view.x)
         if view.outputs is not None and marginals.ndim == 3:
             marginals = jax.vmap(lambda own, k: own[k][:, k])(marginals, view.outputs)
         chosen = marginals if marginals.ndim == 3 else view.chosen(marginals)
@@ -185,8 +250,24 @@ class Posterior:
         """The shape of one example's outputs."""
         return self.output_shape
 
-    def joint(self, x: PyTree) -> Array:
-        """(m, c, m, c)."""
+    def joint(self, x1: PyTree, x2: PyTree) -> Array:
+        """(m, c, l, c). The work is shared if `x2 is x1`."""
+        raise NotImplementedError
+
+    def removal(self, tile: Batch) -> Removal:
+        """For some of the training rows, which know their numbers."""
+        raise NotImplementedError
+
+    def shifts(self, x: PyTree, tile: Batch, weights: Array) -> Array:
+        """The change of the mean at x without each of those rows, (m, c, n)."""
+        raise NotImplementedError
+
+    def drawn(self, key: Array, count: int, size: int) -> PyTree:
+        """What `deviations` needs of so many functions."""
+        raise NotImplementedError
+
+    def deviations(self, drawn: PyTree, x: PyTree, size: int) -> Array:
+        """Those functions less the mean, (count, m, c)."""
         raise NotImplementedError
 
     def row_limit(self, x: PyTree, *, variance: bool) -> float:
@@ -206,6 +287,10 @@ class Posterior:
     @property
     def dtype(self) -> Any:
         return self.kernel.dtype(self.example)
+
+    @property
+    def correction(self) -> Calibration:
+        return self.calibration or Calibration()
 
     def draw_count(self, count: int) -> int:
         return checks.require_count("count", count)
@@ -255,6 +340,17 @@ class Posterior:
             self.likelihood.fitted_to(shape, self.dtype)  # which may refuse them
         return None if self.likelihood.per_example else self.likelihood
 
+    def predicting(self, x: PyTree, likelihood: Likelihood | None) -> Likelihood | None:
+        """`observing`, with the posterior's own noise calibrated."""
+        own = likelihood is None and self.calibration is not None
+        likelihood = self.observing(x, likelihood)
+        return self.correction.likelihood(likelihood) if own else likelihood
+
+    def around_mean(self, x: PyTree, deviations: Array) -> Array:
+        """Draws as a user gets them, from zero-mean ones."""
+        draws = self.means(x)[None] + self.correction.spread(deviations)
+        return self.shaped(self.correction.mean(draws), x)
+
     def means(self, x: PyTree) -> Array:
         return map_rows(self.mean, x, self.row_limit(x, variance=False))
 
@@ -264,8 +360,8 @@ class Posterior:
         shape = self.shape_at(view.x) if view.outputs is None else flat.shape[-1:]
         return checks.nan_unless(self.ok, flat.reshape(flat.shape[:-1] + shape))
 
-    def finite(self, result: Array) -> Array:
-        self.require_finite(jnp.isfinite(result).all())
+    def finite(self, result: Any) -> Any:
+        self.require_finite(_all_finite(result))
         return result
 
     def require_finite(self, finite: Array) -> None:
@@ -279,6 +375,18 @@ class Posterior:
                 f"The result is not finite at {self.dtype} precision. Check that x is on the scale "
                 "of the training inputs."
             )
+
+
+@pytree
+class Paths:
+    """Functions drawn from a posterior. `paths(x)` is (count, m, ...), whatever else x holds."""
+
+    posterior: Posterior
+    drawn: PyTree
+    size: int = static()
+
+    def __call__(self, x: PyTree) -> Array:
+        return self.posterior.finite(_paths(self, self.posterior.inputs(x)))
 
 
 def cancellation(variances: Array, relative: Any = None) -> Array:
@@ -307,11 +415,13 @@ def _predict(
     limit = posterior.row_limit(view, variance=variance)
     if not variance:
         mean = map_rows(lambda tile: tile.chosen(posterior.mean(tile.x)), view, limit)
+        mean = posterior.correction.mean(mean)
         prediction = Prediction(posterior.shaped(mean, view), None, likelihood)
         return prediction, jnp.isfinite(mean).all(), (posterior.blurs(mean), False)
     moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
-    mean, marginals, errors, coupling = map_rows(moments_fn, view, limit)
-    variances = marginals if marginals.ndim == 2 else jnp.einsum("mcc->mc", marginals)
+    mean, *spreads = map_rows(moments_fn, view, limit)
+    marginals, errors, coupling = map(posterior.correction.covariance, spreads)
+    variances = variances_of(marginals)
     cancelled: Any = False
     if errors is not None and mean.dtype != jnp.float64:
         cancelled = (TRUSTED_ERROR * variances < errors).any()
@@ -334,14 +444,61 @@ def _marginals(posterior: Posterior, view: View) -> Array:
     what = f"The covariance of {k:,} outputs at each of {m:,} points"
     memory.require_room(what, (m + 4.0) * k**2, posterior.dtype, remedy)
     marginals = map_rows(lambda row: posterior.marginals(row)[0], view, 1)
-    return checks.nan_unless(posterior.ok, marginals)
+    return checks.nan_unless(posterior.ok, posterior.correction.covariance(marginals))
 
 
 @jax.jit
-def _covariance(posterior: Posterior, x: PyTree) -> Array:
-    return checks.nan_unless(posterior.ok, posterior.joint(x))
+def _all_finite(tree: PyTree) -> Array:
+    leaves = filter(checks.is_floating, jax.tree.leaves(tree))
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+
+
+@jax.jit
+def _covariance(posterior: Posterior, *sides: PyTree) -> Array:
+    joint = posterior.joint(sides[0], sides[-1])
+    return checks.nan_unless(posterior.ok, posterior.correction.covariance(joint))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample(posterior: Posterior, key: Array, x: PyTree, count: int) -> Array:
-    return posterior.shaped(posterior.means(x)[None] + posterior.draws(key, x, count), x)
+    return posterior.around_mean(x, posterior.draws(key, x, count))
+
+
+@jax.jit
+def _paths(paths: Paths, x: PyTree) -> Array:
+    return paths.posterior.around_mean(x, paths.posterior.deviations(paths.drawn, x, paths.size))
+
+
+def _over_rows(posterior: Posterior, batch: Batch, fn: Any, extra: float = 0) -> Any:
+    """`fn` of tiles of the training rows, each of which may hold `extra` elements more."""
+    limit = posterior.row_limit(batch.x, variance=True) / 2
+    limit = min(limit, posterior.kernel.account(batch.x).rows(2 * extra + 1))
+    tile_fn = lambda rows: fn(replace(batch.take(rows), numbers=rows))
+    return map_rows(tile_fn, batch.row_numbers(), limit)
+
+
+@jax.jit
+def _removal(posterior: Posterior, batch: Batch) -> Removal:
+    return _over_rows(posterior, batch, posterior.removal)
+
+
+@jax.jit
+def _left_out(posterior: Posterior, batch: Batch, removal: Removal) -> Prediction:
+    correction = posterior.correction
+    covariance = checks.nan_unless(posterior.ok, correction.covariance(removal.covariance))
+    return Prediction(
+        posterior.shaped(correction.mean(removal.mean), posterior.example),
+        posterior.shaped(variances_of(covariance).clip(0), posterior.example),
+        correction.likelihood(batch.likelihood),
+        covariance if covariance.shape[1] > 1 else None,
+    )
+
+
+@jax.jit
+def _influence(posterior: Posterior, x: PyTree, batch: Batch, weights: Array) -> Array:
+    def tile_fn(tile: Batch) -> Array:
+        return jnp.moveaxis(posterior.shifts(x, tile, weights[tile.row_numbers()]), 2, 0)
+
+    extra = 3 * row_count(x) * math.prod(posterior.shape_at(x)) * weights.shape[1]
+    shifts = jnp.moveaxis(_over_rows(posterior, batch, tile_fn, extra), 0, 2)
+    return checks.nan_unless(posterior.ok, posterior.correction.mean(shifts))

@@ -35,7 +35,7 @@ class _Predictive(Owner):
 
     def log_prob(self, y: Any) -> Array:
         """The log predictive density, or probability, of each example's target, (m,)."""
-        return self._log_prob(self._observed().targets(y, self.mean.shape, self.mean.dtype))
+        return self._log_prob(self.observed().targets(y, self.mean.shape, self.mean.dtype))
 
     def interval(self, level: float = 0.95, *, latent: bool = False) -> tuple[Array, Array]:
         """The central interval that holds `level` of the probability, as (lower, upper).
@@ -46,7 +46,7 @@ class _Predictive(Owner):
         if not is_traced(level) and not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
         tails = (1 - level) / 2, (1 + level) / 2
-        likelihood = None if latent else self._observed()
+        likelihood = None if latent else self.observed()
         if likelihood is not None and likelihood.form != "diagonal":
             name = type(likelihood).__name__
             raise InputError(f"{name} has no interval for y. Pass latent=True.")
@@ -69,7 +69,7 @@ class _Predictive(Owner):
     def _flat(self, array: Array) -> Array:
         return array.reshape(len(self.mean), -1)
 
-    def _observed(self) -> Likelihood:
+    def observed(self) -> Likelihood:
         if self.likelihood is None:
             raise InputError(
                 "This prediction is of the latent outputs alone. Noise that was given for each "
@@ -79,10 +79,10 @@ class _Predictive(Owner):
         return self.likelihood
 
     def _classifier(self) -> Likelihood:
-        if not self._observed().classifies:
-            name = type(self._observed()).__name__
+        if not self.observed().classifies:
+            name = type(self.observed()).__name__
             raise InputError(f"Class probabilities need Bernoulli or Categorical, not {name}.")
-        return self._observed()
+        return self.observed()
 
 
 @pytree
@@ -125,7 +125,7 @@ class Prediction(_Predictive):
             slope = jax.jvp(lambda f: likelihood.moments(f)[0], (f,), (jnp.ones_like(f),))[1]
             return (slope**2 * self._variance()).reshape(self.mean.shape)
         if self._coupling is not None and isinstance(likelihood, Categorical):
-            return likelihood.probability_variance(*self._latent()).reshape(self.mean.shape)
+            return likelihood.probability_variance(*self.latent()).reshape(self.mean.shape)
         slope = jax.vmap(jax.jacfwd(lambda f: likelihood.moments(f[None])[0][0]))(f)
         variance = einsum("mca,mab,mcb->mc", slope, self._covariance(), slope)
         return jnp.maximum(variance, 0).reshape(self.mean.shape)
@@ -134,14 +134,14 @@ class Prediction(_Predictive):
     @compiled
     def aleatoric(self) -> Array:
         """The variance of y at the mean of f: σ², π(1 − π), or the Poisson rate."""
-        return self._observed().moments(self._flat(self.mean))[1].reshape(self.mean.shape)
+        return self.observed().moments(self._flat(self.mean))[1].reshape(self.mean.shape)
 
     @property
     @compiled
     def probabilities(self) -> Array:
         """Class probabilities by the centred probit rule. For one logit, that of the label 1."""
         likelihood = self._classifier()
-        return likelihood.moments(likelihood.probit(*self._latent()))[0].reshape(self.mean.shape)
+        return likelihood.moments(likelihood.probit(*self.latent()))[0].reshape(self.mean.shape)
 
     def monte_carlo(self, key: Array, count: int = 1000) -> "SampledPrediction":
         """The same prediction as `count` draws a point, for what has no closed form."""
@@ -167,15 +167,15 @@ class Prediction(_Predictive):
         covariance = self.output_covariance
         return jax.vmap(jnp.diag)(self._variance()) if covariance is None else covariance
 
-    def _latent(self) -> tuple[Array, Array, Any]:
+    def latent(self) -> tuple[Array, Array, Any]:
         f, variance = self._flat(self.mean), self._variance()
         if self._coupling is not None:
             return f, variance, self._coupling
-        return f, variance, self._observed().coupling(f, variance, lambda: self.output_covariance)
+        return f, variance, self.observed().coupling(f, variance, lambda: self.output_covariance)
 
     @compiled
     def _log_prob(self, y: Array) -> Array:
-        return self._observed().log_predictive(y, *self._latent())
+        return self.observed().log_predictive(y, *self.latent())
 
     @compiled
     def _quantile(self, probability: float, noise: Array | None) -> Array:
@@ -230,12 +230,12 @@ class SampledPrediction(_Predictive):
         return jnp.maximum(self.entropy - each.mean(0), 0)
 
     def _moments(self) -> tuple[Array, Array]:
-        mean, variance = jax.vmap(lambda f: self._observed().moments(self._flat(f)))(self.draws)
+        mean, variance = jax.vmap(lambda f: self.observed().moments(self._flat(f)))(self.draws)
         return mean.reshape(self.draws.shape), variance.reshape(self.draws.shape)
 
     @compiled
     def _log_prob(self, y: Array) -> Array:
-        losses = jax.vmap(lambda f: self._observed().nll(self._flat(f), y))(self.draws)
+        losses = jax.vmap(lambda f: self.observed().nll(self._flat(f), y))(self.draws)
         return logsumexp(-losses, axis=0) - jnp.log(len(losses))
 
     @compiled

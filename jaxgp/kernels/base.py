@@ -155,6 +155,16 @@ class Kernel(Owner):
         """(n, c, c), for a kernel that is not scalar."""
         raise NotImplementedError
 
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """(n, outputs): at x, the draw from the prior that `key` stands for.
+
+        One that is approximate has `size` random features or units.
+        """
+        raise InputError(
+            f"{type(self).__name__} cannot draw whole functions, as it has no method `path`. Give "
+            "it one, or draw at fixed points with sample(key, x)."
+        )
+
     # What inference calls: pure and tiled, on prepared arguments.
 
     def read(self, *others: PyTree, **batches: PyTree) -> tuple[Any, ...]:
@@ -353,6 +363,10 @@ class Constant(Kernel):
     def diagonal(self, a: Array) -> Array:
         return a
 
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        scale = jnp.sqrt(self.features(x))[:, None]
+        return scale * jax.random.normal(key, (1, outputs), scale.dtype)
+
 
 def as_kernel(other: Any) -> Kernel:
     if isinstance(other, Kernel):
@@ -467,6 +481,10 @@ class Sum(_Combination):
     def widen(self, values: Array, identity: Array) -> Array:
         return values * identity
 
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        left, right = jax.random.split(key)
+        return self.left.path(left, x, outputs, size) + self.right.path(right, x, outputs, size)
+
 
 @pytree
 class Product(_Combination):
@@ -477,3 +495,26 @@ class Product(_Combination):
 
     def widen(self, values: Array, identity: Array) -> Array:
         return values
+
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """Products of independent draws have the right covariance, and a sum of many is normal."""
+        for constant, other in ((self.left, self.right), (self.right, self.left)):
+            if isinstance(constant, Constant):
+                return jnp.sqrt(constant.variance) * other.path(key, x, outputs, size)
+
+        def term_fn(key: Array) -> Array:
+            left, right = (
+                kernel.path(own, x, 1 if kernel.scalar and not self.scalar else outputs, size)
+                for kernel, own in zip((self.left, self.right), jax.random.split(key), strict=True)
+            )
+            return left * right
+
+        return normal_sum(term_fn, key, math.isqrt(size))
+
+
+def normal_sum(draw_fn: Callable[[Array], Array], key: Array, count: int) -> Array:
+    """The sum of `count` independent draws, scaled to the covariance of one."""
+    keys = jax.random.split(key, count)
+    zeros = jnp.zeros_like(jax.eval_shape(draw_fn, keys[0]))
+    total = jax.lax.scan(lambda total, key: (total + draw_fn(key), None), zeros, keys)[0]
+    return total / math.sqrt(count)

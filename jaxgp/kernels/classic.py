@@ -15,6 +15,7 @@ from jaxgp.errors import InputError, InputWarning
 from jaxgp.kernels.base import Kernel
 from jaxgp.linalg.derivatives import not_negative
 from jaxgp.linalg.factor import matmul
+from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree, pytree, static
 
 _FEW_INPUTS = 16  # up to here, differences cost no more than a matrix product
@@ -119,6 +120,25 @@ class _Stationary(_Classic):
     def diagonal(self, a: Array) -> Array:
         return jnp.full(len(a), self.variance, a.dtype)
 
+    def stretch(self, key: Array, size: int, dtype: Any) -> Array | int:
+        """What turns normal frequencies, (d, size), into those of this kernel's spectrum."""
+        return 1
+
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """Random Fourier features. Each draw has its own, so their covariance is unbiased."""
+        rows, keys = flatten_examples(x), jax.random.split(key, 3)
+        rows = rows / jnp.reshape(self.lengthscale, (1, -1))
+        frequencies = jax.random.normal(keys[0], (rows.shape[1], size), rows.dtype)
+        frequencies *= self.stretch(keys[1], size, rows.dtype)
+        weights = jax.random.normal(keys[2], (2, size, outputs), rows.dtype)
+
+        def tile_fn(rows: Array) -> Array:
+            phases = matmul(rows, frequencies)
+            return matmul(jnp.cos(phases), weights[0]) + matmul(jnp.sin(phases), weights[1])
+
+        scale = jnp.sqrt(self.variance / size)
+        return scale * map_rows(tile_fn, rows, self.account(x).rows(4 * size))
+
 
 @pytree
 class RBF(_Stationary):
@@ -150,6 +170,11 @@ class Matern(_Stationary):
         squares = _squared_distances(a, b, self.lengthscale, smooth=self.nu > 1)
         return self.variance * _matern(self.nu, 2 * self.nu * squares)
 
+    def stretch(self, key: Array, size: int, dtype: Any) -> Array:
+        """Student's t, with 2ν degrees of freedom."""
+        squares = jax.random.normal(key, (int(2 * self.nu), size), dtype) ** 2
+        return jax.lax.rsqrt(squares.mean(0, keepdims=True))
+
 
 @pytree
 class Linear(_Classic):
@@ -171,3 +196,7 @@ class Linear(_Classic):
 
     def diagonal(self, a: Array) -> Array:
         return (a * a * jnp.asarray(self.variance).reshape(1, -1)).sum(1)
+
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        rows = flatten_examples(x) * jnp.sqrt(self.variance).reshape(1, -1)
+        return matmul(rows, jax.random.normal(key, (rows.shape[1], outputs), rows.dtype))

@@ -133,6 +133,14 @@ class JacobianKernel(Kernel):
         weights = network.pull(x2, v, limit) * network.join(self.weight_variances())[None]
         return network.push(x1, weights, limit)
 
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """J(x) v for v ~ N(0, Δ⁻¹), which is exact."""
+        network = self.network.at(x)
+        scale = jnp.sqrt(network.join(self.weight_variances()))
+        limit = self.account(x).rows(3 * structured.cost(network, x).forward)
+        direction = scale * jax.random.normal(key, scale.shape, scale.dtype)
+        return network.push(x, direction[None], limit)[..., 0]
+
     def diagonal(self, a: Jacobian) -> Array:
         return jnp.einsum("ncc->nc", self.diagonal_blocks(a)).mean(-1)
 

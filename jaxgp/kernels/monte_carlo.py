@@ -23,7 +23,7 @@ from jaxgp.jacobians.weights import spread
 from jaxgp.kernels.base import Footprint, Kernel
 from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.linalg.factor import matmul
-from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
+from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows
 from jaxgp.models.adapters import Evaluation, as_function
 from jaxgp.models.base import chosen_prior
 from jaxgp.models.precision import precision_of
@@ -136,20 +136,50 @@ class MonteCarloKernel(Kernel):
             kernel = jacobian_kernel(apply_fn, params, prior_precision=precision)
             kernel = kernel.with_budget(self.memory_budget // 2 + 1)
             return kernel.diag(a) if b is None else kernel(a, b)
-        readout = self._survey(a).readout
+        left, weight, bias = self._features(apply_fn, params, precision, a)
+        if b is None:
+            return weight * (left * left).sum(1) + bias
+        return weight * matmul(left, self._features(apply_fn, params, precision, b)[0].T) + bias
+
+    def _features(
+        self, apply_fn: Partial, params: PyTree, precision: PyTree, x: PyTree
+    ) -> tuple[Array, Any, Any]:
+        """h, w and b, such that one draw's NNGP is w h(x)·h(x') + b."""
+        readout = self._survey(x).readout
         network = Network(apply_fn, params, {}, tuple(sorted(readout)) or (0,))
-        weight, bias, *_ = [1 / jax.tree.leaves(precision)[leaf] for leaf in readout] + [0, 0]
+        if not readout:
+            return (outputs := network(x)) / math.sqrt(outputs.shape[1]), 1, 0
+        weight, bias, *_ = [1 / jax.tree.leaves(precision)[leaf] for leaf in readout] + [0]
+        (layer,) = structured.jacobian(network, x).layers
+        return (
+            layer.inputs.reshape(len(layer.inputs), -1) / math.sqrt(layer.positions),
+            weight,
+            bias,
+        )
 
-        def features(x: PyTree) -> Array:
-            """h, such that the estimate is a multiple of h(x)·h(x'), plus the bias's variance."""
-            if not readout:
-                return (outputs := network(x)) / math.sqrt(outputs.shape[1])
-            (layer,) = structured.jacobian(network, x).layers
-            return layer.inputs.reshape(len(layer.inputs), -1) / math.sqrt(layer.positions)
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """Each network's features with normal weights, which is exact for this kernel."""
 
-        left = features(a)
-        products = (left * left).sum(1) if b is None else matmul(left, features(b).T)
-        return weight * products + bias if readout else products
+        def tile_fn(x: PyTree, index: Array) -> Array:
+            apply_fn, params, precision = drawn = self.network(index, x)
+            keys = jax.random.split(jax.random.fold_in(key, index))
+            if self.kind == "nngp":
+                hidden, weight, bias = self._features(*drawn, x)
+                noise = jax.random.normal(keys[0], (hidden.shape[1] + 1, outputs), hidden.dtype)
+                return weight**0.5 * matmul(hidden, noise[1:]) + bias**0.5 * noise[:1]
+            kernel, x = jacobian_kernel(apply_fn, params, prior_precision=precision).prepare(x=x)
+            c = kernel.outputs(x)  # of which the kernel is the mean, so each has a draw of its own
+
+            def output_fn(key: Array, k: Array) -> Array:
+                return kernel.path(jax.random.fold_in(key, k), x, c, size)[:, k]
+
+            each_fn = lambda key: lax.map(functools.partial(output_fn, key), jnp.arange(c)).sum(0)
+            return lax.map(each_fn, jax.random.split(keys[1], outputs)).T / math.sqrt(c)
+
+        def mean_fn(x: PyTree) -> Array:
+            return running_moments(functools.partial(tile_fn, x), self.draws)[0]
+
+        return map_rows(mean_fn, x, self.row_limit(x)) * math.sqrt(self.draws)
 
     def integrates_readout(self, x: PyTree) -> bool:
         """Whether `one_network` is the outputs' covariance given all but the last layer."""

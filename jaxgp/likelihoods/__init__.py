@@ -32,4 +32,6 @@ def require_likelihood(likelihood: Any, *, noiseless: bool = False) -> None:
             f"ConvexLikelihood(nll_fn), but is {likelihood!r}."
         )
     if isinstance(likelihood, Gaussian):
-        checks.require_positive("noise_variance", likelihood.noise_variance, zero=noiseless)
+        checks.require_positive(
+            "noise_variance", likelihood.noise_variance, zero=noiseless, inf=True
+        )

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
-from jaxgp.linalg.factor import einsum
-from jaxgp.linalg.scalar import log_expectation
+from jaxgp.linalg.factor import add_diagonal, einsum, matmul
+from jaxgp.linalg.quadrature import log_expectation, normal_rule
+from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, is_traced, pytree, static
 
 
@@ -45,7 +46,18 @@ class Likelihood(Owner):
         """
         whole = (rows or output_shape[0], *output_shape[1:])
         likelihood = replace(self.fitted_to(whole, dtype), columns=frames.columns_of(y))
-        return likelihood, likelihood.targets(y, output_shape, dtype)
+        y = likelihood.targets(y, output_shape, dtype)
+        return likelihood if rows not in (None, len(y)) else likelihood.noting_gaps(y), y
+
+    def noting_gaps(self, y: Array) -> Self:
+        """This likelihood, knowing whether any of the prepared targets are missing."""
+        return self
+
+    def require_complete(self, y: Any, what: str) -> None:
+        """Refuse missing targets in `what`, whose rows are not kept and so cannot be counted."""
+
+    def explain_failure(self, y: Array | None, f: Array | None = None) -> None:
+        """After a failed fit, raise if the likelihood itself is to blame."""
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         return checks.cast(self, dtype)
@@ -58,7 +70,8 @@ class Likelihood(Owner):
 
     def _read(self, y: Any, rows: int) -> Any:
         """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""
-        y = checks.as_inputs("y", inputs.with_rows("y", frames.aligned("y", y, self.columns), rows))
+        y = inputs.with_rows("y", frames.aligned("y", y, self.columns), rows)
+        y = checks.as_inputs("y", y, gaps=self.form == "diagonal")
         if not jax.tree_util.all_leaves([y]):
             y = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(y)], 1)
         if len(y) != rows:
@@ -99,6 +112,17 @@ class Likelihood(Owner):
         """r = ∂ℓ/∂f, (n, c)."""
         return jax.grad(lambda f: self.nll(f, y).sum())(f)
 
+    def expected_nll(self, f: Array, covariance: Array, y: Array) -> Array:
+        """E ℓ, (n,), for Gaussian outputs with covariance (n, c, c) or, if independent, (n, c)."""
+        nodes, weights = (jnp.asarray(part, f.dtype) for part in normal_rule(f.shape[1]))
+        floor = jnp.finfo(f.dtype).eps  # the root of a variance has no derivative at zero
+        if covariance.ndim == 2:
+            offsets = jnp.sqrt(covariance.clip(0) + floor)[None] * nodes[:, None]
+        else:
+            roots = jax.vmap(psd_sqrt)(add_diagonal(covariance, floor))
+            offsets = einsum("ncd,kd->knc", roots, nodes)
+        return matmul(weights, jax.vmap(self.nll, (0, None))(f[None] + offsets, y))
+
     def root(self, f: Array, y: Array) -> Array:
         """L, (n, c, c). Λ itself is never inverted: it may be singular."""
         raise NotImplementedError
@@ -137,7 +161,8 @@ class Likelihood(Owner):
         if f.shape[1] == 1:
             return jax.vmap(integrate)(f[:, 0], variance[:, 0], y)
         if self.form == "diagonal":  # each output's own marginal
-            return jax.vmap(jax.vmap(integrate))(f, variance, y[..., None]).sum(-1)
+            each = jax.vmap(jax.vmap(integrate))(f, variance, jnp.nan_to_num(y)[..., None])
+            return jnp.where(jnp.isnan(y), 0, jnp.where(jnp.isinf(y), jnp.nan, each)).sum(-1)
         raise InputError("With several outputs use prediction.monte_carlo(key).log_prob(y).")
 
     def probit(self, f: Array, variance: Array, coupling: Any) -> Array:

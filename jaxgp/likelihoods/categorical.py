@@ -89,6 +89,13 @@ class Categorical(Likelihood):
         losses = -jnp.where(chosen, jax.nn.log_softmax(f), 0).sum(-1)
         return jnp.where(self.observed(y), jnp.where(chosen.any(-1), losses, jnp.nan), 0).sum(1)
 
+    def expected_nll(self, f: Array, covariance: Array, y: Array) -> Array:
+        if covariance.ndim == 3 and not self.per_position:
+            # The variance of a shift of all logits does not count, and would only add error.
+            centred = covariance - covariance.mean(1, keepdims=True)
+            covariance = centred - centred.mean(2, keepdims=True) + 1
+        return super().expected_nll(f, covariance, y)
+
     def root(self, f: Array, y: Array) -> Array:
         return _by_position(lambda s: jnp.diag(s) - jnp.outer(s * s, s), self._roots(f, y))
 

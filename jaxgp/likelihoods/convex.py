@@ -7,15 +7,16 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgp import checks
-from jaxgp.errors import InputError
+from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods.base import Likelihood
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import pytree, static
-from jaxgp.tracing.snapshot import Snapshot
+from jaxgp.pytrees import compiled, pytree, static
+from jaxgp.tracing.snapshot import Snapshot, name_of
 
 
 @pytree
@@ -55,10 +56,36 @@ class ConvexLikelihood(Likelihood):
     def nll(self, f: Array, y: Array) -> Array:
         return jax.vmap(self._one)(f, y)
 
-    def root(self, f: Array, y: Array) -> Array:
-        """NaN where the loss is not convex, beyond what rounding explains."""
+    @compiled
+    def _curvatures(self, f: Array, y: Array) -> tuple[Array, Array]:
+        """Λ, and its least eigenvalue where that is negative beyond what rounding explains."""
         hessians = jax.vmap(jax.hessian(self._one))(f, y)
         values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(hessians))
         slack = 100 * jnp.finfo(f.dtype).eps * (1 + jnp.abs(values).max(-1))
-        convex = (values.min(-1) >= -slack)[:, None, None]
-        return jnp.where(convex, jax.vmap(psd_sqrt)(hessians), jnp.nan)
+        return hessians, jnp.where(values.min(-1) >= -slack, 0, values.min(-1))
+
+    def root(self, f: Array, y: Array) -> Array:
+        """NaN where the loss is not convex."""
+        hessians, least = self._curvatures(f, y)
+        return jnp.where((least == 0)[:, None, None], jax.vmap(psd_sqrt)(hessians), jnp.nan)
+
+    def explain_failure(self, y: Array | None, f: Array | None = None) -> None:
+        """A failed search has lost its outputs, so others are tried after f, of growing size."""
+        problem = f"The likelihood {name_of(self.nll_fn)} is not convex in the outputs"
+        remedy = (
+            "ConvexLikelihood needs a loss whose second derivative is never negative: for heavy "
+            "tails, Huber's or log cosh in the place of Student's t."
+        )
+        if y is None:
+            raise NumericalError(f"{problem}, or else has no finite curvature. {remedy}")
+        assert f is not None
+        noise = np.random.default_rng(0).normal(size=f.shape).astype(f.dtype)
+        for size in (0, *np.geomspace(0.01, 1000, 11).tolist()):
+            trial = np.nan_to_num(np.asarray(f)) + size * noise
+            least = np.nan_to_num(np.asarray(self._curvatures(trial, y)[1]))
+            if least[row := least.argmin()] < 0:
+                place = np.array2string(trial[row], precision=3, threshold=6)
+                raise NumericalError(
+                    f"{problem}: for row {row} of y, its curvature at f = {place} is "
+                    f"{least[row]:.3g}. {remedy}"
+                )

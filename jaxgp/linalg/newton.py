@@ -59,20 +59,21 @@ class _Progress(NamedTuple):
     @property
     def converged(self) -> Array:
         """Convergence is quadratic, so the step after a promise this small ends at rounding."""
-        return self.decrement <= _rounding(self.objective)
+        return self.decrement <= rounding(self.objective)
 
     @property
     def going(self) -> Array:
-        return (self.decrement > _rounding(self.objective)) & (self.steps < MAX_STEPS)
+        return (self.decrement > rounding(self.objective)) & (self.steps < MAX_STEPS)
 
     def advance(self, decrement: Array, objectives: Array) -> tuple["_Progress", Array]:
         """The next progress and the step to take, given the objective at each trial length."""
         lengths = trial_lengths(objectives.dtype)
         objectives = jnp.where(jnp.isnan(objectives), jnp.inf, objectives)
         # Near the mode the objectives differ by rounding alone, and the full step is right.
-        best = jnp.argmax(objectives <= objectives.min() + _rounding(objectives[-1]))
+        best = jnp.argmax(objectives <= objectives.min() + rounding(objectives[-1]))
         return _Progress(decrement, objectives[best], self.steps + 1), lengths[best]
 
 
-def _rounding(objective: Array) -> Array:
+def rounding(objective: Array) -> Array:
+    """A change of the objective that is too small to be seen."""
     return 16 * jnp.finfo(objective.dtype).eps * (1 + jnp.abs(objective))

@@ -73,7 +73,7 @@ class Batch:
     def joined(self, other: "Batch") -> "Batch":
         x, y = join_rows((self.x, self.y), (other.x, other.y))
         likelihood = self.likelihood.joined(self.rows, other.likelihood, other.rows)
-        return replace(self, x=x, y=y, likelihood=likelihood)
+        return replace(self, x=x, y=y, likelihood=likelihood.noting_gaps(y))
 
     def take(self, rows: Any) -> "Batch":
         x, y = take_rows((self.x, self.y), rows)

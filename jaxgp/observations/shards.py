@@ -35,6 +35,7 @@ class Shards:
     @classmethod
     def create(cls, batch: Batch, mesh: Mesh, dtype: Any, first: int = 0) -> Self:
         """From a batch whose inputs may still be on the host."""
+        batch.likelihood.require_complete(batch.y, "a mesh")
         numbers = sharding.shard_rows(sharding.padded_rows(batch.rows, mesh), mesh, dtype)
         example = checks.cast(take_rows(batch.x, slice(4)), dtype)
         x, y = sharding.shard_rows((batch.x, batch.y), mesh, dtype)

@@ -118,7 +118,9 @@ class Stream:
             likelihood = self.likelihood.take(slice(first, first + rows))
             if shape != usual:
                 likelihood.fitted_to((rows, *shape), self.dtype)  # which may refuse them
-            yield first, Batch(x, likelihood.targets(y, (rows, *shape), self.dtype), likelihood)
+            y = likelihood.targets(y, (rows, *shape), self.dtype)
+            likelihood.require_complete(y, "batches")
+            yield first, Batch(x, y, likelihood)
             first += rows
         if first != self.rows:
             raise InputError(

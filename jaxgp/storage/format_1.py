@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import layers as ours
-from jaxgp.kernels.infinite.activations import function_of
 
 _WIDTH = 4
 
@@ -88,5 +87,5 @@ def _applied(layers: Any, x: Array, width: int, raw: bool) -> tuple[Array, bool]
                 x = math.sqrt(2) * jnp.concatenate([x, x, after], -1) if raw else x + after
                 raw = False
             case _:
-                x = function_of(layer)(x)
+                x = layer(x)
     return x, raw

@@ -16,6 +16,7 @@ from jax.tree_util import PyTreeDef
 from jaxgp import checks, inputs
 from jaxgp.archive.container import read_file, write_file
 from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.view import MANY_OUTPUTS, View
 from jaxgp.kernels.base import Kernel
@@ -36,8 +37,8 @@ from jaxgp.tracing.snapshot import name_of
 def save(path: str | os.PathLike[str], posterior: Any, *, frozen: bool | None = None) -> None:
     """Write a posterior to one safetensors file, which appears whole or not at all.
 
-    Code is never saved. If the posterior holds some of the user's (a network, activation, kernel
-    or likelihood), the file keeps its name and a few of its values, by which `load` recognises it.
+    Code is never saved. If the posterior holds some of the user's (a network, activation, kernel,
+    mean or likelihood), the file keeps its name and a few of its values, by which `load` knows it.
 
     With `frozen=False`, a network's frozen arrays are left out, and `load` takes them from `like`.
     By default that is so only for those that `from_torch` has bound to its function.
@@ -66,8 +67,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: the file.
         like: the user's own code, if the posterior held any: the network (`apply_fn` or a Flax
-            model), activation, kernel or likelihood; a tuple of several; or a posterior built the
-            same way. Add `params` if they are not plain dicts, lists and tuples. Only the code
+            model), activation, kernel, mean or likelihood; a tuple of several; or a posterior built
+            the same way. Add `params` if they are not plain dicts, lists and tuples. Only the code
             and structure are taken from `like`; every array comes from the file, but for frozen
             ones that `save` left out.
 
@@ -157,9 +158,11 @@ def _pinned(posterior: Any) -> Any:
     """The posterior with the user's functions pinned, as they were when it was fitted."""
 
     def pin(node: Any) -> Any:
+        if isinstance(node, PriorMean):
+            return node.pinned(posterior.example, posterior.output_shape)
         return node.pinned(posterior.example) if isinstance(node, Kernel) else node
 
-    return jax.tree.map(pin, posterior, is_leaf=lambda node: isinstance(node, Kernel))
+    return jax.tree.map(pin, posterior, is_leaf=lambda node: isinstance(node, Kernel | PriorMean))
 
 
 def _to_device(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, jax.Array]:

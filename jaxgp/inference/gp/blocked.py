@@ -76,7 +76,7 @@ class Blocked(Solver):
         system = _factorise(
             kernel, data, self.jitter, points, folder=folder, progress=self.progress
         )
-        return replace(self, cache=None, progress=False, **solution(system, data.y))
+        return replace(self, cache=None, progress=False, **solution(system, problem.centred))
 
     def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
         tiles = self.system.factor.tiles
@@ -84,7 +84,7 @@ class Blocked(Solver):
         whole_rows = old.data.rows // points
         known = tiles[: whole_rows * (whole_rows + 1) // 2]
         system = _factorise(problem.kernel, problem.data, self.jitter, points, known=known)
-        return replace(self, **solution(system, problem.data.y))
+        return replace(self, **solution(system, problem.centred))
 
     def evidence_and_slope(
         self, problem_fn: Callable[[PyTree], Problem], settings: PyTree

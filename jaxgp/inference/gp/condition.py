@@ -18,9 +18,11 @@ from jaxgp.inference.gp.blocked import Blocked
 from jaxgp.inference.gp.dense import Dense
 from jaxgp.inference.gp.inducing import Inducing
 from jaxgp.inference.gp.iterative import Iterative
+from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.gp.solver import Problem, Solver
 from jaxgp.inference.gp.systems import gram_matrix
+from jaxgp.inference.gp.variational import DenseVariational, InducingVariational
 from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Categorical, Likelihood, require_likelihood
@@ -39,6 +41,8 @@ def condition(
     likelihood: Likelihood,
     *,
     method: str = "auto",
+    approximation: str = "laplace",
+    mean: Any = None,
     jitter: float = 0.0,
     gram: Any = None,
     inducing: Any = None,
@@ -53,16 +57,21 @@ def condition(
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
 ) -> KernelPosterior:
-    """The posterior of a zero-mean GP: exact for Gaussian noise, else Laplace's approximation.
+    """The posterior of a GP: exact for Gaussian noise, and otherwise a Gaussian approximation.
 
     A scalar kernel acts on each output alike.
 
     Args:
         x: (n, ...), or a pytree of such arrays.
-        y: (n,) or (n, ...) targets; integer labels for a classifier.
+        y: (n,) or (n, ...) targets; integer labels for a classifier. Of several outputs, those that
+            are NaN are missing.
         method: "dense" factorises the whole matrix. For Gaussian noise, "blocked" (a host-side
             driver) holds one triangle, and "iterative" no matrix at all. "inducing" approximates,
             in time linear in n. "auto" is "dense", or "blocked" where memory is short.
+        approximation: For other likelihoods than Gaussian: "laplace" sits at the mode, and
+            "variational" is the closest Gaussian. That takes longer, and gives far better
+            probabilities where classes are well separated.
+        mean: The prior mean: a number, one for each output, or a function of a batch.
         jitter: Added to the diagonal of the kernel matrix and kept as `posterior.jitter`. None is
             ever added unasked.
         gram: `kernel(x)` if it is known already, or `kernel.blocks(x)` where outputs are
@@ -85,6 +94,7 @@ def condition(
     if not isinstance(kernel, Kernel):
         raise InputError(f"kernel must be a jaxgp kernel, such as RBF(), but is {kernel!r}.")
     checks.require_choice("method", method, _METHODS)
+    checks.require_choice("approximation", approximation, ("laplace", "variational"))
     checks.require_positive("jitter", jitter, zero=True)
     require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
     checks.require_used("inducing", inducing, method, ("inducing",))
@@ -101,12 +111,15 @@ def condition(
 
     spread = mesh if method == "inducing" else None
     kernel, data, shape, dtype = _prepare(kernel, x, y, likelihood, spread)
-    problem, added = Problem(kernel, data, math.prod(shape)), jnp.asarray(jitter, dtype)
+    mean = None if mean is None else PriorMean.create(mean, data.example, shape, dtype)
+    problem, added = Problem(kernel, data, math.prod(shape), mean), jnp.asarray(jitter, dtype)
+    variational = approximation == "variational" and not likelihood.quadratic
+    dense, sparse = (DenseVariational, InducingVariational) if variational else (Dense, Inducing)
     inducing = read_inducing(inducing, data.example, data.columns)
     # The size of "inducing" needs only the number of its inputs, which are picked if it fits.
-    unpicked = Inducing(np.empty((inducing_count(inducing, data.rows), 0)))
+    unpicked = sparse(np.empty((inducing_count(inducing, data.rows), 0)))
     iterative = Iterative(added, options, mesh=mesh)
-    every = Dense(added), Blocked(added, cache, progress), iterative, unpicked
+    every = dense(added), Blocked(added, cache, progress), iterative, unpicked
     solvers: dict[str, Solver] = {solver.method: solver for solver in every}
     needs = {name: size for name, solver in solvers.items() if (size := solver.elements(problem))}
     account = memory.Account(memory_budget, dtype)
@@ -116,16 +129,16 @@ def condition(
     if method not in needs:
         raise InputError(
             f'method="{method}" needs Gaussian noise, which for a scalar kernel must be the same '
-            'for all outputs. Use "dense" or "inducing".'
+            'for all outputs, and no missing targets. Use "dense" or "inducing".'
         )
     tiles = account.reserve(f"A GP on {data.rows:,} points", method, needs.get, needs)
     stated = kernel.memory_budget != DEFAULT_MEMORY_BUDGET
     kernel = kernel.with_budget(min(tiles, kernel.memory_budget) if stated else tiles)
     solver, problem = solvers[method], replace(problem, kernel=kernel)
     if method == "inducing":
-        solver = Inducing(inducing_inputs(inducing, kernel, data, options, dtype))
+        solver = sparse(inducing_inputs(inducing, kernel, data, options, dtype))
     if gram is not None:
-        solver = Dense(added, _checked_gram(gram, problem))
+        solver = dense(added, _checked_gram(gram, problem))
     solver = replace(solver, memory_budget=memory_budget)
     return KernelPosterior.of(problem, solver.solved(problem), shape).reported()
 
@@ -180,7 +193,7 @@ def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> 
     own = kernel.output_shape(x)
     if own is not None and (not kernel.scalar or math.prod(own) > 1):
         return own
-    y = checks.as_array("y", checks.as_inputs("y", y))
+    y = checks.as_array("y", checks.as_inputs("y", y, gaps=likelihood.form == "diagonal"))
     if not isinstance(likelihood, Categorical):
         return y.shape[1:] if own is None or y.size > len(y) else own
     if likelihood.classes is not None:

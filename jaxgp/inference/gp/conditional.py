@@ -10,6 +10,7 @@ from jaxgp.inference.gp import systems
 from jaxgp.inference.gp.systems import System
 from jaxgp.inference.posterior import cancellation
 from jaxgp.kernels.base import Kernel, times_identity
+from jaxgp.linalg.factor import variances_of
 from jaxgp.pytrees import PyTree, row_count
 
 
@@ -18,18 +19,27 @@ def conditional_marginals(
 ) -> tuple[Array, Array]:
     """Each point's posterior covariance, and the rounding error of its variances (m, c)."""
     cross = systems.gram_matrix(kernel, anchors, x)
-    reduction = system.reduction(cross, joint=False)
-    if kernel.scalar:
-        variances = jnp.broadcast_to(kernel.variances(x)[:, None], (row_count(x), c))
-        prior = variances if reduction.ndim == 2 else jax.vmap(jnp.diag)(variances)
-    else:
-        prior = kernel.block_variances(x)
-        variances, reduction = jnp.einsum("mcc->mc", prior), reduction.reshape(prior.shape)
+    reduction = system.reduction(cross)
+    prior = prior_marginals(kernel, x, c, whole=reduction.ndim == 3)
+    reduction = reduction if kernel.scalar else reduction.reshape(prior.shape)
+    variances = variances_of(prior)
     return prior - reduction, cancellation(variances, relative) + system.reduction_error(cross)
 
 
-def conditional_joint(kernel: Kernel, anchors: PyTree, system: System, x: PyTree) -> Array:
-    """(m, c, m, c), or (m, 1, m, 1) where all outputs are alike."""
-    reduction = system.reduction(systems.gram_matrix(kernel, anchors, x), joint=True)
-    prior = systems.gram_matrix(kernel, x)
+def prior_marginals(kernel: Kernel, x: PyTree, c: int, *, whole: bool) -> Array:
+    """(m, c, c); from a scalar kernel, just the diagonal unless `whole`."""
+    if not kernel.scalar:
+        return kernel.block_variances(x)
+    variances = jnp.broadcast_to(kernel.variances(x)[:, None], (row_count(x), c))
+    return jax.vmap(jnp.diag)(variances) if whole else variances
+
+
+def conditional_joint(
+    kernel: Kernel, anchors: PyTree, system: System, x1: PyTree, x2: PyTree
+) -> Array:
+    """(m, c, l, c), or (m, 1, l, 1) where all outputs are alike."""
+    cross = systems.gram_matrix(kernel, anchors, x1)
+    other = cross if x2 is x1 else systems.gram_matrix(kernel, anchors, x2)
+    reduction = system.reduction(cross, other)
+    prior = systems.gram_matrix(kernel, x1, None if x2 is x1 else x2)
     return (times_identity(prior, reduction.shape[1]) if kernel.scalar else prior) - reduction

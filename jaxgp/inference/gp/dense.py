@@ -1,6 +1,5 @@
 """The whole kernel matrix: exact for Gaussian noise, and Laplace's approximation otherwise."""
 
-import math
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -14,7 +13,6 @@ from jaxgp.inference.gp.systems import System
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
-from jaxgp.linalg.factor import add_diagonal
 from jaxgp.observations import Batch
 from jaxgp.pytrees import compiled, pytree
 
@@ -33,19 +31,26 @@ class Dense(Solver):
 
     @compiled
     def solved(self, problem: Problem) -> Self:
-        data, c = problem.data, problem.outputs
-        gram = systems.gram_matrix(problem.kernel, data.x) if self.gram is None else self.gram
+        data, c, gram = problem.data, problem.outputs, self.matrix(problem)
         likelihood, self = data.likelihood, replace(self, gram=None)
         if likelihood.quadratic:
-            system = systems.noise_system(gram, likelihood.noise_variance + self.jitter, c)
-            return replace(self, **solution(system, data.y))
-        size = math.prod(gram.shape[: gram.ndim // 2])
-        gram = add_diagonal(gram.reshape(size, size), self.jitter).reshape(gram.shape)
-        coefficients, converged = _mode(gram, likelihood, data.y, c)
+            seen, noise = systems.seen_and_noise(gram, data, self.jitter)
+            return self._with_noise(problem, systems.noise_system(gram, seen, noise, c), seen)
+        gram, offset = systems.with_jitter(gram, self.jitter), problem.offset(data.x)
+        coefficients, converged = _mode(gram, offset, likelihood, data.y, c)
         f = systems.times(gram, coefficients)
-        system = systems.laplace_system(gram, likelihood, f, data.y)
-        loss = data.loss(f) + 0.5 * (coefficients * f).sum()
+        system = systems.laplace_system(gram, likelihood, f + offset, data.y)
+        loss = data.loss(f + offset) + 0.5 * (coefficients * f).sum()
         return replace(self, **solution(system, data.y, coefficients, loss, converged))
+
+    def matrix(self, problem: Problem) -> Array:
+        return (
+            systems.gram_matrix(problem.kernel, problem.data.x) if self.gram is None else self.gram
+        )
+
+    def _with_noise(self, problem: Problem, system: System, seen: Array) -> Self:
+        y = jnp.where(seen > 0, problem.centred, 0)
+        return replace(self, **solution(system, y, count=jnp.broadcast_to(seen, y.shape).sum()))
 
     @compiled
     def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
@@ -56,17 +61,18 @@ class Dense(Solver):
             systems.gram_matrix(kernel, old.data.x, new.x),
             systems.gram_matrix(kernel, new.x),
         )
-        noise = data.likelihood.take(slice(-new.rows, None)).noise_variance + self.jitter
-        system = systems.extended_noise_system(self.system, cross, gram, noise, problem.outputs)
-        return self.solved(problem) if system is None else replace(self, **solution(system, data.y))
+        seen, noise = systems.seen_and_noise(gram, data, self.jitter)
+        added = seen[-new.rows :], noise[-new.rows :]
+        system = systems.extended_noise_system(self.system, cross, gram, *added)
+        return self.solved(problem) if system is None else self._with_noise(problem, system, seen)
 
 
-def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array, Any]:
-    """The α for which f = K α minimises Σ ℓ + ½ fᵀK⁻¹f, with its implicit derivative."""
-    fixed_gram, fixed, fixed_y = lax.stop_gradient((gram, likelihood, y))
+def _mode(gram: Array, offset: Any, likelihood: Likelihood, y: Array, c: int) -> tuple[Array, Any]:
+    """The α for which f = K α minimises Σ ℓ(f + offset) + ½ fᵀK⁻¹f, with its derivatives."""
+    fixed_gram, base, fixed, fixed_y = lax.stop_gradient((gram, offset, likelihood, y))
 
     def system_at(alpha: Array) -> System:
-        f = systems.times(fixed_gram, alpha)
+        f = systems.times(fixed_gram, alpha) + base
         return systems.laplace_system(fixed_gram, fixed, f, fixed_y)
 
     def solve(system: System, v: Array) -> Array:
@@ -74,13 +80,13 @@ def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array,
         return v - system.apply(systems.times(fixed_gram, v))
 
     def propose(alpha: Array) -> newton.Proposal:
-        descent = -fixed.residual(systems.times(fixed_gram, alpha), fixed_y) - alpha
+        descent = -fixed.residual(systems.times(fixed_gram, alpha) + base, fixed_y) - alpha
         move = solve(system_at(alpha), descent)
         f, df = systems.times(fixed_gram, alpha), systems.times(fixed_gram, move)
 
         def objective(t: Array) -> Array:
             moved = f + t * df
-            return fixed.nll(moved, fixed_y).sum() + 0.5 * ((alpha + t * move) * moved).sum()
+            return fixed.nll(moved + base, fixed_y).sum() + 0.5 * ((alpha + t * move) * moved).sum()
 
         objectives = jax.vmap(objective)(newton.trial_lengths(gram.dtype))
         return newton.Proposal(move, 0.5 * (descent * df).sum(), objectives)
@@ -90,7 +96,7 @@ def _mode(gram: Array, likelihood: Likelihood, y: Array, c: int) -> tuple[Array,
     )
     system = system_at(alpha)
     alpha = implicit_root(
-        lambda alpha: alpha + likelihood.residual(systems.times(gram, alpha), y),
+        lambda alpha: alpha + likelihood.residual(systems.times(gram, alpha) + offset, y),
         alpha,
         lambda v: solve(system, v),
         lambda v: v - systems.times(fixed_gram, system.apply(v)),

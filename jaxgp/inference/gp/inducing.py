@@ -6,6 +6,7 @@ stays in the predictive variance, and is charged to the evidence, which for Gaus
 lower bound.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
 from jaxgp.inference.gp.systems import Projected
 from jaxgp.kernels.base import Kernel
@@ -26,18 +28,32 @@ from jaxgp.pytrees import PyTree, is_traced, pytree, row_count
 
 
 @pytree
-class _Basis:
+class Basis:
     kernel: Kernel
     anchors: PyTree
     system: Projected
+    mean: PriorMean | None
+
+    @classmethod
+    def of(cls, problem: Problem, anchors: PyTree) -> Self:
+        """Before any data."""
+        system = _prior_system(problem.kernel, anchors, coupled_outputs(problem))
+        return cls(problem.kernel, anchors, system, problem.mean)
 
     def features(self, x: PyTree) -> Array:
         """φ, (Mg, n, g)."""
         return self.system.features(systems.gram_matrix(self.kernel, self.anchors, x))
 
-    def sum(self, term_fn: Any, data: Observations, *args: PyTree) -> PyTree:
-        each = 6 * len(self.system.whitener) * self.system.outputs
+    def latent(self, x: PyTree, features: Array, u: Array) -> Array:
+        return _spanned(features, u) + (0 if self.mean is None else self.mean(x))
+
+    def sum(self, term_fn: Any, data: Observations, *args: PyTree, extra: int = 0) -> PyTree:
+        """Each row may hold `extra` elements beside its features."""
+        each = 6 * len(self.system.whitener) * self.system.outputs + extra
         return data.sum(term_fn, self, *args, limit=self.kernel.account(self.anchors).rows(each))
+
+    def sums(self, data: Observations, u: Array) -> "_Sums":
+        return self.sum(_sums_term, data, u)
 
 
 class _Sums(NamedTuple):
@@ -48,14 +64,17 @@ class _Sums(NamedTuple):
     rows: Array
 
 
-def _latent(features: Array, u: Array) -> Array:
+def _spanned(features: Array, u: Array) -> Array:
     return einsum("rng,rh->ngh", features, u).reshape(features.shape[1], -1)
 
 
-def _sums_term(batch: Batch, basis: _Basis, u: Array) -> _Sums:
+def _sums_term(batch: Batch, basis: Basis, u: Array) -> _Sums:
     features, g = basis.features(batch.x), basis.system.outputs
-    loss, gradient = jax.value_and_grad(lambda u: batch.loss(_latent(features, u)))(u)
-    root = batch.root(_latent(features, u))[:, :g, :g]
+    latent_fn = functools.partial(basis.latent, batch.x, features)
+    loss, gradient = jax.value_and_grad(lambda u: batch.loss(latent_fn(u)))(u)
+    root = batch.root(latent_fn(u))[:, :g, :g]
+    if u.shape[1] > 1:  # outputs that share their sums cannot have gaps, as traced targets may
+        loss = checks.nan_unless(~jnp.isnan(batch.y).any(), loss)
     weighted = einsum("rnc,nck->rnk", features, root)
     if basis.kernel.scalar:
         prior = (basis.kernel.variances(batch.x) * (root**2).sum((1, 2))).sum()
@@ -68,13 +87,13 @@ def _sums_term(batch: Batch, basis: _Basis, u: Array) -> _Sums:
     )
 
 
-def _gradient_term(batch: Batch, basis: _Basis, u: Array) -> Array:
-    return jax.grad(lambda u: batch.loss(_latent(basis.features(batch.x), u)))(u)
+def _gradient_term(batch: Batch, basis: Basis, u: Array) -> Array:
+    return jax.grad(lambda u: batch.loss(basis.latent(batch.x, basis.features(batch.x), u)))(u)
 
 
-def _line_term(batch: Batch, basis: _Basis, u: Array, move: Array) -> Array:
+def _line_term(batch: Batch, basis: Basis, u: Array, move: Array) -> Array:
     features = basis.features(batch.x)
-    f, df = _latent(features, u), _latent(features, move)
+    f, df = basis.latent(batch.x, features, u), _spanned(features, move)
     return jax.vmap(lambda t: batch.loss(f + t * df))(newton.trial_lengths(f.dtype))
 
 
@@ -85,11 +104,11 @@ def _newton_step(prior: Projected, sums: _Sums, u: Array) -> tuple[Array, Array]
     return move, -0.5 * jnp.vdot(sums.gradient + u, move)
 
 
-def _mode(basis: _Basis, data: Observations, u: Array) -> tuple[Array, Array]:
+def _mode(basis: Basis, data: Observations, u: Array) -> tuple[Array, Array]:
     fixed, fixed_data = lax.stop_gradient(basis), data.constant()
 
     def propose(u: Array) -> newton.Proposal:
-        move, gain = _newton_step(fixed.system, fixed.sum(_sums_term, fixed_data, u), u)
+        move, gain = _newton_step(fixed.system, fixed.sums(fixed_data, u), u)
         penalties = jax.vmap(lambda t: 0.5 * ((u + t * move) ** 2).sum())(
             newton.trial_lengths(u.dtype)
         )
@@ -97,7 +116,7 @@ def _mode(basis: _Basis, data: Observations, u: Array) -> tuple[Array, Array]:
 
     u, converged = newton.minimise(propose, jnp.add, u, u.dtype)
     if is_traced(basis, data):
-        factor = fixed.system.observing(fixed.sum(_sums_term, fixed_data, u).curvature).factor
+        factor = fixed.system.observing(fixed.sums(fixed_data, u).curvature).factor
         u = implicit_root(lambda u: basis.sum(_gradient_term, data, u) + u, u, factor.solve)
     return u, converged
 
@@ -124,12 +143,12 @@ class Inducing(Solver):
 
     def solved(self, problem: Problem) -> Self:
         data, g = problem.data, coupled_outputs(problem)
-        basis = _Basis(problem.kernel, self.inputs, _prior_system(problem.kernel, self.inputs, g))
+        basis = Basis.of(problem, self.inputs)
         whitener, ok = basis.system.whitener, jnp.asarray(True)
         u = jnp.zeros((len(whitener), problem.outputs // g), whitener.dtype)
         if not data.likelihood.quadratic:
             u, ok = _mode(basis, data, u)
-        sums = basis.sum(_sums_term, data, u)
+        sums = basis.sums(data, u)
         prior = replace(self, system=basis.system, whitened=u, evidence=-0.5 * (u**2).sum(), ok=ok)
         return _absorbed(
             replace(prior, coefficients=None), sums._replace(gradient=sums.gradient + u)
@@ -138,8 +157,8 @@ class Inducing(Solver):
     def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
         if not new.likelihood.quadratic or coupled_outputs(problem) != self.system.outputs:
             return self.solved(problem)
-        basis = _Basis(problem.kernel, self.inputs, self.system)
-        return _absorbed(self, basis.sum(_sums_term, new, self.whitened))
+        basis = Basis(problem.kernel, self.inputs, self.system, problem.mean)
+        return _absorbed(self, basis.sums(new, self.whitened))
 
 
 @jax.jit(static_argnames="outputs")

@@ -156,7 +156,7 @@ class Iterative(Solver):
         repeats = data.y.shape[1] // noise.shape[1]
         system = Implicit(repeats, kernel, data.x, noise, preconditioner, options, jnp.zeros(()))
         probes = preconditioner.sample(jax.random.fold_in(options.key, 1), options.draws)
-        targets = data.y.reshape(noise.size, repeats).T
+        targets = (y := problem.centred).reshape(noise.size, repeats).T
         solved, convergence, lanczos = system.run(jnp.concatenate([targets, probes]), mesh)
         log_dets = (
             preconditioner.log_det() + lanczos.quadrature(jnp.log, convergence.iterations)[repeats:]
@@ -167,7 +167,7 @@ class Iterative(Solver):
             log_dets += slopes - lax.stop_gradient(slopes)
         coefficients = solved[:repeats].T.reshape(data.y.shape)
         system = replace(system, log_dets=log_dets)
-        fields = solution(system, data.y, coefficients)
+        fields = solution(system, y, coefficients)
         return replace(self, ending=convergence, **fields), probes, solved[repeats:]
 
     def log_evidence(self) -> Array:

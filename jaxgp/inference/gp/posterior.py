@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from jaxgp import checks, inputs
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference.gp import paths, removal
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
+from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
 from jaxgp.inference.posterior import BLURRED_MEANS, Posterior
 from jaxgp.kernels.base import Kernel, times_identity
@@ -19,7 +21,7 @@ from jaxgp.linalg import memory
 from jaxgp.linalg.factor import report_factorisation
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.spectral import gaussian_draws
-from jaxgp.observations import Batch
+from jaxgp.observations import Batch, refuse_data
 from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
 
 
@@ -57,11 +59,13 @@ class KernelPosterior(Posterior):
     Attributes:
         data: The training data, a `Batch` or `Shards`, which updating and tuning read again.
         solver: The method, with the solution that it found.
+        prior_mean: None for zero.
     """
 
     data: Any
     solver: Solver
     rounding: Rounding | None = None
+    prior_mean: PriorMean | None = None
 
     @classmethod
     def of(cls, problem: Problem, solver: Solver, output_shape: tuple[int, ...]) -> Self:
@@ -77,12 +81,13 @@ class KernelPosterior(Posterior):
             data=data,
             solver=solver,
             rounding=Rounding.of(problem.kernel, solver.anchors(data), solver.coefficients),
+            prior_mean=problem.mean,
         )
 
     @property
     def problem(self) -> Problem:
         data = replace(self.data, likelihood=self.likelihood)
-        return Problem(self.kernel, data, math.prod(self.output_shape))
+        return Problem(self.kernel, data, math.prod(self.output_shape), self.prior_mean)
 
     @property
     def anchors(self) -> PyTree:
@@ -113,7 +118,7 @@ class KernelPosterior(Posterior):
         return self.solver.evidence_error
 
     def log_evidence(self, refit: bool = False) -> Array:
-        """log p(y | x). `refit` changes nothing here, as the posterior already sits at its mode."""
+        """log p(y | x), or a variational fit's lower bound on it. `refit` changes nothing here."""
         return self.solver.log_evidence()
 
     @property
@@ -124,7 +129,11 @@ class KernelPosterior(Posterior):
 
         return same_outputs if self.kernel.any_length else None
 
-    def _updated(self, new: Batch) -> Self:
+    def observations(self, data: Any) -> Any:
+        refuse_data(data)
+        return self.problem.data
+
+    def _updated(self, new: Batch, refit: bool | None) -> Self:
         inputs.require_alike({"the training inputs": self.example, "x": new.x})
         old = self.problem
         problem = replace(
@@ -132,13 +141,17 @@ class KernelPosterior(Posterior):
         )
         solver, what = self.solver, f"A GP on {problem.data.rows:,} points"
         if (elements := solver.elements(problem)) is None:
-            raise InputError(f'method="{solver.method}" needs the same noise for all outputs.')
+            raise InputError(
+                f'method="{solver.method}" needs the same noise for all outputs, and no missing '
+                "targets."
+            )
         account = memory.Account(solver.memory_budget, self.dtype)
         account.reserve(what, solver.method, lambda _: elements)
         return self.of(problem, solver.extended(problem, old, new), self.output_shape)
 
     def mean(self, x: PyTree) -> Array:
-        return self.kernel.apply(x, self.anchors, self.solver.coefficients[..., None])[..., 0]
+        moved = self.kernel.apply(x, self.anchors, self.solver.coefficients[..., None])[..., 0]
+        return moved + self.problem.offset(x)
 
     def mean_rounding(self) -> Array | float:
         return 0.0 if self.rounding is None else self.rounding.mean
@@ -147,8 +160,16 @@ class KernelPosterior(Posterior):
         c, relative = self.problem.outputs, self.rounding and self.rounding.kernel
         return conditional_marginals(self.kernel, self.anchors, self.solver.system, x, c, relative)
 
-    def joint(self, x: PyTree) -> Array:
-        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x)
+    removal, shifts = removal.removal, removal.shifts
+    deviations = paths.deviations
+
+    def drawn(self, key: Array, count: int, size: int) -> PyTree:
+        elements = 6.0 * count * self.solver.coefficients.size
+        memory.require_room(f"Drawing {count:,} functions", elements, self.dtype, "Take fewer.")
+        return paths.drawn(self, key, count, size)
+
+    def joint(self, x1: PyTree, x2: PyTree) -> Array:
+        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x1, x2)
         c = self.problem.outputs
         return joint if joint.shape[1] == c else times_identity(joint[:, 0, :, 0], c)
 
@@ -158,7 +179,7 @@ class KernelPosterior(Posterior):
         return 4.0 * (m * g) ** 2 + 2.0 * m * g * g * row_count(self.anchors) + 2.0 * count * m * c
 
     def draws(self, key: Array, x: PyTree, count: int) -> Array:
-        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x)
+        joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x, x)
         (m, g), c = joint.shape[:2], self.problem.outputs
         draws = gaussian_draws(key, joint.reshape(m * g, m * g), count * c // g)
         return draws.reshape(count, c // g, m, g).swapaxes(1, 2).reshape(count, m, c)
@@ -173,6 +194,10 @@ class KernelPosterior(Posterior):
         n, c = self.solver.coefficients.shape
         size = n * (1 if self.kernel.scalar else c)
         what = f"The kernel matrix ({size} × {size})"
+        if checks.known_false(self.ok):
+            data = self.data.whole()
+            zeros = jnp.zeros((data.rows, c), self.dtype)
+            self.likelihood.explain_failure(data.y, zeros + self.problem.offset(data.x))
         report_factorisation(self.solver.system.doubt, what, self.solver.remedy)
         if checks.known_false(self.ok):
             raise NumericalError(

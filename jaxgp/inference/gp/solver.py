@@ -1,5 +1,6 @@
 """The contract of a solver: one way to condition a GP on its data."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import field
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.systems import System
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood
@@ -26,6 +28,16 @@ class Problem:
     kernel: Kernel
     data: Any
     outputs: int = static()
+    mean: PriorMean | None = None
+
+    def offset(self, x: PyTree) -> Array | int:
+        """The prior mean, (n, c)."""
+        return 0 if self.mean is None else self.mean(x)
+
+    @property
+    def centred(self) -> Array:
+        """The targets less the prior mean."""
+        return self.data.y if self.mean is None else self.data.y - self.mean(self.data.x)
 
 
 @pytree
@@ -66,6 +78,10 @@ class Solver:
         """X: the training inputs, or those that stand for them."""
         return data.x
 
+    def sites(self, batch: Batch, f: Array, marginals: Array) -> tuple[Array, Array]:
+        """The r and L by which it has counted these rows, given the posterior there."""
+        return batch.residual(f), batch.root(f)
+
     def log_evidence(self) -> Array:
         return self.evidence
 
@@ -86,6 +102,10 @@ class Solver:
         """
         return _evidence_and_slope(settings, problem_fn, self)
 
+    def objective(self, problem_fn: Callable[[PyTree], Problem]) -> Callable[[PyTree], Any]:
+        """`evidence_and_slope` for one search, which may remember its earlier solutions."""
+        return functools.partial(self.evidence_and_slope, problem_fn)
+
     def trusted_evidence(self) -> Array:
         return checks.nan_unless(self.system.error < TRUSTED_ERROR, self.evidence)
 
@@ -102,15 +122,17 @@ def solution(
     coefficients: Array | None = None,
     loss: Array | None = None,
     converged: Any = True,
+    count: Any = None,
 ) -> dict[str, Any]:
     """A solver's fields, from R and, if they are not those of Gaussian noise, α and the loss.
 
-    The loss is Σ ℓ + ½ fᵀK⁻¹f at the mode f = K α.
+    The loss is Σ ℓ + ½ fᵀK⁻¹f at the mode f = K α. `count` is that of the observed targets.
     """
     if coefficients is None:
         coefficients = system.apply(y)
     if loss is None:
-        loss = 0.5 * ((y * coefficients).sum() + y.size * math.log(2 * math.pi))
+        count = y.size if count is None else count
+        loss = 0.5 * ((y * coefficients).sum() + count * math.log(2 * math.pi))
     evidence = -loss - 0.5 * system.log_det()
     ok = (system.error < 1) & converged & jnp.isfinite(evidence)
     results = checks.nan_unless(ok, {"coefficients": coefficients, "evidence": evidence})
@@ -126,4 +148,5 @@ def coupled_outputs(problem: Problem) -> int:
 def shares_one_matrix(problem: Problem) -> bool:
     """Whether the noise is Gaussian, and a single matrix K + σ²I serves all outputs."""
     likelihood = problem.data.likelihood
-    return likelihood.quadratic and (not problem.kernel.scalar or likelihood.alike_for_outputs)
+    complete = likelihood.quadratic and not likelihood.gaps
+    return complete and (not problem.kernel.scalar or likelihood.alike_for_outputs)

@@ -8,6 +8,8 @@ Every eigenvalue of B is at least 1 and Λ is never inverted, so this holds howe
 classifier is. Gaussian noise may take the form L = I, B = K + σ²I instead, which allows σ² = 0.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -19,6 +21,7 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, einsum, matmul
 from jaxgp.linalg.spectral import whitening
+from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, compiled, pytree, static
 
 
@@ -49,17 +52,19 @@ class System:
         """R v, for v of shape (n, c)."""
         raise NotImplementedError
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
-        """crossᵀ R cross: (m, c, m, c) if `joint`, else (m, c, c), or just its diagonal (m, c)."""
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
+        """crossᵀ R other, (m, c, l, c). With no other, each point's own: (m, c, c) or (m, c)."""
         raise NotImplementedError
 
 
-def inner_products(columns: Array, *, joint: bool) -> Array:
-    """From (k, m, c), the sums of products over k: between all points, or within each."""
-    if joint:
-        flat = columns.reshape(len(columns), -1)
-        return matmul(flat.T, flat).reshape(columns.shape[1:] * 2)
-    return einsum("kmc,kmd->mcd", columns, columns)
+def inner_products(columns_fn: Callable[[Any], Array], a: Any, b: Any = None) -> Array:
+    """The sums over k of products of `columns_fn`, (k, m, c): within each point of a, or with b."""
+    left = columns_fn(a)
+    if b is None:
+        return einsum("kmc,kmd->mcd", left, left)
+    right = left if b is a else columns_fn(b)
+    products = matmul(left.reshape(len(left), -1).T, right.reshape(len(right), -1))
+    return products.reshape(left.shape[1:] + right.shape[1:])
 
 
 @pytree
@@ -87,13 +92,16 @@ class Coupled(System):
     def apply(self, v: Array) -> Array:
         return matmul(self.root, self.factor.solve(self.push(v)).reshape(*v.shape, 1))[..., 0]
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
+        return inner_products(self._whitened, cross, other)
+
+    def _whitened(self, cross: Array) -> Array:
         n, c, _ = self.root.shape
         if cross.ndim == 2:
             pushed = (self.root.mT[:, :, None, :] * cross[:, None, :, None]).reshape(n * c, -1)
         else:
             pushed = self.push(cross)
-        return inner_products(self.factor.whiten(pushed).reshape(n * c, -1, c), joint=joint)
+        return self.factor.whiten(pushed).reshape(n * c, -1, c)
 
     def extended(self, cross: Array, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
         """The system with further points, given k(X, new) and k(new, new) as blocks."""
@@ -155,13 +163,17 @@ class Independent(System):
             self.solve(v[None])[0] if len(self.scale) == 1 else self.solve(v.T[..., None])[..., 0].T
         )
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
         """As the contract says, but with g in the place of c."""
-        white = jax.vmap(Cholesky.whiten)(self.factors, self.scale[..., None] * cross[None])
-        if not joint:
+        white = self._whitened(cross)
+        if other is None:
             return (white**2).sum(1).T
+        products = matmul(white.mT, white if other is cross else self._whitened(other))
         identity = jnp.eye(len(white), dtype=white.dtype)
-        return matmul(white.mT, white).transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
+        return products.transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
+
+    def _whitened(self, cross: Array) -> Array:
+        return jax.vmap(Cholesky.whiten)(self.factors, self.scale[..., None] * cross[None])
 
 
 @pytree
@@ -234,10 +246,13 @@ class Projected(System):
             return einsum("rzg,zm->rmg", self.whitener.reshape(size, -1, g), cross)
         return matmul(self.whitener, cross.reshape(size, -1)).reshape(size, *cross.shape[2:])
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
-        features = self.features(cross)
-        left = self.factor.whiten(features.reshape(len(features), -1)).reshape(features.shape)
-        return _squeezed(inner_products(features, joint=joint) - inner_products(left, joint=joint))
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
+        prior = inner_products(self.features, cross, other)
+        return _squeezed(prior - self.remaining(cross, other))
+
+    def remaining(self, cross: Array, other: Array | None = None) -> Array:
+        """φᵀA⁻¹φ: the posterior covariance of what the inducing inputs span."""
+        return inner_products(lambda side: self.factor.whiten(self.features(side)), cross, other)
 
     def explain(self, values: Array, key: Array | None) -> Array:
         """R v for each v in (M, c, k); with a key, what makes a prior draw a posterior one."""
@@ -281,12 +296,15 @@ class NoiseSystem(System):
     def apply(self, v: Array) -> Array:
         return self.solve(v.reshape(-1, self.repeats)).reshape(v.shape)
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
         g = 1 if cross.ndim == 2 else cross.shape[1]
-        a, b = (
-            part.reshape(len(part), -1, g) for part in self.split(cross.reshape(len(cross) * g, -1))
-        )
-        return _squeezed(einsum("kmc,kld->mcld" if joint else "kmc,kmd->mcd", a, b))
+        flat_fn = lambda side: side.reshape(len(side) * g, -1)
+        if other is None or other is cross:
+            pair = self.split(flat_fn(cross))
+        else:
+            pair = self.solve(flat_fn(cross)), flat_fn(other)
+        a, b = (part.reshape(len(part), -1, g) for part in pair)
+        return _squeezed(einsum("kmc,kmd->mcd" if other is None else "kmc,kld->mcld", a, b))
 
 
 def noise_rows(kernel: Kernel, likelihood: Any, shape: tuple[int, ...]) -> Array:
@@ -329,15 +347,16 @@ class Softmax(System):
         shared = self.total.solve(first.sum(1, keepdims=True))
         return first - self.classes.apply(jnp.broadcast_to(shared, v.shape))
 
-    def reduction(self, cross: Array, *, joint: bool) -> Array:
-        solved = self.classes.solve(cross[None]).transpose(1, 2, 0)
-        white = self.total.whiten(solved.reshape(len(cross), -1)).reshape(solved.shape)
-        identity = jnp.eye(solved.shape[-1], dtype=solved.dtype)
-        if joint:
-            own = einsum("nm,nkc->mck", cross, solved)[..., None] * identity[None, :, None, :]
+    def reduction(self, cross: Array, other: Array | None = None) -> Array:
+        solved_fn = lambda side: self.classes.solve(side[None]).transpose(1, 2, 0)
+        left = solved_fn(cross)
+        identity = jnp.eye(left.shape[-1], dtype=left.dtype)
+        if other is None:
+            right, own = None, (cross[..., None] * left).sum(0)[..., None] * identity[None]
         else:
-            own = (cross[..., None] * solved).sum(0)[..., None] * identity[None]
-        return own - inner_products(white, joint=joint)
+            right = left if other is cross else solved_fn(other)
+            own = einsum("nm,nkc->mck", cross, right)[..., None] * identity[None, :, None, :]
+        return own - inner_products(self.total.whiten, left, right)
 
 
 def gram_matrix(kernel: Kernel, x1: PyTree, x2: PyTree = None) -> Array:
@@ -350,38 +369,51 @@ def times(gram: Array, v: Array) -> Array:
     return matmul(gram, v) if gram.ndim == 2 else einsum("ncmd,md->nc", gram, v)
 
 
-def noise_system(gram: Array, noise: Array, c: int) -> System:
-    """R = (K + σ²I)⁻¹, for a noise variance that broadcasts to (n, c)."""
-    n = len(gram)
+def seen_and_noise(gram: Array, batch: Batch, jitter: Array) -> tuple[Array, Array]:
+    """1 where a target is observed, and its noise; else 0 and 1. (n, 1) if outputs are alike."""
+    likelihood: Any = batch.likelihood
+    if gram.ndim == 2 and likelihood.alike_for_outputs:
+        seen = jnp.ones((batch.rows, 1), bool)
+    else:
+        seen = likelihood.observed(batch.y)
+    return jnp.asarray(seen, gram.dtype), jnp.where(seen, likelihood.noise_variance + jitter, 1)
+
+
+def noise_system(gram: Array, seen: Array, noise: Array, c: int) -> System:
+    """R = (K + σ²I)⁻¹ among the targets that are `seen`."""
     if gram.ndim == 4:
-        identity = jnp.broadcast_to(jnp.eye(c, dtype=gram.dtype), (n, c, c))
-        return Coupled.of(gram, identity, jnp.broadcast_to(noise, (n, c)))
-    noise = jnp.broadcast_to(noise, (n, noise.shape[-1] if noise.ndim else 1)).T
-    return Independent.of(gram, jnp.ones_like(noise), noise, c)
+        return Coupled.of(gram, jax.vmap(jnp.diag)(seen), noise)
+    return Independent.of(gram, seen.T, noise.T, c)
 
 
-def extended_noise_system(system: Any, cross: Array, gram: Array, noise: Array, c: int) -> Any:
-    """A `noise_system` with further points, or None if their noise no longer lets outputs share."""
-    k = len(gram)
+def extended_noise_system(system: Any, cross: Array, gram: Array, seen: Array, noise: Array) -> Any:
+    """A `noise_system` with further points, or None if those no longer let the outputs share."""
     if isinstance(system, Coupled):
-        identity = jnp.broadcast_to(jnp.eye(c, dtype=gram.dtype), (k, c, c))
-        return system.extended(cross, gram, identity, jnp.broadcast_to(noise, (k, c)))
-    g = len(system.scale)
-    if noise.ndim and noise.shape[1] > g:
+        return system.extended(cross, gram, jax.vmap(jnp.diag)(seen), noise)
+    if seen.shape[1] != len(system.scale):
         return None
-    corners = jax.vmap(add_diagonal, (None, 0))(gram, jnp.broadcast_to(noise, (k, g)).T)
-    factors = jax.vmap(Cholesky.extended, (0, None, 0))(system.factors, cross, corners)
-    return replace(system, scale=jnp.ones(factors.lower.shape[:2], gram.dtype), factors=factors)
+
+    def extended(factor: Cholesky, old: Array, new: Array, noise: Array) -> Cholesky:
+        corner = add_diagonal(new[:, None] * gram * new[None, :], noise)
+        return factor.extended(old[:, None] * cross * new[None, :], corner)
+
+    factors = jax.vmap(extended)(system.factors, system.scale, seen.T, noise.T)
+    return replace(system, scale=jnp.concatenate([system.scale, seen.T], 1), factors=factors)
 
 
 def laplace_system(gram: Array, likelihood: Any, f: Array, y: Array) -> System:
     """R for the likelihood's curvature at f, in the cheapest form that is exact."""
     if gram.ndim == 2 and likelihood.form == "diagonal":
-        scale = likelihood.scale(f).T
+        scale = likelihood.observed_scale(f, y).T
         return Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
     if gram.ndim == 2 and likelihood.form == "softmax":
         return Softmax.of(gram, f)
     return Coupled.of(gram, likelihood.root(f, y))
+
+
+def with_jitter(gram: Array, jitter: Array) -> Array:
+    size = math.prod(gram.shape[: gram.ndim // 2])
+    return add_diagonal(gram.reshape(size, size), jitter).reshape(gram.shape)
 
 
 def system_elements(kernel: Kernel, likelihood: Likelihood, n: int, c: int) -> float:

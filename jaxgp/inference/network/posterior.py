@@ -22,6 +22,7 @@ from jaxgp.inference.network.outputs import in_turns
 from jaxgp.inference.options import Options
 from jaxgp.inference.posterior import ESTIMATED_EVIDENCE, Moments, Posterior
 from jaxgp.inference.prediction import SampledPrediction
+from jaxgp.inference.removal import Removal, without_sites
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View, plain
 from jaxgp.kernels.finite import LARGE_ARRAY, JacobianKernel
@@ -124,12 +125,15 @@ class NetworkPosterior(Posterior):
         """A posterior like this one for another model or data, with `curvature` if it is known."""
         if curvature is None:
             curvature = self.curvature.refitted(model, data, self.options)
-        return self.fit(model, data, self.options, self.output_shape, curvature)
+        fitted = self.fit(model, data, self.options, self.output_shape, curvature)
+        return replace(fitted, calibration=self.calibration)
 
     def restored(self) -> Self:
         return replace(self, curvature=self.curvature.restored(self.model))
 
-    def _updated(self, new: Batch) -> Any:
+    def _updated(self, new: Batch, refit: bool | None) -> Any:
+        if refit:
+            self._require_linear_model()
         if self.y is not None or not is_traced(self.rows):
             rows = new.rows + (int(self.rows) if self.y is None else len(self.y))
             # The inducing inputs stay as they are, so they need no more room.
@@ -142,12 +146,15 @@ class NetworkPosterior(Posterior):
         if not self.options.hessian:
             curvature = self.curvature.updated(self.model, new, self.rows)
         if self.y is None or not alike:
-            if curvature is None:
+            if curvature is None or refit:
                 problem = "did not keep them" if alike else "cannot join them to rows of this shape"
+                what = "refit=True" if refit else f'Updating method="{self.method}"'
+                remedy = "Update without it, then refit(data=...)" if refit else "Call dnn2gp"
                 raise InputError(
-                    f'Updating method="{self.method}" reads the old rows again, and this posterior '
-                    f"{problem}. Call dnn2gp with all the batches."
+                    f"{what} reads the old rows again, and this posterior {problem}. {remedy} "
+                    "with all the batches."
                 )
+            new.likelihood.require_complete(new.y, "a posterior that does not keep its rows")
             likelihood = self.likelihood.joined(self.rows, new.likelihood, new.rows)
             posterior = replace(self._plus(new, curvature), x=None, y=None, known=None)
             if not alike or self.ragged_outputs is not None:
@@ -162,7 +169,8 @@ class NetworkPosterior(Posterior):
             posterior = replace(
                 posterior, x=view.x, known=view.known, y=data.y, likelihood=data.likelihood
             )
-        return self._unmoved(posterior) if self.shift is None else modes.at_mode(posterior, data)
+        moves = self.shift is not None if refit is None else refit
+        return modes.at_mode(posterior, data) if moves else self._unmoved(posterior)
 
     def _unmoved(self, updated: Self) -> Self:
         """`updated`, which keeps this mean, with a warning if its new rows contradict that."""
@@ -171,7 +179,8 @@ class NetworkPosterior(Posterior):
             warnings.warn(
                 "update keeps the network's mean, but the new rows would move it by about "
                 f"{float(distance):.0f} standard deviations, so the error bars near them are now "
-                "too narrow. Call refit() on the result, or train the network again.",
+                "too narrow. Pass refit=True or call refit() on the result, or train the network "
+                "again.",
                 InputWarning,
                 stacklevel=4,
             )
@@ -217,7 +226,9 @@ class NetworkPosterior(Posterior):
     @compiled
     def weight_covariance(self) -> Array:
         """Σ as a (p, p) matrix over the active weights, flattened in the order of the leaves."""
-        return checks.nan_unless(self.ok, self.curvature.covariance(self.model))
+        return checks.nan_unless(
+            self.ok, self.correction.variance * self.curvature.covariance(self.model)
+        )
 
     @property
     def model(self) -> LinearModel:
@@ -282,9 +293,12 @@ class NetworkPosterior(Posterior):
 
     def refit(self, *, data: Any = None) -> "NetworkPosterior":
         """The posterior at the linearised model's own mode, where the stationarity gap is zero."""
+        self._require_linear_model()
+        return modes.at_mode(self, self.observations(data)).reported()
+
+    def _require_linear_model(self) -> None:
         if self.options.hessian:
             raise InputError("The true Hessian has no linearised model to refit: pass refit=False.")
-        return modes.at_mode(self, self.observations(data)).reported()
 
     def _step_to_mode(self, data: Any) -> Array:
         direct = data is None and self.curvature.is_direct(self.model)
@@ -326,7 +340,7 @@ class NetworkPosterior(Posterior):
         that only the linearised network ignores, so their outputs scatter even on the data.
         """
         draws = self.sample_network(key, x, count)
-        return SampledPrediction(draws, self.observing(self.inputs(x), likelihood))
+        return SampledPrediction(draws, self.predicting(self.inputs(x), likelihood))
 
     def draw_count(self, count: int) -> int:
         count = super().draw_count(count)
@@ -364,9 +378,10 @@ class NetworkPosterior(Posterior):
 
     def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
         view = self.model.primed(view)
+        mean = self.correction.mean(self.mean(view))
         if self.kernel.outputs(view) <= MANY_OUTPUTS:
-            return Moments(self.mean(view), *self.marginals(view))
-        return in_turns(self.marginals, view, self.mean(view), likelihood, self._at_once(view))
+            return Moments(mean, *self.marginals(view))
+        return in_turns(self.marginals, view, mean, likelihood, self._at_once(view))
 
     def defers_covariance(self, view: View) -> bool:
         remedy = "Choose some with outputs=, or estimate them all from sample(key, x, count)."
@@ -388,8 +403,25 @@ class NetworkPosterior(Posterior):
         usual = inputs.example_shapes(x) == inputs.example_shapes(self.example)
         return self.output_shape if usual else self.kernel.output_shape(x)
 
-    def joint(self, x: PyTree) -> Array:
-        return self.curvature.joint(self.model, x)
+    def joint(self, x1: PyTree, x2: PyTree) -> Array:
+        return self.curvature.joint(self.model, x1, x2)
+
+    def removal(self, tile: Batch) -> Removal:
+        x, exact = self.model.primed(tile.x), self.curvature.is_exact(self.model)
+        f, (marginals, errors) = self.mean(x), self.marginals(x)
+        ceiling = None if exact and not self.options.hessian else self.kernel.block_variances(x)
+        return without_sites(f, marginals, tile.residual(f), tile.root(f), errors, ceiling)
+
+    def shifts(self, x: PyTree, tile: Batch, weights: Array) -> Array:
+        return self.joint(x, View.of(tile.x, weights[..., None]))[..., 0]
+
+    def drawn(self, key: Array, count: int, size: int) -> Array:
+        elements, remedy = 2.0 * count * self.model.network.size, "Take fewer, or call sample."
+        memory.require_room(f"Drawing {count:,} functions", elements, self.dtype, remedy)
+        return _offsets(self, key, count)
+
+    def deviations(self, drawn: Array, x: PyTree, size: int) -> Array:
+        return self.model.directional(self.model.primed(x), drawn)
 
     def draws(self, key: Array, x: PyTree, count: int) -> Array:
         return self.map_offsets(
@@ -434,6 +466,8 @@ class NetworkPosterior(Posterior):
                 f"The loss or its gradient is not finite at {self.dtype} precision. Check that "
                 "training did not diverge, and the scale of x."
             )
+        if checks.known_false(self.ok) and not self.options.hessian:
+            self.likelihood.explain_failure(self.y, None if self.y is None else self.means(self.x))
         if self.options.hessian and checks.known_false(self.ok):
             raise NumericalError(
                 "The true Hessian plus the prior precision is indefinite here, so it defines no "
@@ -474,11 +508,18 @@ def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array,
     return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _offsets(posterior: NetworkPosterior, key: Array, count: int) -> Array:
+    return posterior.map_offsets(jnp.asarray, key, count)
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _sample_weights(
     posterior: NetworkPosterior, key: Array, count: int, wanted: tuple[int, ...]
 ) -> dict[int, Array]:
-    weights = posterior.model.weights()[None] + posterior.offsets(key, count)
+    weights = posterior.model.weights()[None] + posterior.correction.spread(
+        posterior.offsets(key, count)
+    )
     leaves_fn = jax.vmap(lambda w: posterior.kernel.network.with_weights(w).leaves)
     leaves = leaves_fn(checks.nan_unless(posterior.ok, weights))
     return {i: leaves[i] for i in wanted}
@@ -490,7 +531,10 @@ def _sample_network(posterior: NetworkPosterior, key: Array, x: PyTree, count: i
     x = model.primed(x)
 
     def outputs(offset: Array) -> Array:
-        return map_rows(model.network.with_weights(model.weights() + offset), x, model.row_limit(x))
+        weights = model.weights() + posterior.correction.spread(offset)
+        return posterior.correction.mean(
+            map_rows(model.network.with_weights(weights), x, model.row_limit(x))
+        )
 
     return posterior.shaped(
         posterior.map_offsets(functools.partial(lax.map, outputs), key, count), x

@@ -1,6 +1,5 @@
 """The evidence of a GP as a function of its kernel's fields and its noise."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +27,7 @@ class KernelEvidence(Evidence):
     def __init__(self, posterior: Any) -> None:
         super().__init__(posterior, *[_values(posterior.kernel)] * 2)
         problem_fn = Partial(_retuned, posterior.problem)
-        self._objective_fn = functools.partial(posterior.solver.evidence_and_slope, problem_fn)
+        self._objective_fn = posterior.solver.objective(problem_fn)
 
     def climb(self, start: Factors, grid: dict[str, search.Axis]) -> search.Found:
         return search.maximise(self._objective_fn, start, grid, self.posterior.dtype)
@@ -51,13 +50,16 @@ class KernelEvidence(Evidence):
         return new.found.value > old.found.value + _TIE
 
     def is_all_noise(self, tuned: Any) -> bool:
+        if tuned.prior_mean is not None:  # which takes notice of the inputs
+            return False
         evidence, outputs = float(tuned.log_evidence()), tuned.problem.outputs
         return starts.is_all_noise(evidence, tuned.likelihood, tuned.y, outputs)
 
     def _guesses(self, start: Factors) -> list[Factors]:
         """The different factors, for the names in `start`, that lead to the data's own units."""
         posterior, data = self.posterior, self.posterior.data.whole()
-        power, likelihoods = starts.signal_and_noise(posterior.likelihood, data.y)
+        y = replace(posterior.problem, data=data).centred if data.likelihood.quadratic else data.y
+        power, likelihoods = starts.signal_and_noise(posterior.likelihood, y)
         x, guesses = starts.sample_of(data.x), {}
         for reach in starts.REACHES:
             values = _values(starts.in_units(posterior.kernel, x, power, reach))

@@ -27,6 +27,9 @@ def loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
     likelihood: Any = posterior.likelihood
     if not likelihood.quadratic:
         return posterior.loss, jnp.zeros_like(posterior.loss)
+    if (y := posterior.y) is not None:  # of which some may be missing
+        seen = jnp.asarray(likelihood.observed(y), y.dtype)
+        return posterior.loss - likelihood.nll(jnp.nan_to_num(y), y).sum(), seen.sum() / 2
     half = posterior.output_count() / 2
     return posterior.loss - half * jnp.log(2 * jnp.pi * likelihood.noise_variance).mean(), half
 

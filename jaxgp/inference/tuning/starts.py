@@ -37,13 +37,17 @@ def signal_and_noise(likelihood: Any, y: Any) -> tuple[float, list[Likelihood]]:
     """A prior variance that suits the targets, and likelihoods with much noise and with little."""
     if not likelihood.quadratic:
         return _LOGIT_VARIANCE, [likelihood]
-    y, noise = np.asarray(y, float), np.asarray(likelihood.noise_variance)
-    power = float((y**2).mean()) or 1.0
-    spreads = np.where(y.var(0) > 0, y.var(0), power)
+    y, noise = _masked(likelihood, y), np.asarray(likelihood.noise_variance)
+    power, spreads = float((y**2).mean()) or 1.0, y.var(0).filled(0)
+    spreads, usual = np.where(spreads > 0, spreads, power), noise[np.isfinite(noise)].mean()
     by_output = noise.ndim == 2 and not likelihood.per_example
-    unit = noise * (spreads / noise[0] if by_output else spreads.mean() / (noise.mean() or 1))
+    unit = noise * (spreads / noise[0] if by_output else spreads.mean() / (usual or 1))
     shares = (0.3, 0.01)
     return power, [replace(likelihood, noise_variance=share * unit) for share in shares]
+
+
+def _masked(likelihood: Any, y: Any) -> np.ma.MaskedArray:
+    return np.ma.array(np.nan_to_num(np.asarray(y, float)), mask=~likelihood.observed(y))
 
 
 def in_units(kernel: Any, x: PyTree, power: float, reach: float = 1.0) -> Kernel:
@@ -151,8 +155,9 @@ def is_all_noise(evidence: float, likelihood: Any, y: Any, outputs: int) -> bool
         zero, best = _blind_fits(likelihood, y, outputs)
         # The prior that a constant needs costs a few nats an output.
         return abs(evidence - zero) < margin or 0 < best - evidence < 2 * margin * outputs
-    y = np.asarray(y, float)
+    y = _masked(likelihood, y)
     noise = np.broadcast_to(np.asarray(likelihood.noise_variance, float), y.shape)
+    noise = np.ma.array(np.where(y.mask, 1, noise), mask=y.mask)
     if not noise.all():
         return False
 
@@ -160,7 +165,7 @@ def is_all_noise(evidence: float, likelihood: Any, y: Any, outputs: int) -> bool
         fitted = noise * max((residuals**2 / noise).mean(), 1e-300)
         return -0.5 * float((np.log(2 * np.pi * fitted) + 1).sum()), fitted
 
-    means = np.average(y, axis=0, weights=1 / noise)
+    means = np.ma.average(y, axis=0, weights=1 / noise)
     centred, fitted = white(y - means)
     # A constant is paid for by the width of the prior that it needs.
     constant = centred - 0.5 * np.log1p(np.e * means**2 * (1 / fitted).sum(0)).sum()

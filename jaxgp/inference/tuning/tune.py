@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -34,7 +35,7 @@ def tune(
 
     This is a host-side driver: it runs L-BFGS on their logarithms, from their present values and
     from values in the units of the data. A variance of zero and a precision of `inf` stay as they
-    are. A fit that ends as noise alone draws a `ConvergenceWarning`.
+    are. A fit that ends as noise alone draws a `ConvergenceWarning`. Any calibration is dropped.
 
     Args:
         over: The names to tune: "noise_variance", "prior_precision", or a kernel's fields, such as
@@ -55,6 +56,7 @@ def tune(
             "tune runs on the host. Under a trace, differentiate log_evidence instead."
         )
     posterior.require_finite(posterior.ok)
+    posterior = replace(posterior, calibration=None)
     if isinstance(posterior, NetworkPosterior):
         evidence: Evidence = NetworkEvidence(posterior, data, refit=refit, per_layer=per_layer)
     else:

@@ -74,15 +74,6 @@ def moments_of(formula: Formula, dtype: Any) -> Moments:
     return Series(formula)
 
 
-def function_of(moments: Any) -> ActivationFn:
-    """The activation that has these expectations."""
-    if isinstance(moments, Series):
-        return activation_fn(moments.activation)
-    if isinstance(moments, Rectifier):
-        return lambda x: jnp.where(x < 0, moments.left * x, moments.right * x)
-    return next(ACTIVATIONS[name] for name, form in _CLOSED_FORMS.items() if form == moments)
-
-
 def _trial_parameters(formula: Any) -> np.ndarray:
     """Values at which a formula's shape is learnt: some, a move in each one, and a move in all."""
     parts = formula.parts() if isinstance(formula, Formula) else ()
@@ -134,6 +125,9 @@ class Series(Moments):
     def __post_init__(self) -> None:
         if callable(self.activation) and not isinstance(self.activation, Formula):
             object.__setattr__(self, "activation", _pinned(self.activation))
+
+    def __call__(self, h: Array) -> Array:
+        return activation_fn(self.activation)(h, *self.parameters)
 
     def given(self, *parameters: Array) -> Moments:
         return replace(self, parameters=parameters)

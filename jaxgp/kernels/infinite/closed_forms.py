@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import erf, ndtr
 from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxgp.kernels.infinite.moments import (
@@ -35,6 +36,9 @@ class Rectifier(Moments):
 
     left: Any = 0.0
     right: Any = 1.0
+
+    def __call__(self, h: Array) -> Array:
+        return jnp.where(h < 0, self.left * h, self.right * h)
 
     @property
     def smoothness(self) -> float:
@@ -105,6 +109,9 @@ def _arc_polynomials(itemsize: int) -> list[list[float]]:
 class Erf(Moments):
     """E[φφ] = (2/π) atan(2k/r) and E[φ'φ'] = 4/(π r), with r² = (1 + 2 q1)(1 + 2 q2) − 4k²."""
 
+    def __call__(self, h: Array) -> Array:
+        return erf(h)
+
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
     ) -> tuple[Array, Array]:
@@ -118,6 +125,9 @@ class Erf(Moments):
 @dataclass(frozen=True)
 class Gelu(Moments):
     """x Φ(x), with Φ the normal distribution function. E[φ'φ'] is the derivative of E[φφ] in k."""
+
+    def __call__(self, h: Array) -> Array:
+        return h * ndtr(h)
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
@@ -147,6 +157,9 @@ class Sinusoid(Moments):
 
     cosine: bool = False
     phase: Any = None
+
+    def __call__(self, h: Array) -> Array:
+        return (jnp.cos if self.cosine else jnp.sin)(h + (0 if self.phase is None else self.phase))
 
     def given(self, *parameters: Array) -> Moments:
         return replace(self, phase=parameters[0]) if parameters else self

@@ -15,7 +15,7 @@ from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.inputs import spread_rows
 from jaxgp.jacobians.prior import checked_precision
 from jaxgp.kernels.base import Footprint, Kernel
-from jaxgp.kernels.infinite import hermite, passes, priors, steps
+from jaxgp.kernels.infinite import finite_width, hermite, passes, priors, steps
 from jaxgp.kernels.infinite.activations import Series
 from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.closed_forms import Rectifier
@@ -235,6 +235,12 @@ class NNGP(Kernel):
         exact = jnp.where(same | jnp.isnan(diagonal), diagonal, matrix)
         return corrected(matrix, exact) if self._smooth() else exact
 
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        """A random network of width `size`, or for the NTK its linearisation."""
+        tile_fn = lambda x: finite_width.draw(self.graph, self._pass(x), key, outputs, size)
+        limit = self.account(x).rows(finite_width.row_elements(self.graph, size))
+        return map_rows(tile_fn, x, limit)
+
     def _smooth(self) -> bool:
         """Whether the kernel has second derivatives at x = x', and so no cusp."""
         return all(one.smoothness >= self.tangent for one in self.graph.activations)
@@ -259,11 +265,13 @@ class NNGP(Kernel):
         same = equal_rows(a.fingerprint, b.fingerprint) if self._has_series() else None
         return self._second_pass(left, right, (len(a.diagonal), len(b.diagonal)), same)
 
-    def _first_pass(self, x: PyTree) -> tuple[steps.State, list[Any]]:
+    def _pass(self, x: PyTree) -> passes.Pass:
         assert self.constants is not None
         given = {"input": jax.tree.leaves(x), "constant": self.constants.arrays}
-        run = passes.Pass(self._variances(self.dtype(x)), (row_count(x),), self.tangent, given)
-        return passes.first_pass(plan(self.graph).items, run)
+        return passes.Pass(self._variances(self.dtype(x)), (row_count(x),), self.tangent, given)
+
+    def _first_pass(self, x: PyTree) -> tuple[steps.State, list[Any]]:
+        return passes.first_pass(plan(self.graph).items, self._pass(x))
 
     def _second_pass(self, left: Any, right: Any, points: tuple[int, int], same: Any) -> Array:
         run = passes.Pass(self._variances(self.dtype(left)), points, self.tangent, None, same)

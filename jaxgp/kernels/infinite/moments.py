@@ -18,6 +18,10 @@ class Moments:
         """How many of φ's derivatives are continuous: 0 for a kink, and −1 for a jump."""
         return math.inf
 
+    def __call__(self, h: Array) -> Array:
+        """φ itself."""
+        raise NotImplementedError
+
     def given(self, *parameters: Array) -> "Moments":
         """The activation at these values of its parameters, if it has any that are traced."""
         return self

@@ -55,7 +55,7 @@ class Instruction(NamedTuple):
         """Add its result to `values`, and return its record."""
         step, site, shape = self.step, self._site(run), (*run.points, *self.shape)
         if isinstance(step, Given):
-            values[self.key] = _given(step, run, shape)
+            values[self.key] = given_value(step, run, shape)
             return None
         inputs = [self._read(values, k) for k in range(len(self.inputs))]
         if not step.wide:
@@ -89,7 +89,7 @@ class Instruction(NamedTuple):
         return value.map(lambda k: held.narrowed(k, self.source))._replace(mean=value.mean)
 
 
-def _given(step: Given, run: Pass, shape: Shape) -> Array:
+def given_value(step: Given, run: Pass, shape: Shape) -> Array:
     if step.kind == "input":
         return run.given["input"][step.index].reshape(shape)
     if step.kind == "constant":

@@ -132,8 +132,8 @@ class Curvature:
         """J Σ Jᵀ for each point, (m, c, c), and its variances' rounding error if they cancel."""
         raise NotImplementedError
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        """J Σ Jᵀ, (m, c, m, c)."""
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        """J(x1) Σ J(x2)ᵀ, (m, c, l, d). The work is shared if `x2 is x1`."""
         raise NotImplementedError
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:

@@ -63,16 +63,17 @@ class Diagonal(Curvature):
         jacobian, variances = self._aligned(model, x)
         return jacobian.marginals(variances), None
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        pair = Jacobian.pair_size(*jax.eval_shape(self._aligned, model, one_row(x)))
-        c = model.kernel.outputs(x)
-        limit = min(self.row_limit(model, x, c), math.sqrt(model.row_limit(x, extra=pair)))
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        def limit_fn(x: PyTree) -> float:
+            pair = Jacobian.pair_size(*jax.eval_shape(self._aligned, model, one_row(x)))
+            rows = self.row_limit(model, x, model.kernel.outputs(x))
+            return min(rows, math.sqrt(model.row_limit(x, extra=pair)))
 
         def tile_fn(a: PyTree, b: PyTree) -> Array:
             (left, variances), (right, _) = self._aligned(model, a), self._aligned(model, b)
             return left.compact().gram(right.compact(), variances)
 
-        return pairwise(tile_fn, x, None, limit)
+        return pairwise(tile_fn, x1, None if x2 is x1 else x2, min(map(limit_fn, (x1, x2))))
 
     def _aligned(self, model: LinearModel, x: PyTree) -> tuple[Jacobian, Leafwise]:
         """J in a basis in which Σ is diagonal, and that diagonal."""

@@ -1,5 +1,6 @@
 """Weight space: the whole p × p matrix. Exact, in time n c p² + p³."""
 
+import functools
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -88,10 +89,10 @@ class Full(Curvature):
         return self.scale[None] * self.factor.colour(white_noise(model, key, count).T).T
 
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, None]:
-        return inner_products(self._whitened(model, x), joint=False), None
+        return inner_products(functools.partial(self._whitened, model), x), None
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        return inner_products(self._whitened(model, x), joint=True)
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        return inner_products(functools.partial(self._whitened, model), x1, x2)
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
         return model.row_limit(

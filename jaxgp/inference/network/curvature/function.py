@@ -82,7 +82,7 @@ class Function(Woodbury):
         errors = []
         for part, own in self._divided(y, axis=0):
             f = map_rows(model, part.view, model.row_limit(part.view, passes=1))
-            errors.append((f - part.view.chosen(own)).ravel())
+            errors.append((f - part.view.chosen(jnp.nan_to_num(own))).ravel())
         return values * matmul(jnp.concatenate(errors), vectors) ** 2
 
     def times(self, model: LinearModel, vectors: Array) -> Array:

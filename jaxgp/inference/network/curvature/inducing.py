@@ -69,8 +69,8 @@ class Inducing(Curvature):
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
         return conditional_marginals(model.kernel, self.anchors, self.system, x, 0)
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        return conditional_joint(model.kernel, self.anchors, self.system, x)
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        return conditional_joint(model.kernel, self.anchors, self.system, x1, x2)
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
         return model.row_limit(x, extra=4 * len(self.system.whitener) * outputs)

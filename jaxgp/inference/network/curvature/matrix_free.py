@@ -90,10 +90,10 @@ class MatrixFree(Curvature):
         return signs * jax.random.choice(choice_key, self.draws, (count,), replace=False)
 
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, None]:
-        return inner_products(model.directional(x, self.draws), joint=False) / len(self.draws), None
+        return self.joint(model, x, None), None
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        return inner_products(model.directional(x, self.draws), joint=True) / len(self.draws)
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        return inner_products(lambda x: model.directional(x, self.draws), x1, x2) / len(self.draws)
 
     def row_limit(self, model: LinearModel, x: PyTree, outputs: int) -> float:
         return model.row_limit(x, passes=len(self.draws))

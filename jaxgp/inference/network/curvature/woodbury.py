@@ -51,12 +51,12 @@ class Woodbury(Curvature):
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
         features = model.kernel.all_features(x)
         prior = model.kernel.diagonal_blocks(features)
-        explained = inner_products(self.factor.whiten(self.cross(model, x, features)), joint=False)
+        explained = inner_products(self.factor.whiten, self.cross(model, x, features))
         return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
 
-    def joint(self, model: LinearModel, x: PyTree) -> Array:
-        explained = inner_products(self.factor.whiten(self.cross(model, x, None)), joint=True)
-        return model.kernel.block_matrix(x) - explained
+    def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
+        explained = inner_products(lambda x: self.factor.whiten(self.cross(model, x, None)), x1, x2)
+        return model.kernel.block_matrix(x1, None if x2 is x1 else x2) - explained
 
     def _condition(self, model: LinearModel, vectors: Array, noise: Array | int) -> Array:
         weights = self.factor.solve(self.times(model, vectors) + noise)

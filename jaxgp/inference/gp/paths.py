@@ -1,0 +1,55 @@
+"""A GP's draws as functions: g(x) − k(x, X) R (g(X) + noise) about the mean, for a prior draw g.
+
+That is Matheron's rule, as Wilson et al. (2020, arXiv 2002.09309) use it.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.inference.gp.systems import Projected
+from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.tiling import map_rows
+from jaxgp.pytrees import PyTree
+
+Drawn = tuple[Array, Array]
+"""The seeds of the prior draws, (count, 2), and each one's R (g(X) + noise), (n, c, count)."""
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def drawn(posterior: Any, key: Array, count: int, size: int) -> Drawn:
+    prior_key, noise_key = jax.random.split(key)
+    seeds, system = jax.random.bits(prior_key, (count, 2), jnp.uint32), posterior.solver.system
+    values = jnp.moveaxis(_prior(posterior, seeds, posterior.anchors, size), 0, 2)
+    if isinstance(system, Projected):
+        return seeds, system.explain(values, noise_key)
+    noise, data = jax.random.normal(noise_key, values.shape, values.dtype), posterior.problem.data
+    apply_fn = jax.vmap(system.apply, 2, 2)
+    if data.likelihood.quadratic:
+        variance = data.likelihood.moments(values[..., 0])[1] + posterior.jitter
+        scale = jnp.sqrt(jnp.where(jnp.isinf(variance), 0, variance))
+        return seeds, apply_fn(values + scale[..., None] * noise)
+    # The noise is Λ⁻¹ L ε, and R Λ⁻¹ = I − R K, so that Λ need not be inverted.
+    limit = posterior.row_limit(data.x, variance=True)
+    marginals = map_rows(lambda x: posterior.marginals(x)[0], data.x, limit)
+    root = posterior.solver.sites(data, posterior.means(data.x), marginals)[1]
+    pushed = einsum("ncd,ndk->nck", root, noise)
+    return seeds, pushed + apply_fn(values - posterior.kernel.apply(data.x, data.x, pushed))
+
+
+def deviations(posterior: Any, drawn: Drawn, x: PyTree, size: int) -> Array:
+    explained = posterior.kernel.apply(x, posterior.anchors, drawn[1])
+    return _prior(posterior, drawn[0], x, size) - jnp.moveaxis(explained, 2, 0)
+
+
+def _prior(posterior: Any, seeds: Array, x: PyTree, size: int) -> Array:
+    """Each draw is made again from its seed, so that one's weights are in memory at a time."""
+
+    def one(seed: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return posterior.kernel.path(key, x, posterior.problem.outputs, size)
+
+    return lax.map(jax.checkpoint(one), seeds)

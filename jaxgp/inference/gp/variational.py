@@ -1,0 +1,260 @@
+"""The Gaussian that is closest to a GP's posterior, for likelihoods that are not Gaussian.
+
+It has the form of Laplace's approximation, with each row's r and Λ averaged over that row's own
+marginal (Opper and Archambeau, 2009). Natural-gradient steps find it, and its evidence is the lower
+bound −Σ E ℓ − KL.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp import checks
+from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.conditional import prior_marginals
+from jaxgp.inference.gp.dense import Dense
+from jaxgp.inference.gp.inducing import Basis, Inducing
+from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs, solution
+from jaxgp.inference.gp.systems import Coupled, Independent, Projected, inner_products
+from jaxgp.kernels.infinite.moments import safe_sqrt
+from jaxgp.linalg import anderson
+from jaxgp.linalg.anderson import Step
+from jaxgp.linalg.factor import einsum, matmul, variances_of
+from jaxgp.linalg.quadrature import normal_rule
+from jaxgp.linalg.spectral import psd_sqrt
+from jaxgp.observations import Batch
+from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, row_count
+
+Place = tuple[Array, Array]
+"""What sets the mean, and what sets the precision."""
+
+
+def averaged(batch: Batch, f: Array, marginals: Array) -> tuple[Array, Array, Array]:
+    """Σ E ℓ, and each row's E r and E Λ. The last has the shape of the marginals."""
+
+    def loss_fn(f: Array, marginals: Array) -> Array:
+        return batch.weighted(batch.likelihood.expected_nll(f, marginals, batch.y)).sum()
+
+    loss, (residual, half) = jax.value_and_grad(loss_fn, (0, 1))(f, marginals)
+    return loss, residual, 2 * half if half.ndim == 2 else half + half.mT
+
+
+def _root(precision: Array) -> Array:
+    return safe_sqrt(precision) if precision.ndim == 2 else jax.vmap(psd_sqrt)(precision)
+
+
+def _clipped(precision: Array) -> Array:
+    """Without the negative part that extrapolating, or estimating an integral, may leave."""
+    if precision.ndim == 2:
+        return jnp.where(precision > 0, precision, 0)
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(precision))
+    return precision - matmul(vectors * values.clip(max=0)[:, None], vectors.mT)
+
+
+class _Variational(Solver):
+    """What the two solvers share."""
+
+    def prepared(self, problem: Problem) -> Any:
+        """What `at` needs of the problem, whatever the place."""
+        raise NotImplementedError
+
+    def start(self, problem: Problem, prepared: Any) -> Place:
+        raise NotImplementedError
+
+    def at(self, problem: Problem, prepared: Any, place: Place) -> tuple[dict[str, Any], Step]:
+        """The fields of the solution that a place stands for, and the step from it."""
+        raise NotImplementedError
+
+    clip_fn: ClassVar[Any] = None
+
+    def searched(self, problem: Problem, prepared: Any, known: Place | None) -> tuple[Place, Array]:
+        """The best place, from a `known` one if that is better, and whether it was reached."""
+        if is_traced(self, problem, prepared):
+            self, problem, prepared = lax.stop_gradient((self, problem, prepared))
+        step_fn = lambda place: self.at(problem, prepared, place)[1]
+        start = self.start(problem, prepared)
+        if known is not None and float(step_fn(known).objective) > float(step_fn(start).objective):
+            start = known
+        return anderson.climb(step_fn, start, type(self).clip_fn)
+
+    def unsolved(self) -> Self:
+        return replace(self, system=None, coefficients=None, evidence=None, ok=None)
+
+    def solved(self, problem: Problem) -> Self:
+        prepared, self = self.prepared(problem), self.unsolved()
+        place, converged = self.searched(problem, prepared, None)
+        if is_traced(self, problem, prepared):
+            place = anderson.fixed_point(lambda at: self.at(problem, prepared, at)[1].move, place)
+        return replace(self, **_provided(converged, self.at(problem, prepared, place)[0]))
+
+    def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
+        return self.solved(problem)
+
+    def sites(self, batch: Batch, f: Array, marginals: Array) -> tuple[Array, Array]:
+        _, residual, precision = averaged(batch, f, marginals)
+        root = _root(precision)
+        return residual, root if root.ndim == 3 else jax.vmap(jnp.diag)(root)
+
+    def objective(self, problem_fn: Callable[[PyTree], Problem]) -> Callable[[PyTree], Any]:
+        """Each search starts from the best so far. The bound is flat in the place at its top, so
+        its gradient may hold that still."""
+        solver, highest, best = self.unsolved(), -math.inf, None
+
+        def objective_fn(settings: PyTree) -> tuple[Array, PyTree]:
+            nonlocal highest, best
+            problem = problem_fn(settings)
+            place, converged = solver.searched(problem, solver.prepared(problem), best)
+            value, slope = _bound_and_slope(settings, problem_fn, solver, place, converged)
+            if float(value) > highest:
+                highest, best = float(value), place
+            return value, slope
+
+        return objective_fn
+
+
+@jax.jit
+def _provided(converged: Array, fields: dict[str, Any]) -> dict[str, Any]:
+    results = {name: fields[name] for name in ("coefficients", "evidence")}
+    return fields | checks.nan_unless(converged, results) | {"ok": fields["ok"] & converged}
+
+
+@jax.jit
+@jax.value_and_grad
+def _bound_and_slope(
+    settings: PyTree, problem_fn: Any, solver: _Variational, place: Place, converged: Array
+) -> Array:
+    problem = problem_fn(settings)
+    fields = solver.at(problem, solver.prepared(problem), place)[0]
+    return replace(solver, **_provided(converged, fields)).trusted_evidence()
+
+
+@pytree
+class DenseVariational(_Variational, Dense):
+    """The place is α, and each row's Λ.
+
+    Under a scalar kernel the outputs are kept independent, at c factors of size n and not one of
+    size nc. That loses something only where Λ is not diagonal, as a softmax's is not.
+    """
+
+    @staticmethod
+    def clip_fn(place: Place) -> Place:
+        return place[0], _clipped(place[1])
+
+    def unsolved(self) -> Self:
+        return replace(super().unsolved(), gram=None)
+
+    def elements(self, problem: Problem) -> float:
+        n, c = problem.data.rows, problem.outputs
+        held = (1.0 + 3 * c) * n**2 if _independent(problem) else 4.0 * (n * c) ** 2
+        return held + 4.0 * n * normal_rule(c)[0].size
+
+    def prepared(self, problem: Problem) -> Array:
+        return _matrix(replace(self.unsolved(), gram=self.gram), problem)
+
+    @compiled
+    def start(self, problem: Problem, gram: Array) -> Place:
+        """No shift, and Λ near there, since the prior's own variance may make E ℓ overflow."""
+        data, zeros = problem.data, jnp.zeros((len(gram), problem.outputs), gram.dtype)
+        unit = zeros + 1 if _independent(problem) else jax.vmap(jnp.diag)(zeros + 1)
+        return zeros, _clipped(averaged(data, zeros + problem.offset(data.x), unit)[2])
+
+    @compiled
+    def at(self, problem: Problem, gram: Array, place: Place) -> tuple[dict[str, Any], Step]:
+        (alpha, precision), data, root = place, problem.data, _root(place[1])
+        system: Any
+        if root.ndim == 2:
+            system = Independent.of(gram, root.T, jnp.ones_like(root.T), problem.outputs)
+        else:
+            system = Coupled.of(gram, root)
+        marginals = _own(gram, precision.shape) - system.reduction(gram)
+        f = systems.times(gram, alpha)
+        loss, residual, target = averaged(data, f + problem.offset(data.x), marginals)
+        loss += 0.5 * ((alpha * f).sum() - (precision * marginals).sum())
+        fields = solution(system, data.y, alpha, loss)
+
+        descent, change = -residual - alpha, _clipped(target) - precision
+        move = descent - system.apply(systems.times(gram, descent))
+        if data.likelihood.form == "softmax" and root.ndim == 2:
+            # A diagonal Λ holds back a shift of all logits, whose best value is known to be zero.
+            move -= (move + alpha).mean(1, keepdims=True)
+        spread = jnp.sqrt(variances_of(marginals).clip(jnp.finfo(f.dtype).tiny))
+        scaled = change * marginals if root.ndim == 2 else matmul(change, marginals)
+        sizes = systems.times(gram, move) / spread, scaled / math.sqrt(2)
+        return fields, Step(-loss - 0.5 * system.log_det(), (move, change), sizes)
+
+
+@jax.jit
+def _matrix(solver: Dense, problem: Problem) -> Array:
+    return systems.with_jitter(solver.matrix(problem), solver.jitter)
+
+
+def _independent(problem: Problem) -> bool:
+    return problem.kernel.scalar and problem.data.likelihood.form != "full"
+
+
+def _own(gram: Array, shape: tuple[int, ...]) -> Array:
+    """Each point's prior covariance, in the shape of Λ."""
+    if gram.ndim == 4:
+        return jnp.einsum("ncnd->ncd", gram)
+    variances = jnp.broadcast_to(jnp.diagonal(gram)[:, None], shape[:2])
+    return variances if len(shape) == 2 else jax.vmap(jnp.diag)(variances)
+
+
+class _Sums(NamedTuple):
+    loss: Array
+    gradient: Array
+    curvature: Array
+
+
+def _sums_term(batch: Batch, basis: Basis, u: Array) -> _Sums:
+    features, system = basis.features(batch.x), basis.system
+    marginals = prior_marginals(basis.kernel, batch.x, system.outputs, whole=True)
+    marginals += inner_products(system.factor.whiten, features) - inner_products(
+        jnp.asarray, features
+    )
+    loss, residual, precision = averaged(batch, basis.latent(batch.x, features, u), marginals)
+    weighted = einsum("rnc,ncd->rnd", features, precision).reshape(len(u), -1)
+    flat = features.reshape(len(u), -1)
+    return _Sums(loss, matmul(flat, residual.reshape(-1, 1)), matmul(weighted, flat.T))
+
+
+@pytree
+class InducingVariational(_Variational, Inducing):
+    """The place is the mean of u, and Σ φΛφᵀ. No row has a state of its own."""
+
+    def elements(self, problem: Problem) -> float:
+        size = row_count(self.inputs) * coupled_outputs(problem)
+        return (8.0 + 7 * anderson.DEPTH) * size**2
+
+    def prepared(self, problem: Problem) -> Basis:
+        return Basis.of(problem, self.inputs)
+
+    def start(self, problem: Problem, basis: Basis) -> Place:
+        u = jnp.zeros((len(basis.system.whitener), 1), basis.system.whitener.dtype)
+        return u, basis.sums(problem.data, u).curvature
+
+    def at(self, problem: Problem, basis: Basis, place: Place) -> tuple[dict[str, Any], Step]:
+        basis = replace(basis, system=basis.system.observing(place[1]))
+        extra = 4 * normal_rule(problem.outputs)[0].size
+        sums = basis.sum(_sums_term, problem.data, place[0], extra=extra)
+        return _concluded(basis.system, sums, *place)
+
+
+@jax.jit
+def _concluded(system: Projected, sums: _Sums, u: Array, curvature: Array) -> Any:
+    factor = system.factor
+    trace = (factor.whiten(jnp.eye(len(u), dtype=u.dtype)) ** 2).sum()
+    bound = -sums.loss - 0.5 * ((u**2).sum() + trace - len(u) + factor.log_det())
+    ok = (system.error < 1) & jnp.isfinite(bound)
+    coefficients = matmul(system.whitener.T, u).reshape(-1, system.outputs)
+    results = {"whitened": u, "coefficients": coefficients, "evidence": bound}
+    descent, change = factor.whiten(-sums.gradient - u), sums.curvature - curvature
+    change = (change + change.T) / 2
+    sizes = descent, factor.whiten(factor.whiten(change).T) / math.sqrt(2)
+    fields = checks.nan_unless(ok, results) | {"system": system, "ok": ok}
+    return fields, Step(bound, (factor.colour(descent), change), sizes)

@@ -1,0 +1,103 @@
+"""`calibrate`: a posterior's predictions, fitted to held-out data."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from jax import Array
+
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference.calibration import Calibration
+from jaxgp.inference.posterior import Posterior
+from jaxgp.likelihoods import Likelihood
+from jaxgp.pytrees import PyTree, under_trace
+
+P = TypeVar("P", bound=Posterior)
+_FACTORS = np.arange(-24.0, 17, 2)  # the logarithms that are scanned, for a variance
+_TEMPERATURES = np.arange(-4.0, 4.5, 0.5)
+_CHANCE = 2.0  # nats: the 95% interval of a likelihood ratio
+_SHARE = 0.01
+
+
+def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None = None) -> P:
+    """The posterior whose predictions best fit these held-out rows. Its training data is not read.
+
+    It fits a factor on the latent covariance, with a temperature for a classifier or a factor on
+    Gaussian noise, and keeps them as `calibration`. This is a host-side driver.
+
+    Familiar rows can hardly tell those two apart, but only the covariance grows on unfamiliar ones.
+    So of the fits within 2 nats and 1% of the best, it takes the one whose temperature, or for a
+    regression whose covariance, is changed least.
+
+    Args:
+        x, y: Rows that the posterior and its network have not seen. A few hundred will do.
+        likelihood: Their Gaussian noise, if it is known. It then gets no factor.
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(f"calibrate takes a posterior, but got a {type(posterior).__name__}.")
+    if under_trace(posterior, x, y, likelihood):
+        raise InputError("calibrate runs on the host: call it outside jit, vmap and grad.")
+    posterior = replace(posterior, calibration=None)
+    prediction = posterior.predict(x, likelihood=likelihood)
+    observed, moments = prediction.observed(), prediction.latent()
+    y, dtype = observed.targets(y, prediction.mean.shape, posterior.dtype), posterior.dtype
+
+    def loss_fn(*logs: float) -> float:
+        loss = float(_loss(Calibration(*np.exp(logs).astype(dtype)), observed, y, *moments))
+        return loss if np.isfinite(loss) else np.inf
+
+    if observed.classifies:
+        # The variance that the probit rule sees is searched, as it moves least with the other.
+        logs_fn = lambda held, free: (free + 2 * held, held, 0.0)
+        logs = _least_changed(loss_fn, logs_fn, _TEMPERATURES, lambda best: _SHARE * best)
+    elif observed.quadratic and likelihood is None:
+        logs_fn = lambda held, free: (held, 0.0, free)
+        logs = _least_changed(loss_fn, logs_fn, _FACTORS, lambda best: _SHARE * len(y))
+    else:
+        logs = _minimum(lambda free: loss_fn(free, 0.0, 0.0), _FACTORS)[0], 0.0, 0.0
+    if not np.isfinite(loss_fn(*logs)):
+        raise NumericalError("No calibration gives these rows a finite loss. Check the scale of y.")
+    return replace(posterior, calibration=Calibration(*jnp.asarray(np.exp(logs), dtype)))
+
+
+@jax.jit
+def _loss(calibration: Calibration, likelihood: Any, y: Array, f: Array, *spreads: Any) -> Array:
+    variance, coupling = map(calibration.covariance, spreads)
+    observed = calibration.likelihood(likelihood)
+    return -observed.log_predictive(y, calibration.mean(f), variance, coupling).sum()
+
+
+def _least_changed(
+    loss_fn: Callable[..., float],
+    logs_fn: Callable[[float, float], tuple[float, ...]],
+    scan: np.ndarray,
+    slack_fn: Callable[[float], float],
+) -> tuple[float, ...]:
+    """The logs whose held one is nearest zero, among the fits about as good as the best."""
+
+    @functools.cache
+    def profile(held: float) -> tuple[float, float]:
+        return _minimum(lambda free: loss_fn(*logs_fn(held, free)), _FACTORS)
+
+    held, best = _minimum(lambda held: profile(held)[1], scan)
+    limit = best + min(_CHANCE, slack_fn(best))
+    if profile(0.0)[1] <= limit or not np.isfinite(best):
+        held = 0.0
+    else:
+        held = scipy.optimize.bisect(lambda held: profile(held)[1] - limit, 0.0, held, xtol=1e-3)
+    return logs_fn(held, profile(held)[0])
+
+
+def _minimum(fn: Callable[[float], float], scan: np.ndarray) -> tuple[float, float]:
+    """Its place and value. A scan comes first, as the loss has plateaus and may have two dips."""
+    values = [fn(place) for place in scan.tolist()]
+    at = int(np.lexsort((np.abs(scan), values))[0])
+    bounds = scan[max(at - 1, 0)], scan[min(at + 1, len(scan) - 1)]
+    with np.errstate(invalid="ignore"):
+        found = scipy.optimize.minimize_scalar(fn, bounds=bounds, options={"xatol": 1e-3})
+    return (float(found.x), found.fun) if found.fun < values[at] else (float(scan[at]), values[at])

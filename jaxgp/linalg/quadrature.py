@@ -1,0 +1,68 @@
+"""Integrals over Gaussians."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp, ndtr
+from jax.scipy.stats import norm
+
+from jaxgp.linalg.scalar import bisect
+
+_NODES = 256
+
+
+def log_expectation(loss_fn: Callable[[Array], Array], mean: Array, variance: Array) -> Array:
+    """log E[exp(−loss(f))] for f ~ N(mean, variance) and a convex loss.
+
+    The Gauss-Hermite nodes sit on the integrand's own peak, which for a large count is far
+    narrower than the Gaussian.
+    """
+    scale = jnp.sqrt(variance)
+
+    def energy(z: Array) -> Array:
+        return loss_fn(mean + scale * z) + z**2 / 2
+
+    reach = jnp.minimum(jnp.abs(jax.grad(energy)(jnp.zeros_like(mean))), 1e4)
+    peak = lax.stop_gradient(bisect(jax.grad(energy), -reach, reach))
+    width = lax.stop_gradient(lax.rsqrt(jax.grad(jax.grad(energy))(peak)))
+    nodes, weights = (jnp.asarray(a, mean.dtype) for a in np.polynomial.hermite_e.hermegauss(48))
+    terms = jnp.log(weights) + nodes**2 / 2 - jax.vmap(energy)(peak + width * nodes)
+    return logsumexp(terms) + jnp.log(width / np.sqrt(2 * np.pi).item())
+
+
+@functools.cache
+def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes (k, size) and weights (k,) for a standard normal vector. Cubics come out exactly."""
+    if size == 1:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES // 2)
+        return nodes[weights > 1e-20, None], weights[weights > 1e-20] / weights.sum()
+    from scipy.stats import qmc  # which is slow to import
+
+    count = max(_NODES, 1 << (4 * size).bit_length())
+    half = qmc.MultivariateNormalQMC(np.zeros(size), seed=0).random(count // 2)
+    values, vectors = np.linalg.eigh(half.T @ half / len(half))
+    half = half @ (vectors / np.sqrt(values)) @ vectors.T
+    return np.concatenate([half, -half]), np.full(count, 1 / count)
+
+
+def expected_softplus(mean: Array, variance: Array) -> Array:
+    """E log(1 + exp f) for Gaussian f, to about 1e-10 however wide that is.
+
+    It is E max(f − l, 0) for a logistic l, which is a normal variable times twice a Kolmogorov one.
+    Gauss-Hermite nodes would step over the bend of a wide f.
+    """
+    sizes, terms = np.exp(np.linspace(-1.6, 1.4, 32)), np.arange(1, 40)[:, None]
+    weights = ((-1) ** (terms + 1) * (terms * sizes) ** 2 * np.exp(-2 * (terms * sizes) ** 2)).sum(
+        0
+    )
+    squares, weights = (
+        part.astype(mean.dtype).reshape(-1, *[1] * mean.ndim)
+        for part in (4 * sizes**2, weights / weights.sum())
+    )
+    scale = jnp.sqrt(variance[None] + squares)
+    z = mean[None] / scale
+    return (weights * scale * (norm.pdf(z) + z * ndtr(z))).sum(0)
