@@ -1,4 +1,4 @@
-"""Pretrained networks as GPs: what they score, and the time and memory that they take.
+"""Pretrained networks as GPs: the time and memory that they take.
 
     python benchmarks/pretrained.py resnet    # ResNet-18 with a new head, on CIFAR-10
     python benchmarks/pretrained.py minilm    # MiniLM with LoRA, on SST-2
@@ -9,25 +9,21 @@ It needs the extra `torch`. The models come from the Hugging Face hub.
 """
 
 import argparse
-import functools
 import time
 
+import fine_tuning
 import jax
 import measure
 import numpy as np
 import optax
 import pretrained_models as models
-import transformers
+from fine_tuning import CLASSES, tokenizer_of, tokens
 
 import jaxgp
-from jaxgp import metrics
 from jaxgp.data import load_dataset
 
-TRAIN, TEST = 1000, 500
-SIDE = 64  #: CIFAR's images are enlarged to this, as ImageNet's filters see little at 32
+ROWS = slice(1000)
 IGNORED = -100
-IMAGENET_MEAN, IMAGENET_SCALE = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-CLASSES = jaxgp.Categorical()
 
 
 def timed(fn, *arguments, **keywords):
@@ -41,78 +37,27 @@ def warm(fn, *arguments, **keywords):
     return first, later, result
 
 
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def compare(apply_fn, params, train, test, unfamiliar, posteriors):
-    """The plain network, and then a posterior for each set of arguments, with its prior tuned."""
-
-    def scores(familiar, other):
-        own = (score(familiar, test[1]) for score in (metrics.accuracy, metrics.nll, metrics.ece))
-        return [f"{value:.3f}" for value in (*own, metrics.auroc(familiar.entropy, other.entropy))]
-
-    row("Predictor", "Accuracy", "NLL", "ECE", "AUROC", "Prior precision", "Fit", "Predict")
-    print("|---" * 8 + "|")
-    for k, (name, options) in enumerate(posteriors.items()):
+def time_posteriors(apply_fn, params, train, x, posteriors):
+    for name, options in posteriors.items():
         fitting, posterior = timed(jaxgp.dnn2gp, apply_fn, params, *train, CLASSES, **options)
-        posterior = jaxgp.tune(posterior, refit=False)
-        predicting, both = timed(list, map(posterior.predict, (test[0], unfamiliar)))
-        if not k:
-            plain = (jaxgp.Prediction.certain(one.mean, CLASSES) for one in both)
-            row("Plain network", *scores(*plain), "", "", "")
-        times = (f"{seconds:.0f} s" for seconds in (fitting, predicting))
-        row(name, *scores(*both), f"{float(posterior.prior_precision):.3g}", *times)
-
-
-def images(name, part, count):
-    data = load_dataset(name, part).take(slice(count))
-    x = np.asarray(jax.image.resize(data.x, (count, SIDE, SIDE, 3), "bilinear"))
-    return ((x - IMAGENET_MEAN) / IMAGENET_SCALE).transpose(0, 3, 1, 2), data.y
+        print(f"{name}: {fitting:.0f} s to fit, {timed(posterior.predict, x)[0]:.0f} s to predict.")
 
 
 def resnet():
-    apply_fn, params = jaxgp.from_torch(models.resnet())
-    train, test = images("cifar10", "train", TRAIN), images("cifar10", "test", TEST)
-    head = {"subset": "last_layer", "prior_precision": 30.0}
-    params = jaxgp.train_map(apply_fn, params, *train, CLASSES, **head).params
+    train, test = (fine_tuning.images("cifar10", part, ROWS) for part in ("train", "test"))
     posteriors = {
-        "Last layer": head,
+        "Last layer": fine_tuning.HEAD,
         "Kronecker, all weights": {"method": "kronecker", "prior_precision": 1e3},
     }
-    compare(apply_fn, params, train, test, images("fashion-mnist", "test", TEST)[0], posteriors)
-
-
-def tokens(model, sentences, **padding):
-    tokenizer = _tokenizer(model)
-    encoded = tokenizer(list(sentences), truncation=True, return_tensors="np", **padding)
-    return {name: encoded[name] for name in ("input_ids", "attention_mask")}
-
-
-@functools.cache
-def _tokenizer(model):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer
-
-
-def sentences(name, part, count):
-    data = load_dataset(name, part).take(slice(count))
-    return tokens(models.MINILM, data.x, padding="max_length", max_length=32), data.y
+    time_posteriors(*fine_tuning.resnet(*train), train, test[0], posteriors)
 
 
 def minilm():
-    apply_fn, params = jaxgp.from_torch(models.with_lora(models.minilm()))
-    train, test = sentences("sst2", "train", TRAIN), sentences("sst2", "test", TEST)
-    steps = 4 * TRAIN // 25
-    params = jaxgp.train_map(
-        apply_fn, params, *train, CLASSES, prior_precision=1.0, steps=steps, batch_size=25,
-        optimizer=optax.adam(optax.cosine_decay_schedule(1e-2, steps)), key=jax.random.key(0),
-    ).params  # fmt: skip
+    train, test = (fine_tuning.sentences("sst2", part, ROWS) for part in ("train", "test"))
     posteriors = {
         m.title(): {"method": m, "prior_precision": 10.0} for m in ("kronecker", "function")
     }
-    compare(apply_fn, params, train, test, sentences("trec", "test", TEST)[0], posteriors)
+    time_posteriors(*fine_tuning.minilm(*train), train, test[0], posteriors)
 
 
 @jax.jit
@@ -172,7 +117,9 @@ def language():
     for token, mean, variance in zip(
         likeliest, *prediction.mean, *prediction.variance, strict=True
     ):
-        print(f"  {_tokenizer(models.GPT).decode(int(token))!r}: {mean:.2f} ± {variance**0.5:.2f}")
+        print(
+            f"  {tokenizer_of(models.GPT).decode(int(token))!r}: {mean:.2f} ± {variance**0.5:.2f}"
+        )
 
 
 if __name__ == "__main__":

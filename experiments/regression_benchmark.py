@@ -6,17 +6,15 @@ Each split's scores are kept in DIR as soon as they are known, so the same comma
 change to the code, give a new DIR. Nothing but the scoring sees the test rows.
 """
 
-import argparse
-import json
 import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
+from scoring import kept, parser_for, summary
 
 import jaxgp
 from jaxgp.data import Standardizer, load_dataset
@@ -92,22 +90,9 @@ def score_split(name, split, family):
 
 
 def kept_scores(folder, name, split, family):
+    jax.config.update("jax_enable_x64", True)
     path = folder / f"{name}-{split}-{FAMILIES[family].__name__}.json"
-    if not path.exists():
-        jax.config.update("jax_enable_x64", True)
-        draft = path.with_suffix(".partial")
-        draft.write_text(json.dumps(score_split(name, split, family)))
-        draft.replace(path)
-    return json.loads(path.read_text())
-
-
-def summary(values):
-    """Mean ± standard error, both to the error's second digit."""
-    error = values.sem()
-    if not error > 0:  # one split, or all alike
-        return f"{values.mean():.3g}"
-    digits = max(0, 1 - math.floor(math.log10(error)))
-    return f"{values.mean():.{digits}f} ± {error:.{digits}f}"
+    return kept(path, lambda: score_split(name, split, family))
 
 
 def report(scores):
@@ -127,15 +112,11 @@ def report(scores):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, default=Path("runs/regression_benchmark"))
+    parser = parser_for("regression_benchmark", __doc__)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--splits", type=int, choices=range(1, 21), default=5, metavar="1..20")
     parser.add_argument("--jobs", type=int, default=2, help="processes, each of up to 3 GB")
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.jobs > 1:  # OpenBLAS's idle threads spin, and would starve the other processes
         os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, os.cpu_count() // arguments.jobs)))
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -479,7 +479,7 @@ def _over_rows(posterior: Posterior, batch: Batch, fn: Any, extra: float = 0) ->
 
 @jax.jit
 def _removal(posterior: Posterior, batch: Batch) -> Removal:
-    return _over_rows(posterior, batch, posterior.removal)
+    return _over_rows(posterior, batch, posterior.removal).settled()
 
 
 @jax.jit

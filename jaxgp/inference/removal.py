@@ -1,6 +1,7 @@
 """What becomes of a posterior when one training row is taken out."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,20 @@ class Removal(NamedTuple):
     covariance: Array  #: likewise, (n, c, c)
     weights: Array  #: (n, c), from which a posterior's `shifts` at other inputs follow
     blurred: Array  #: (n,), whether rounding has spoiled them
+    fallback: Any = None  #: see `settled`
+
+    def settled(self) -> "Removal":
+        """For all the rows together, once it is known whether any is impossible.
+
+        An approximate covariance may be wider than a row's own precision allows, so that taking the
+        row out would leave more than the prior's variance, or a negative one. Such a posterior has
+        not really counted its rows one by one, and then W = I for all: the influence function.
+        """
+        if self.fallback is None:
+            return self
+        possible, rough = self.fallback
+        pick_fn = functools.partial(jnp.where, possible.all())
+        return jax.tree.map(pick_fn, self._replace(fallback=None), rough)
 
 
 def without_sites(
@@ -31,8 +46,7 @@ def without_sites(
 
     Args:
         errors: The rounding error of the variances.
-        ceiling: The prior covariance, if V is approximate and so may be more than the row's own
-            precision allows. No variance then grows beyond it, unless it was there already.
+        ceiling: The prior covariance, if V is approximate.
     """
     eps = jnp.finfo(f.dtype).eps
     pulled = matmul(covariance, root)
@@ -40,23 +54,18 @@ def without_sites(
     root, pulled = matmul(root, turn), matmul(pulled, turn)
     slack = eps + (0 if errors is None else einsum("nck,nc->nk", root**2, errors))
     left, blurred = jnp.maximum(1 - leverage, eps), (TRUSTED_ERROR * (1 - leverage) < slack).any(1)
-    if ceiling is not None:
-        most = einsum("nck,ncd,ndk->nk", root, ceiling, root)
-        least = (leverage / jnp.maximum(most, jnp.finfo(f.dtype).tiny)).clip(max=1)
-        import os
-
-        mode = os.environ.get("CAP")
-        left = (
-            jnp.maximum(left, least)
-            if not mode
-            else jnp.where(left < least * 0.99, 1, left)
-            if mode == "one"
-            else jnp.ones_like(left)
-        )
-        blurred = jnp.zeros_like(blurred)
     weights = residual + einsum("nck,ndk,nd->nc", root / left[:, None], pulled, residual)
     mean = f + einsum("ncd,nd->nc", covariance, weights)
-    return Removal(mean, covariance + matmul(pulled / left[:, None], pulled.mT), weights, blurred)
+    removal = Removal(
+        mean, covariance + matmul(pulled / left[:, None], pulled.mT), weights, blurred
+    )
+    if ceiling is None:
+        return removal
+    most = einsum("nck,ncd,ndk->nk", root, ceiling, root)
+    possible = leverage / left <= (1 + TRUSTED_ERROR) * most + jnp.sqrt(eps)
+    mean = f + einsum("ncd,nd->nc", covariance, residual)
+    rough = Removal(mean, covariance, residual, jnp.zeros_like(blurred))
+    return removal._replace(fallback=((possible & (leverage < 1)).all(1), rough))
 
 
 def whole_marginals(marginals: Array, c: int) -> Array:

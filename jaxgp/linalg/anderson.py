@@ -89,17 +89,16 @@ def _advanced(search: _Search, step: Step, clip_fn: Any) -> _Search:
         (search.memory, jnp.minimum(search.kept, 1), search.objective, shorter, before),
     )
     unravel_fn, steps = ravel_pytree(search.trial)[1], search.steps + 1
-    trial = unravel_fn(_extrapolated(*memory, kept, length))
+    trial = unravel_fn(_extrapolated(memory, kept, length))
     going = (gain > rounding(objective)) & (steps < _MAX_STEPS) & (idle < _PATIENCE)
     places = clip_fn(trial) if clip_fn else trial, unravel_fn(memory[0][0])
     ending = going, (gain < _NEAR) & (kept > 0)
     return _Search(*places, memory, kept, objective, length, idle, steps, *ending)
 
 
-def _extrapolated(
-    places: Array, moves: Array, residuals: Array, kept: Array, length: Array
-) -> Array:
+def _extrapolated(memory: Any, kept: Array, length: Array) -> Array:
     """The mixture of the places ahead whose residuals most nearly cancel."""
+    places, moves, residuals = memory
     counts = (jnp.arange(1, DEPTH) < kept)[:, None]
     changes = jnp.where(counts, residuals[1:] - residuals[:1], 0)
     gram, eps = matmul(changes, changes.T), jnp.finfo(changes.dtype).eps

@@ -16,7 +16,7 @@ from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
 from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import pairwise, slice_rows, tiles
-from jaxgp.pytrees import F, is_traced, pytree
+from jaxgp.pytrees import F, is_traced, pytree, row_count
 
 TRUSTED_ERROR = 0.02
 """The estimated relative rounding error above which a result draws a `PrecisionWarning`."""
@@ -63,6 +63,17 @@ def inner_square(columns: Array) -> Array:
     left, right = columns[:, : size // 2], columns[:, size // 2 :]
     corner = matmul(left.T, right)
     return jnp.block([[matmul(left.T, left), corner], [corner.T, matmul(right.T, right)]])
+
+
+def each_matrix(fn: Callable[..., Any], *stacks: Any) -> Any:
+    """`jax.vmap(fn)(*stacks)`, for a function that factorises or solves.
+
+    On a CPU it is a loop. A batched solve there waits for XLA's threads while it holds one of them,
+    so as many solves as there are cores wait for ever (JAX 0.10).
+    """
+    if not backend.on_cpu() or row_count(stacks) == 1:
+        return jax.vmap(fn)(*stacks)
+    return lax.map(lambda one: fn(*one), stacks)
 
 
 def add_diagonal(matrix: Array, values: Any) -> Array:

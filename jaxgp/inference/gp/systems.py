@@ -19,7 +19,7 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood
-from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, einsum, matmul
+from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, each_matrix, einsum, matmul
 from jaxgp.linalg.spectral import whitening
 from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, compiled, pytree, static
@@ -144,7 +144,7 @@ class Independent(System):
             return Cholesky.of(add_diagonal(s[:, None] * gram * s[None, :], diagonal))
 
         repeats = jnp.asarray(outputs // len(scale), gram.dtype)
-        return cls(scale, jax.vmap(factor)(scale, noise), repeats)
+        return cls(scale, each_matrix(factor, scale, noise), repeats)
 
     @property
     def error(self) -> Array:
@@ -156,7 +156,7 @@ class Independent(System):
     def solve(self, v: Array) -> Array:
         """Each group's R applied to its own columns, (g, n, k)."""
         scale = self.scale[..., None]
-        return scale * jax.vmap(Cholesky.solve)(self.factors, scale * v)
+        return scale * each_matrix(Cholesky.solve, self.factors, scale * v)
 
     def apply(self, v: Array) -> Array:
         return (
@@ -173,7 +173,7 @@ class Independent(System):
         return products.transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
 
     def _whitened(self, cross: Array) -> Array:
-        return jax.vmap(Cholesky.whiten)(self.factors, self.scale[..., None] * cross[None])
+        return each_matrix(Cholesky.whiten, self.factors, self.scale[..., None] * cross[None])
 
 
 @pytree
@@ -397,7 +397,7 @@ def extended_noise_system(system: Any, cross: Array, gram: Array, seen: Array, n
         corner = add_diagonal(new[:, None] * gram * new[None, :], noise)
         return factor.extended(old[:, None] * cross * new[None, :], corner)
 
-    factors = jax.vmap(extended)(system.factors, system.scale, seen.T, noise.T)
+    factors = each_matrix(extended, system.factors, system.scale, seen.T, noise.T)
     return replace(system, scale=jnp.concatenate([system.scale, seen.T], 1), factors=factors)
 
 
