@@ -41,7 +41,8 @@ def posterior_calls(posterior, x):
     prediction, labels = posterior.predict(x), jnp.array([1, 0])
     results = [prediction.mean, prediction.variance, prediction.log_prob(labels)]
     results += [posterior.predict(NEW, variance=False).mean, posterior.log_evidence(refit=True)]
-    results += [posterior.covariance(x), posterior.sample(KEY, x, 2)]
+    results += [posterior.covariance(x, X), posterior.sample(KEY, x, 2)]
+    results += [posterior.influence(x), posterior.sample_functions(KEY, size=4)(x)]
     if hasattr(posterior, "params"):
         results += [posterior.gp_mean(x), posterior.predict_network(KEY, x, 2).mean]
         results += [posterior.sample_weights(KEY), posterior.transformed_data().weighted_targets]
@@ -66,6 +67,7 @@ def subject(name):
 
 # A posterior treats all kernels alike, so these add nothing to the kernels' own cases.
 POSTERIORS = [name for name in KINDS if name not in ("nngp", "ntk", "monte-carlo")]
+POSTERIORS += ["calibrated", "gp-variational"]
 SUBJECTS = [f"kernel:{name}" for name in KERNELS] + [f"posterior:{name}" for name in POSTERIORS]
 SUBJECTS += [f"changed:{name}" for name in POSTERIORS if name != "gp-blocked"]  # a host driver
 SUBJECTS.remove("changed:linear-regression")  # which is "full"

@@ -113,9 +113,9 @@ def fixed_point(move_fn: Callable[[PyTree], PyTree], place: PyTree) -> PyTree:
 
     def solve(product_fn: Callable[[PyTree], PyTree], b: PyTree) -> PyTree:
         tolerance = float(jnp.finfo(ravel_pytree(b)[0].dtype).eps) ** 0.7
-        return jax.scipy.sparse.linalg.gmres(product_fn, b, tol=tolerance, restart=30, maxiter=10)[
-            0
-        ]
+        # The default method solves normal equations, which are singular once it has converged.
+        limits = {"tol": tolerance, "restart": 30, "maxiter": 10, "solve_method": "incremental"}
+        return jax.scipy.sparse.linalg.gmres(product_fn, b, **limits)[0]
 
     tangent_fn = lambda product_fn, b: lax.custom_linear_solve(product_fn, b, solve, solve)
     return lax.custom_root(move_fn, place, lambda _, place: place, tangent_fn)

@@ -51,15 +51,15 @@ def test_every_result_at_an_input_is_calibrated_alike():
     calibrated, new = jaxgp.calibrate(posterior, x[:500], y[:500]), x[:2]
     s, t = calibrated.calibration.variance, calibrated.calibration.temperature
     assert t > 1.5
-    mean = posterior.predict(new).mean
+    mean = np.asarray(posterior.predict(new).mean)
     assert_allclose(calibrated.predict(new).mean, mean / t)
     assert_allclose(calibrated.predict(new, variance=False).mean, mean / t)
     assert_allclose(calibrated.covariance(new), posterior.covariance(new) * s / t**2)
     assert_allclose(calibrated.influence(new), posterior.influence(new) / t)
     for draws_fn in (
-        lambda one: one.sample(KEY, new),
-        lambda one: one.sample_functions(KEY)(new),
-        lambda one: one.sample_network(KEY, new),
+        lambda one: one.sample(KEY, new)[0],
+        lambda one: one.sample_functions(KEY)(new)[0],
+        lambda one: one.sample_network(KEY, new)[0],
     ):
         assert_allclose(draws_fn(calibrated), (mean + s**0.5 * (draws_fn(posterior) - mean)) / t)
     assert calibrated.update(new, y[:2], refit=True).calibration.temperature == t
@@ -77,11 +77,27 @@ def test_it_is_no_worse_on_the_rows_that_it_saw(kind):
     assert after < before
 
 
+def test_without_held_out_rows_it_goes_to_within_two_nats_of_the_best_left_out_fit():
+    x = normal(0, 80, 2)
+    posterior = jaxgp.condition(jaxgp.RBF(1.0, 100.0), x, x[:, 0] > 0, jaxgp.Bernoulli())
+    left, sign = posterior.leave_one_out(), np.sign(x[:, 0])
+
+    def loss(factor):
+        return np.logaddexp(0, -sign * left.mean / np.sqrt(1 + factor * left.variance * np.pi / 8))
+
+    factor = jaxgp.calibrate(posterior).calibration.variance
+    best = min(loss(other).sum() for other in np.geomspace(1e-9, 10, 200))
+    assert factor < 1
+    assert_allclose(loss(factor).sum(), best + 2, atol=0.01)
+
+
 def test_bad_input_is_named():
     posterior, x, y, _ = overconfident()
     with pytest.raises(jaxgp.InputError, match="takes a posterior"):
         jaxgp.calibrate(posterior.kernel, x, y)
-    with pytest.raises(jaxgp.InputError, match="rows|shape"):
+    with pytest.raises(jaxgp.InputError, match="rows"):
         jaxgp.calibrate(posterior, x, y[:5])
+    with pytest.raises(jaxgp.InputError, match="both x and y"):
+        jaxgp.calibrate(posterior, x)
     with pytest.raises(jaxgp.InputError, match="host"):
         jax.jit(lambda: jaxgp.calibrate(posterior, x, y))()

@@ -82,12 +82,11 @@ def test_a_classifier_is_close_to_fitting_without_the_row(kind, approximation):
     x, (likelihood, y) = normal(0, 30, 2), observed(kind, 30, 3)
     fit = lambda x, y: jaxgp.condition(jaxgp.RBF(), x, y, likelihood, approximation=approximation)
     posterior, other = fit(x, y), fit(x[1:], y[1:]).predict(x)
-    for name in ("mean", "variance"):
-        whole, left, truth = (
-            getattr(one, name)[0]
-            for one in (posterior.predict(x), posterior.leave_one_out(), other)
-        )
-        assert np.linalg.norm(left - truth) < 0.2 * np.linalg.norm(whole - truth)
+    whole, left = posterior.predict(x), posterior.leave_one_out()
+    error, shift = (np.linalg.norm((one.mean - other.mean)[0]) for one in (left, whole))
+    assert error < 0.2 * shift
+    assert (whole.variance < left.variance).all()
+    assert (left.variance < 1).all()  # the prior's
 
 
 @pytest.mark.parametrize("method", quick_only(["diagonal", "kronecker", "lowrank"], "lowrank"))

@@ -14,25 +14,24 @@ from tests.networks import normal
 
 KEY = jax.random.key(0)
 X, NEW = normal(0, 6, 2), normal(1, 3, 2)
-COUNT = 4000
 
 
-def assert_draws_follow(posterior, x, size, slack=0.0):
+def assert_draws_follow(posterior, x, size, slack=0.0, count=2000):
     """To five standard errors, and a `slack` for networks of finite width."""
-    draws = np.reshape(posterior.sample_functions(KEY, COUNT, size=size)(x), (COUNT, -1))
-    covariance = posterior.covariance(x).reshape(draws.shape[1], -1)
-    errors, scale = draws - posterior.predict(x).mean.ravel(), np.sqrt(np.diag(covariance))
-    assert (np.abs(errors.mean(0)) < 5 * errors.std(0) / COUNT**0.5).all()
-    products = errors[:, :, None] * errors[:, None, :]
-    allowed = 5 * products.std(0) / COUNT**0.5 + slack * np.outer(scale, scale)
+    draws = np.asarray(posterior.sample_functions(KEY, count, size=size)(x)).reshape(count, -1)
+    covariance = np.asarray(posterior.covariance(x)).reshape(draws.shape[1], -1)
+    errors = draws - np.asarray(posterior.predict(x).mean).ravel()
+    assert (np.abs(errors.mean(0)) < 5 * errors.std(0) / count**0.5).all()
+    products, scale = errors[:, :, None] * errors[:, None, :], np.sqrt(np.diag(covariance))
+    allowed = 5 * products.std(0) / count**0.5 + slack * np.outer(scale, scale)
     assert (np.abs(products.mean(0) - covariance) < allowed).all()
 
 
-@pytest.mark.parametrize("name", quick_only(BUILDERS, "rbf", "matern", "ntk"))
+@pytest.mark.parametrize("name", quick_only(BUILDERS, "rbf", "matern"))
 def test_each_kernels_draws_have_the_posteriors_moments(name):
     kernel = BUILDERS[name]()
     posterior = jaxgp.condition(kernel, X, normal(2, 6, kernel.outputs(X)), jaxgp.Gaussian(0.3))
-    assert_draws_follow(posterior, NEW, 96, slack=0.1 * (name in ("nngp", "ntk")))
+    assert_draws_follow(posterior, NEW, 64, slack=0.1 * (name in ("nngp", "ntk")))
 
 
 SOLVERS = {

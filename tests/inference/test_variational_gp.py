@@ -78,8 +78,9 @@ def test_it_is_close_to_mcmc_where_laplace_is_not(classes):
     y = np.digitize(X[:, 0], [0] if classes == 1 else [-0.6, 0.2])
     truth = chain_probabilities(WIDE, y, classes)
     variational, laplace = (
-        np.abs(posterior.predict(NEW).probabilities.reshape(truth.shape) - truth).mean()
+        np.abs(prediction.probabilities.reshape(truth.shape) - truth).mean()
         for posterior in (fit(WIDE, X, y, likelihood), jaxgp.condition(WIDE, X, y, likelihood))
+        for prediction in [posterior.predict(NEW).monte_carlo(jax.random.key(0), 20_000)]
     )
     assert variational < min(0.03, laplace / 2)
 

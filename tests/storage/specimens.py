@@ -117,6 +117,10 @@ def log_cosh(f, y):
     return jnp.log(jnp.cosh(f - y)).sum()
 
 
+def trend(x):
+    return 2 * x[:, 0]
+
+
 def unusual_layers(p, x):
     """A table, a stack and a shared layer, none of which had Kronecker factors in format 1."""
     h = p["table"][(x > 0).astype(int)].mean(1) + x @ p["shared"]
@@ -182,11 +186,22 @@ OTHER_KINDS |= {
     "function-2": lambda: classifier("function", subset="last_layer"),
     "gp-dense-2": lambda: jaxgp.condition(jaxgp.RBF(), np.float32(X), Y, GAUSSIAN),
     **{f"{name}-2": KINDS[name] for name in ("gp-blocked", "gp-iterative", "gp-inducing")},
+    "calibrated": lambda: jaxgp.calibrate(classifier("kronecker"), -X, LABELS),
+    "gp-mean": lambda: exact(jaxgp.RBF(), mean=trend),
+    "gp-missing": lambda: exact(jaxgp.RBF(), np.c_[Y, np.where(Y > 0, Y, np.nan)], mean=0.5),
+    "gp-variational": lambda: exact(jaxgp.RBF(), LABELS, CATEGORICAL, approximation="variational"),
+    "gp-variational-inducing": lambda: exact(
+        *(jaxgp.RBF(), LABELS % 2, jaxgp.Bernoulli()),
+        approximation="variational",
+        method="inducing",
+        inducing=2,
+    ),
 }
 
 
 def code_for(name):
-    return {"gp-convex": log_cosh, "unusual-layers": unusual_layers}.get(name.removesuffix("-2"))
+    code = {"gp-convex": log_cosh, "gp-mean": trend, "unusual-layers": unusual_layers}
+    return code.get(name.removesuffix("-2"))
 
 
 def load(name):
@@ -213,7 +228,10 @@ def figures(name, posterior):
 
 
 def further_figures(name, posterior):
-    x, y = inputs_for(name, NEW), np.eye(2) if name == "gp-correlated" else np.array([1, 0])
+    x, y = (
+        inputs_for(name, NEW),
+        np.eye(2) if name in ("gp-correlated", "gp-missing") else np.array([1, 0]),
+    )
     values = {"evidence": posterior.log_evidence(), "covariance": posterior.covariance(x)}
     tuned = "prior_precision" if hasattr(posterior, "params") else None
     tuned = tuned or (

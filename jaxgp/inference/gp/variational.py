@@ -253,8 +253,8 @@ def _concluded(system: Projected, sums: _Sums, u: Array, curvature: Array) -> An
     ok = (system.error < 1) & jnp.isfinite(bound)
     coefficients = matmul(system.whitener.T, u).reshape(-1, system.outputs)
     results = {"whitened": u, "coefficients": coefficients, "evidence": bound}
-    descent, change = factor.whiten(-sums.gradient - u), sums.curvature - curvature
-    change = (change + change.T) / 2
+    descent = factor.whiten(-sums.gradient - u)
+    change = (sums.curvature + sums.curvature.T) / 2 - curvature
     sizes = descent, factor.whiten(factor.whiten(change).T) / math.sqrt(2)
     fields = checks.nan_unless(ok, results) | {"system": system, "ok": ok}
     return fields, Step(bound, (factor.colour(descent), change), sizes)

@@ -24,7 +24,9 @@ _CHANCE = 2.0  # nats: the 95% interval of a likelihood ratio
 _SHARE = 0.01
 
 
-def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None = None) -> P:
+def calibrate(
+    posterior: P, x: PyTree = None, y: Any = None, *, likelihood: Likelihood | None = None
+) -> P:
     """The posterior whose predictions best fit these held-out rows. Its training data is not read.
 
     It fits a factor on the latent covariance, with a temperature for a classifier or a factor on
@@ -36,6 +38,8 @@ def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None 
 
     Args:
         x, y: Rows that the posterior and its network have not seen. A few hundred will do.
+            Without them, an exact posterior's `leave_one_out` stands in. The network has seen those
+            rows, so only the covariance is fitted, and changed least within 2 nats of the best.
         likelihood: Their Gaussian noise, if it is known. It then gets no factor.
     """
     if not isinstance(posterior, Posterior):
@@ -43,7 +47,12 @@ def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None 
     if under_trace(posterior, x, y, likelihood):
         raise InputError("calibrate runs on the host: call it outside jit, vmap and grad.")
     posterior = replace(posterior, calibration=None)
-    prediction = posterior.predict(x, likelihood=likelihood)
+    if left_out := x is None and y is None and likelihood is None:
+        prediction, y = posterior.leave_one_out(), posterior.observations(None).whole().y
+    elif x is None or y is None:
+        raise InputError("calibrate needs both x and y of the held-out rows, or no other argument.")
+    else:
+        prediction = posterior.predict(x, likelihood=likelihood)
     observed, moments = prediction.observed(), prediction.latent()
     y, dtype = observed.targets(y, prediction.mean.shape, posterior.dtype), posterior.dtype
 
@@ -51,7 +60,11 @@ def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None 
         loss = float(_loss(Calibration(*np.exp(logs).astype(dtype)), observed, y, *moments))
         return loss if np.isfinite(loss) else np.inf
 
-    if observed.classifies:
+    variance_fn = lambda log: loss_fn(log, 0.0, 0.0)
+    logs: tuple[float, ...]
+    if left_out:
+        logs = _nearest_zero(variance_fn, _FACTORS, lambda best: _CHANCE), 0.0, 0.0
+    elif observed.classifies:
         # The variance that the probit rule sees is searched, as it moves least with the other.
         logs_fn = lambda held, free: (free + 2 * held, held, 0.0)
         logs = _least_changed(loss_fn, logs_fn, _TEMPERATURES, lambda best: _SHARE * best)
@@ -59,7 +72,7 @@ def calibrate(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None 
         logs_fn = lambda held, free: (held, 0.0, free)
         logs = _least_changed(loss_fn, logs_fn, _FACTORS, lambda best: _SHARE * len(y))
     else:
-        logs = _minimum(lambda free: loss_fn(free, 0.0, 0.0), _FACTORS)[0], 0.0, 0.0
+        logs = _minimum(variance_fn, _FACTORS)[0], 0.0, 0.0
     if not np.isfinite(loss_fn(*logs)):
         raise NumericalError("No calibration gives these rows a finite loss. Check the scale of y.")
     return replace(posterior, calibration=Calibration(*jnp.asarray(np.exp(logs), dtype)))
@@ -84,13 +97,18 @@ def _least_changed(
     def profile(held: float) -> tuple[float, float]:
         return _minimum(lambda free: loss_fn(*logs_fn(held, free)), _FACTORS)
 
-    held, best = _minimum(lambda held: profile(held)[1], scan)
-    limit = best + min(_CHANCE, slack_fn(best))
-    if profile(0.0)[1] <= limit or not np.isfinite(best):
-        held = 0.0
-    else:
-        held = scipy.optimize.bisect(lambda held: profile(held)[1] - limit, 0.0, held, xtol=1e-3)
+    held = _nearest_zero(lambda held: profile(held)[1], scan, slack_fn)
     return logs_fn(held, profile(held)[0])
+
+
+def _nearest_zero(
+    fn: Callable[[float], float], scan: np.ndarray, slack_fn: Callable[[float], float]
+) -> float:
+    place, best = _minimum(fn, scan)
+    limit = best + min(_CHANCE, slack_fn(best))
+    if fn(0.0) <= limit or not np.isfinite(best):
+        return 0.0
+    return scipy.optimize.bisect(lambda place: fn(place) - limit, 0.0, place, xtol=1e-3)
 
 
 def _minimum(fn: Callable[[float], float], scan: np.ndarray) -> tuple[float, float]:

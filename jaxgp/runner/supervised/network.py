@@ -36,4 +36,7 @@ def fit_network(model: Any, data: Observed, config: Supervised, run: Run) -> Any
         checkpoint_fn=lambda name: run.step_file(f"{name} training").with_suffix(".npz"),
     )
     prior = config.prior_precision or jaxgp.matching_precision(model, params)
-    return recipe.fit(params, prior, tuning.prior_scales, 1 + tuning.rounds).posterior
+    posterior = recipe.fit(params, prior, tuning.prior_scales, 1 + tuning.rounds).posterior
+    # Laplace's method leaves a classifier too unsure, by an amount that leaving one out shows.
+    corrected = data.classes and tuning.enabled and posterior.method in ("function", "full")
+    return jaxgp.calibrate(posterior) if corrected else posterior
