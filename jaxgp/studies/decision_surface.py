@@ -55,10 +55,11 @@ def _compare(config: Config, train: Dataset, test: Dataset, grid: Any) -> dict[s
     start = model.init(jax.random.key(config.seed), train.x)
     fit = jaxgp.train_map(model.apply, start, *problem, prior_precision=prior, steps=config.steps)
     finite = jaxgp.dnn2gp(model.apply, fit.params, *problem, prior_precision=prior)
+    classic = jaxgp.condition(jaxgp.RBF(1.0, 1.0), *problem, approximation="variational")
     predict_fns = {
         "network": lambda x: jaxgp.Prediction.certain(finite.predict(x).mean, likelihood),
-        "DNN2GP": finite.predict,
-        "RBF GP": jaxgp.tune(jaxgp.condition(jaxgp.RBF(1.0, 1.0), *problem)).predict,
+        "DNN2GP": jaxgp.calibrate(finite).predict,
+        "RBF GP": jaxgp.tune(classic).predict,
     }
     far = np.linalg.norm(grid[:, None] - train.x[None], axis=-1).min(axis=1) > 2
     return {name: _judge(fn(test.x), test.y, fn(grid), far) for name, fn in predict_fns.items()}
