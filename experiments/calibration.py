@@ -60,7 +60,7 @@ def mnist(model, shape, seed):
 def resnet(seed):
     import fine_tuning as tuning
 
-    rows = drawn_rows(seed, 50_000, 1000, 1000)
+    rows = drawn_rows(seed, 10_000, 1000, 1000)
     train, held = (tuning.images("cifar10", "train", part) for part in rows)
     posterior = jaxgp.dnn2gp(*tuning.resnet(*train), *train, CLASSES, **tuning.HEAD)
     unfamiliar = tuning.images("fashion-mnist", "test", slice(1000))[0]

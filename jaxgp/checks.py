@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxgp import frames
 from jaxgp.errors import InputError, PrecisionWarning
-from jaxgp.pytrees import PyTree, is_staging, is_traced, untyped
+from jaxgp.pytrees import PyTree, is_local, is_staging, is_traced, untyped
 
 
 def known_false(flag: Any) -> bool:
@@ -184,7 +184,8 @@ def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
             return _whole(leaf) if isinstance(leaf, np.ndarray) else leaf
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
-        return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else _copied(leaf, dtype)
+        elsewhere = isinstance(leaf, jax.Array) and not is_local(leaf)
+        return jnp.asarray(leaf, dtype) if elsewhere else _copied(leaf, dtype)
 
     return jax.tree.map(convert, tree, is_leaf=converts_itself)
 
@@ -200,6 +201,11 @@ def _copied(values: Any, dtype: DTypeLike) -> jax.Array:
     copy = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(values.shape)
     copy[...] = values
     return jax.device_put(copy)
+
+
+def as_count(count: Any) -> jax.Array:
+    """A whole number as a JAX array, without the compilation that `jnp.asarray` makes for it."""
+    return count.astype(int) if is_traced(count) else _whole(np.asarray(count))
 
 
 def _whole(values: np.ndarray) -> Any:
@@ -226,7 +232,7 @@ def as_reals(tree: PyTree, dtype: DTypeLike) -> PyTree:
                 PrecisionWarning,
                 stacklevel=1,
             )
-        return jnp.asarray(values.astype(dtype))
+        return _copied(values, dtype)
 
     return jax.tree.map(convert, tree)
 

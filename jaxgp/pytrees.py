@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -55,11 +55,6 @@ class Static:
     """What a jitted function returns to `eval_shape`, which then remembers it for those shapes."""
 
     value: Any = static()
-
-
-def compiled(fn: F) -> F:
-    """`jax.jit`, keeping the signature for type checkers, which lose `self` otherwise."""
-    return cast(F, jax.jit(fn))
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -143,6 +138,27 @@ def row_count(tree: PyTree) -> int:
 def take_rows(tree: PyTree, rows: Any) -> PyTree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def is_local(leaf: Any) -> bool:
+    """Whether it is an array that NumPy can work on in JAX's place, which compiles nothing."""
+    plain = isinstance(leaf, jax.Array) and not (is_traced(leaf) or leaf.committed)
+    return plain and next(iter(leaf.devices())).platform == "cpu"
+
+
+def first_row(tree: PyTree) -> PyTree:
+    """A batch of one."""
+
+    def first(leaf: Any) -> Any:
+        by_numpy = is_local(leaf) and not leaf.weak_type
+        return jax.device_put(np.asarray(leaf)[:1].copy()) if by_numpy else leaf[:1]
+
+    return jax.tree.map(first, tree)
+
+
+def rows_or_zeros(tree: PyTree, rows: Any, axis: int = 0) -> PyTree:
+    """`take_rows`, with zeros for numbers beyond the last row."""
+    return jax.tree.map(lambda leaf: jax.numpy.take(leaf, rows, axis, fill_value=0), tree)
 
 
 def one_row(tree: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import jaxgp
 
 PACKAGE = Path(jaxgp.__file__).parent
 LAYERS = [
-    {"checks", "errors", "files", "frames", "inputs", "pytrees", "version"},
+    {"checks", "compiling", "errors", "files", "frames", "inputs", "pytrees", "version"},
     {"archive", "linalg"},
     {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},

@@ -43,7 +43,7 @@ class Options:
         for name in ("tolerance", "time_limit"):
             checks.require_positive(name, settings[name])
         seed = np.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
-        return cls(jnp.asarray(seed), method, **settings)
+        return cls(jax.device_put(seed), method, **settings)
 
     @property
     def key(self) -> Array:

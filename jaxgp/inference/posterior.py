@@ -13,7 +13,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgp import checks, frames, inputs
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference import room
 from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.prediction import Prediction
 from jaxgp.inference.removal import Removal
@@ -22,9 +24,9 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory
 from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT, variances_of
-from jaxgp.linalg.tiling import map_rows
+from jaxgp.linalg.tiling import from_host, map_rows
 from jaxgp.observations import Batch
-from jaxgp.pytrees import PyTree, is_traced, pytree, row_count, static, under_trace
+from jaxgp.pytrees import PyTree, Static, is_traced, one_row, pytree, row_count, static, under_trace
 
 ESTIMATED_EVIDENCE = (
     'The evidence of method="{}" is estimated from random probes, which give its gradient but no '
@@ -68,6 +70,7 @@ class Posterior:
         output_shape: The shape of that example's latent outputs.
         columns: If the training inputs were a data frame, the names by which new ones are read.
         calibration: What `calibrate` has fitted, if it has. It acts on every result at an input.
+        grown: Whether it came from `update`, so that another one will make `room`.
     """
 
     kernel: Kernel
@@ -77,6 +80,7 @@ class Posterior:
     output_shape: tuple[int, ...] = static()
     columns: frames.Columns = static(default=None, kw_only=True)
     calibration: Calibration | None = field(default=None, kw_only=True)
+    grown: bool = static(default=False, kw_only=True, saved=False)
 
     def predict(
         self,
@@ -100,14 +104,21 @@ class Posterior:
             view = View(x, inputs.output_numbers(outputs, row_count(x), self.shape_at(x)))
             likelihood = likelihood and likelihood.of_outputs(view.outputs)  # type: ignore[arg-type]
         deferred = bool(variance) and self.defers_covariance(view)
-        prediction, finite, doubts = _predict(self, view, likelihood, bool(variance))
-        if deferred:
-            prediction = replace(prediction, output_covariance=Partial(_marginals, self, view))
+        tile_fn = lambda tile: _predict(self, tile, likelihood, bool(variance))
+        whole = under_trace(self, view, likelihood) or (likelihood and likelihood.per_example)
+        if whole or not (
+            limit := _tile_limit.eval_shape(self, one_row(view), bool(variance)).value
+        ):
+            fields, finite, doubts = tile_fn(view)
+        else:
+            fields, finite, doubts = from_host(tile_fn, view, limit)
+        mean, variances, covariance, coupling = fields
+        covariance = Partial(_marginals, self, view) if deferred else covariance
         self.require_finite(finite)
         for message, doubted in zip((BLURRED_MEANS, _CANCELLED_VARIANCES), doubts, strict=True):
-            if not is_traced(doubted) and doubted:
+            if not is_traced(doubted) and np.asarray(doubted).any():
                 warnings.warn(message, PrecisionWarning, stacklevel=2)
-        return prediction
+        return Prediction(mean, variances, likelihood, covariance, coupling)
 
     def covariance(self, x: PyTree, x2: PyTree = None) -> Array:
         """The joint latent covariance, (m, c, m, c); or that with other points, (m, c, l, c)."""
@@ -144,7 +155,7 @@ class Posterior:
         It is exact for Gaussian noise at the mode of an exact posterior, and otherwise one Newton
         step. `data` gives the batches again to a posterior that did not keep them.
         """
-        batch = self._removable(data)
+        self, batch = self._removable(data)
         return _left_out(self, batch, self._removal(batch))
 
     def influence(self, x: PyTree, *, data: Any = None) -> Array:
@@ -152,18 +163,21 @@ class Posterior:
 
         It is exact where `leave_one_out` is.
         """
-        x, batch = self.inputs(x), self._removable(data)
+        x, (self, batch) = self.inputs(x), self._removable(data)
         size = row_count(x) * math.prod(self.shape_at(x))
         what = f"The influence of {batch.rows:,} rows on {size:,} values"
         memory.require_room(what, 2.0 * size * batch.rows, self.dtype, "Take fewer at a time.")
         return self.finite(_influence(self, x, batch, self._removal(batch).weights))
 
-    def _removable(self, data: Any) -> Batch:
+    def _removable(self, data: Any) -> tuple[Self, Batch]:
+        if is_traced(self.fresh):
+            raise InputError(f"{room.UNKNOWN_COUNT} Call this outside, or close over it.")
+        self = self.compact()
         batch, c = self.observations(data).whole(), math.prod(self.output_shape)
         what = f"Leaving out each of {batch.rows:,} rows of {c:,} outputs"
         remedy = "Each needs its outputs' whole covariance, so fit fewer rows or outputs."
         memory.require_room(what, (3.0 * batch.rows + 8) * c**2, self.dtype, remedy)
-        return batch
+        return self, batch
 
     def _removal(self, batch: Batch) -> Removal:
         removal = self.finite(_removal(self, batch))
@@ -189,7 +203,7 @@ class Posterior:
                 does if it was refitted before. A kernel's mean always moves.
         """
         self.require_finite(self.ok)
-        x = self.inputs(x)
+        self, size = self._with_room(x := self.inputs(x))
         if likelihood is not None and not all(
             getattr(one, "quadratic", False) for one in (likelihood, self.likelihood)
         ):
@@ -203,9 +217,55 @@ class Posterior:
             )
         y = likelihood.targets(y, (row_count(x), *self.shape_at(x)), self.dtype)
         updated = self._updated(Batch(x, y, likelihood), refit)
-        return replace(updated, calibration=self.calibration).reported()
+        if updated.fresh is not None:
+            updated = updated.rearranged(room.settled_order(updated.fresh, len(y), size))
+        return replace(updated, calibration=self.calibration, grown=True).reported()
+
+    def _with_room(self, x: PyTree) -> tuple[Self, int]:
+        """With spare rows for x, if it seems to grow in a loop; and the rows that it will hold."""
+        added = row_count(x)
+        if is_traced(self.fresh):
+            return self, self.held() + added
+        alike = inputs.example_shapes(x) == inputs.example_shapes(self.example)
+        if not self.grown or under_trace(self, x) or not alike or self.room() < 4 * added:
+            return self.compact(), 0
+        count = self.held() if self.fresh is None else room.real_count(self.fresh)
+        if count + added > self.held():
+            self = self.rearranged(np.arange(count + self.room(), dtype=np.int32))
+        return self, self.held()
+
+    def compact(self) -> Self:
+        """Without spare rows."""
+        if self.fresh is None:
+            return self
+        if is_traced(self.fresh):
+            room.warn_of_spare_rows()
+            return self
+        with jax.ensure_compile_time_eval():
+            rows = np.arange(room.real_count(self.fresh), dtype=np.int32)
+            return self.rearranged(rows, padded=False)
 
     # What a subclass gives.
+
+    @property
+    def fresh(self) -> Array | None:
+        """Which of the rows that it holds are not spare, or None for all."""
+        raise NotImplementedError
+
+    def held(self) -> int:
+        """The rows that it holds, spare ones included."""
+        raise NotImplementedError
+
+    def room(self) -> int:
+        """How many spare rows it can use."""
+        raise NotImplementedError
+
+    def rearranged(self, rows: Any, *, padded: bool = True) -> Self:
+        raise NotImplementedError
+
+    def predicts_in_tiles(self) -> bool:
+        """Whether a few further rows or calls cost less than compiling for each size would."""
+        raise NotImplementedError
 
     def _updated(self, new: Batch, refit: bool | None) -> Self:
         raise NotImplementedError
@@ -406,38 +466,39 @@ def _same_noise(new: Any, old: Any) -> bool:
     return (given.size == 1 or by_output) and bool((given.ravel() == present.ravel()).all())
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=2)
+def _tile_limit(posterior: Posterior, view: View, variance: bool) -> Static:
+    return Static(posterior.predicts_in_tiles() and posterior.row_limit(view, variance=variance))
+
+
+@compiled_with(static_argnums=3)
 def _predict(
     posterior: Posterior, view: View, likelihood: Likelihood | None, variance: bool
-) -> tuple[Prediction, Array, Any]:
+) -> tuple[tuple[Any, ...], Array, Any]:
+    """A `Prediction`'s arrays; and for each row, whether all are finite and the two doubts."""
     if view.outputs is not None:  # a traced index that is out of range has become negative
         posterior = replace(posterior, ok=posterior.ok & (view.outputs >= 0).all())
-    limit = posterior.row_limit(view, variance=variance)
-    if not variance:
+    limit, cancelled = posterior.row_limit(view, variance=variance), jnp.asarray(False)
+    spreads: tuple[Any, ...] = None, None, None
+    if variance:
+        moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
+        mean, *parts = map_rows(moments_fn, view, limit)
+        marginals, errors, coupling = map(posterior.correction.covariance, parts)
+        variances = variances_of(marginals)
+        if errors is not None and mean.dtype != jnp.float64:
+            cancelled = (TRUSTED_ERROR * variances < errors).any()
+        correlated = marginals.ndim == 3 and mean.shape[1] > 1
+        covariance = checks.nan_unless(posterior.ok, marginals) if correlated else None
+        spreads = posterior.shaped(jnp.maximum(variances, 0), view), covariance, coupling
+    else:
         mean = map_rows(lambda tile: tile.chosen(posterior.mean(tile.x)), view, limit)
-        mean = posterior.correction.mean(mean)
-        prediction = Prediction(posterior.shaped(mean, view), None, likelihood)
-        return prediction, jnp.isfinite(mean).all(), (posterior.blurs(mean), False)
-    moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
-    mean, *spreads = map_rows(moments_fn, view, limit)
-    marginals, errors, coupling = map(posterior.correction.covariance, spreads)
-    variances = variances_of(marginals)
-    cancelled: Any = False
-    if errors is not None and mean.dtype != jnp.float64:
-        cancelled = (TRUSTED_ERROR * variances < errors).any()
-    correlated = marginals.ndim == 3 and mean.shape[1] > 1
-    prediction = Prediction(
-        posterior.shaped(mean, view),
-        posterior.shaped(jnp.maximum(variances, 0), view),
-        likelihood,
-        checks.nan_unless(posterior.ok, marginals) if correlated else None,
-        coupling,
-    )
-    finite = jnp.isfinite(mean).all() & jnp.isfinite(variances).all()
-    return prediction, finite, (posterior.blurs(mean, variances), cancelled)
+        mean, variances = posterior.correction.mean(mean), None
+    flags = _all_finite((mean, variances)), posterior.blurs(mean, variances), cancelled
+    finite, *doubts = (jnp.full(len(mean), flag) for flag in flags)
+    return (posterior.shaped(mean, view), *spreads), finite, doubts
 
 
-@jax.jit
+@compiled
 def _marginals(posterior: Posterior, view: View) -> Array:
     m, k = row_count(view), posterior.kernel.outputs(view)
     remedy = "Predict fewer rows at a time, or choose some with outputs=."
@@ -447,24 +508,24 @@ def _marginals(posterior: Posterior, view: View) -> Array:
     return checks.nan_unless(posterior.ok, posterior.correction.covariance(marginals))
 
 
-@jax.jit
+@compiled
 def _all_finite(tree: PyTree) -> Array:
     leaves = filter(checks.is_floating, jax.tree.leaves(tree))
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
-@jax.jit
+@compiled
 def _covariance(posterior: Posterior, *sides: PyTree) -> Array:
     joint = posterior.joint(sides[0], sides[-1])
     return checks.nan_unless(posterior.ok, posterior.correction.covariance(joint))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled_with(static_argnums=3)
 def _sample(posterior: Posterior, key: Array, x: PyTree, count: int) -> Array:
     return posterior.around_mean(x, posterior.draws(key, x, count))
 
 
-@jax.jit
+@compiled
 def _paths(paths: Paths, x: PyTree) -> Array:
     return paths.posterior.around_mean(x, paths.posterior.deviations(paths.drawn, x, paths.size))
 
@@ -477,12 +538,12 @@ def _over_rows(posterior: Posterior, batch: Batch, fn: Any, extra: float = 0) ->
     return map_rows(tile_fn, batch.row_numbers(), limit)
 
 
-@jax.jit
+@compiled
 def _removal(posterior: Posterior, batch: Batch) -> Removal:
     return _over_rows(posterior, batch, posterior.removal).settled()
 
 
-@jax.jit
+@compiled
 def _left_out(posterior: Posterior, batch: Batch, removal: Removal) -> Prediction:
     correction = posterior.correction
     covariance = checks.nan_unless(posterior.ok, correction.covariance(removal.covariance))
@@ -494,7 +555,7 @@ def _left_out(posterior: Posterior, batch: Batch, removal: Removal) -> Predictio
     )
 
 
-@jax.jit
+@compiled
 def _influence(posterior: Posterior, x: PyTree, batch: Batch, weights: Array) -> Array:
     def tile_fn(tile: Batch) -> Array:
         return jnp.moveaxis(posterior.shifts(x, tile, weights[tile.row_numbers()]), 2, 0)

@@ -1,6 +1,5 @@
 """What a posterior says at m new points: of the latent function f, and of the observation y."""
 
-import functools
 from dataclasses import field
 from typing import Any
 
@@ -10,12 +9,13 @@ from jax import Array
 from jax.scipy.special import logsumexp, ndtr, ndtri
 
 from jaxgp import checks
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Categorical, Likelihood
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.scalar import bisect
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import Owner, compiled, is_traced, pytree
+from jaxgp.pytrees import Owner, is_traced, pytree
 
 
 class _Predictive(Owner):
@@ -147,7 +147,7 @@ class Prediction(_Predictive):
         """The same prediction as `count` draws a point, for what has no closed form."""
         return self._draw(key, checks.require_count("count", count))
 
-    @functools.partial(jax.jit, static_argnums=2)
+    @compiled_with(static_argnums=2)
     def _draw(self, key: Array, count: int) -> "SampledPrediction":
         f = self._flat(self.mean)
         noise = jax.random.normal(key, (count, *f.shape), f.dtype)
@@ -250,6 +250,6 @@ class SampledPrediction(_Predictive):
         )
 
 
-@jax.jit
+@compiled
 def _entropy(likelihood: Likelihood, probabilities: Array) -> Array:
     return likelihood.entropy(probabilities)

@@ -14,6 +14,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgp import checks, inputs
+from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.jacobians.graph import Graph
 from jaxgp.jacobians.view import View, plain
@@ -273,7 +274,7 @@ def each_row(x: PyTree) -> PyTree:
     return take_rows(x, np.s_[:, None])
 
 
-@jax.jit(static_argnames="limit")
+@compiled_with(static_argnames="limit")
 @in_full_precision
 def _primed(network: Network, view: View, limit: int) -> View:
     known_fn = jax.vmap(functools.partial(network.graph(view).known, network.leaves))
@@ -299,7 +300,7 @@ def _outputs(network: Network, x: PyTree) -> Array:
     return jnp.concatenate(flat, axis=1).astype(network.dtype)
 
 
-@jax.jit(static_argnames="provoke")
+@compiled_with(static_argnames="provoke")
 def _independent(network: Network, x: PyTree, eps: float, *, provoke: bool) -> Array:
     """Whether a few rows give the same outputs together as alone.
 

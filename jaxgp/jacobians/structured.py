@@ -25,7 +25,17 @@ from jaxgp.tracing.program import Place
 @jax.jit
 def jacobian(network: Network, x: PyTree) -> Jacobian:
     """J(x), with its layers in factored form."""
-    return pulled_back(network, x, _chosen)[1]
+    return _with_outputs(network, x)[1]
+
+
+def outputs(network: Network, x: PyTree) -> Array:
+    """`network(x)`, by the very operations that `jacobian` begins with."""
+    return View.of(x).chosen(_with_outputs(network, x)[0])
+
+
+@jax.jit
+def _with_outputs(network: Network, x: PyTree) -> tuple[Array, Jacobian]:
+    return pulled_back(network, x, _chosen)
 
 
 def _chosen(example: View, row: Array, f: Array) -> Array:

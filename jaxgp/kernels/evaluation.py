@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp import checks
+from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.linalg import memory, sharding
 from jaxgp.linalg.spectral import gaussian_draws
@@ -54,13 +55,13 @@ def _evaluate_on(
     return result, jnp.isfinite(result).all()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled_with(static_argnums=0)
 def _evaluate(method: str, kernel: Any, *batches: PyTree) -> tuple[Array, Array]:
     result = getattr(kernel, method)(*batches)
     return result, jnp.isfinite(result).all()
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled_with(static_argnums=3)
 def _sample(kernel: Any, key: Array, x: PyTree, count: int) -> tuple[Array, Array]:
     n, c = row_count(x), kernel.outputs(x)
     if kernel.scalar:

@@ -66,7 +66,7 @@ class Likelihood(Owner):
         y = self._read(y, output_shape[0])
         if without_ones(y.shape[1:]) != without_ones(output_shape[1:]):
             raise InputError(f"y has shape {y.shape}, but the outputs have shape {output_shape}.")
-        return checks.as_reals(y, dtype).reshape(len(y), -1)
+        return checks.as_reals(y.reshape(len(y), -1), dtype)
 
     def _read(self, y: Any, rows: int) -> Any:
         """y as one array. A pytree is joined in leaf order, as a network's pytree of outputs is."""

@@ -67,8 +67,9 @@ class Categorical(Likelihood):
         seen = self.observed(y if is_traced(y) else np.asarray(y))
         advice = ", or the one given as Categorical(ignore=...)" * bool(positions or self.ignore)
         labels = whole_numbers(arrays.where(seen, y, 0), c, f"the labels 0 to {c - 1}{advice}")
-        labels = jnp.where(jnp.isnan(labels), np.int32(_NO_LABEL), jnp.asarray(labels, jnp.int32))
-        return labels if self.ignore is None else jnp.where(seen, labels, self.ignore)
+        labels = arrays.where(arrays.isnan(labels), _NO_LABEL, labels).astype(np.int32)
+        labels = labels if self.ignore is None else arrays.where(seen, labels, self.ignore)
+        return checks.cast(labels, dtype)
 
     def observed(self, y: Any) -> Any:
         """Whether each label counts."""

@@ -12,10 +12,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods.base import Likelihood
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import compiled, pytree, static
+from jaxgp.pytrees import pytree, static
 from jaxgp.tracing.snapshot import Snapshot, name_of
 
 

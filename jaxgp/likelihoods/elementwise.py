@@ -115,7 +115,7 @@ class Gaussian(Elementwise):
                 f"noise_variance has shape {noise.shape}, but must be one number, one for each of "
                 f"the {c} outputs or one for each of the {n} examples."
             )
-        noise = checks.as_reals(checks.positive_or_nan(noise), dtype).reshape(shapes[noise.shape])
+        noise = checks.as_reals(checks.positive_or_nan(noise).reshape(shapes[noise.shape]), dtype)
         if noise.shape[:1] != (n,):
             checks.require_positive("A noise_variance that all examples share", noise, zero=True)
         return replace(self, noise_variance=noise, gaps=False)

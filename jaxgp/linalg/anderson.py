@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.linalg.factor import add_diagonal, matmul
 from jaxgp.linalg.iterative import iterate
 from jaxgp.linalg.newton import rounding
@@ -60,7 +61,7 @@ def climb(
     return search.best, search.converged
 
 
-@jax.jit
+@compiled
 def _begun(start: PyTree) -> _Search:
     flat, none = ravel_pytree(start)[0], jnp.int32(0)
     memory = (jnp.zeros((DEPTH, len(flat)), flat.dtype),) * 3
@@ -68,7 +69,7 @@ def _begun(start: PyTree) -> _Search:
     return _Search(start, start, memory, none, lowest, length, none, none, none == 0, none != 0)
 
 
-@jax.jit(static_argnames="clip_fn")
+@compiled_with(static_argnames="clip_fn")
 def _advanced(search: _Search, step: Step, clip_fn: Any) -> _Search:
     """A place that is worse is dropped with the memory, and if that was empty the moves shorten."""
     new = tuple(ravel_pytree(tree)[0] for tree in (search.trial, step.move, step.residual))

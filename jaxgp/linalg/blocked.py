@@ -11,9 +11,10 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from tqdm.auto import tqdm
 
+from jaxgp.compiling import compiled
 from jaxgp.linalg.disk import TileFolder
 from jaxgp.linalg.factor import matmul, rounding_error
-from jaxgp.pytrees import compiled, pytree
+from jaxgp.pytrees import pytree
 
 
 def _place(i: Array | int, j: Array | int) -> Array | int:

@@ -16,7 +16,7 @@ from jaxgp.checks import known_false
 from jaxgp.errors import NumericalError, PrecisionWarning
 from jaxgp.linalg import backend
 from jaxgp.linalg.tiling import pairwise, slice_rows, tiles
-from jaxgp.pytrees import F, is_traced, pytree, row_count
+from jaxgp.pytrees import F, is_traced, pytree, row_count, rows_or_zeros
 
 TRUSTED_ERROR = 0.02
 """The estimated relative rounding error above which a result draws a `PrecisionWarning`."""
@@ -118,6 +118,15 @@ class Cholesky:
         right = lax.linalg.cholesky(corner - outer_square(left), symmetrize_input=False)
         lower = jnp.block([[self.lower, jnp.zeros_like(beside)], [left, right]])
         return _with_error(lower, (lower**2).sum(1))
+
+    def rearranged(self, rows: Array, each: int = 1) -> "Cholesky":
+        """With `each` rows an example, and the identity's for numbers beyond its own.
+
+        Rows that are not the identity's must keep their order.
+        """
+        rows = (rows[:, None] * each + jnp.arange(each, dtype=rows.dtype)[None]).ravel()
+        lower = rows_or_zeros(rows_or_zeros(self.lower, rows), rows, 1)
+        return replace(self, lower=add_diagonal(lower, rows >= len(self.lower)))
 
     def plus_outer(self, columns: Array) -> "Cholesky":
         """The factor of A + U Uᵀ, for U of shape (n, k) at cost n²k.

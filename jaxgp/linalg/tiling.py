@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgp.linalg import backend
-from jaxgp.pytrees import PyTree, row_count
+from jaxgp.pytrees import PyTree, row_count, take_rows
 
 DEFAULT_MEMORY_BUDGET = 2**30
 """Bytes of working memory that a tiled computation may use beside its result."""
@@ -63,6 +63,27 @@ def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
     shapes = jax.eval_shape(tile_fn, slice_rows(x, 0, size))
     empty = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
     return lax.scan(step, empty, jnp.asarray(starts))[0]
+
+
+_HOST_TILES = (1, 8, 40, 200, 1000)
+_MOST_HOST_ROWS = 20_000  # beyond which the calls cost more than compiling for this size
+
+
+def from_host(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
+    """`fn(x)` for concrete rows, on tiles of one of five sizes, so that few sizes are compiled.
+
+    A short tile is filled up with repeats of the last row.
+    """
+    rows = row_count(x)
+    overhead = min(32, limit / 8)  # what a call costs, in rows
+    sizes = (max(1, int(min(size, limit))) for size in _HOST_TILES)
+    size = min(sizes, key=lambda size: (-(-rows // size) * (size + overhead), -size))
+    spread = any(isinstance(a, Array) and len(a.devices()) > 1 for a in jax.tree.leaves(x))
+    if size == rows or rows > _MOST_HOST_ROWS or spread:
+        return fn(x)
+    x, numbers = jax.device_get(x), np.arange(-(-rows // size) * size).clip(max=rows - 1)
+    parts = [jax.device_get(fn(take_rows(x, tile))) for tile in numbers.reshape(-1, size)]
+    return jax.device_put(jax.tree.map(lambda *tiles: np.concatenate(tiles)[:rows], *parts))
 
 
 def sum_rows(fn: Callable[[PyTree, Array], PyTree], x: PyTree, limit: float) -> PyTree:

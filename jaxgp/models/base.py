@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgp import checks
+from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError
 
 Layer = Callable[[jax.Array], jax.Array]
@@ -36,6 +37,16 @@ class Stack(nn.Module):
         return x
 
     @nn.nowrap
+    def init(self, rngs: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Flax's, but compiled as a whole rather than one operation at a time."""
+        settings = [vars(self).get(field.name) for field in dataclasses.fields(self)]
+        plain = all(isinstance(leaf, str | int | float) for leaf in jax.tree.leaves(settings))
+        arrays = all(hasattr(one, "dtype") for one in (rngs, *arguments))
+        if keywords or len(arguments) != 1 or not (plain and arrays):
+            return super().init(rngs, *arguments, **keywords)
+        return _init(self, rngs, np.zeros((1, *arguments[0].shape[1:]), arguments[0].dtype))
+
+    @nn.nowrap
     def stack(self) -> list[Layer]:
         """The layers, in the order they are applied."""
         raise NotImplementedError
@@ -44,6 +55,11 @@ class Stack(nn.Module):
     def example_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape in which the first layer receives one example of the given shape."""
         raise NotImplementedError
+
+
+@compiled_with(static_argnums=0)
+def _init(model: Stack, key: jax.Array, x: jax.Array) -> Any:
+    return nn.Module.init(model, key, x)
 
 
 def initialisers(model: Stack, count: int) -> Iterator[dict[str, Any]]:

@@ -7,12 +7,23 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp import frames
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.tiling import slice_rows, sum_rows, tiles
-from jaxgp.pytrees import PyTree, join_rows, pytree, static, take_rows, under_trace
+from jaxgp.pytrees import (
+    PyTree,
+    is_traced,
+    join_rows,
+    pytree,
+    rows_or_zeros,
+    static,
+    take_rows,
+    under_trace,
+)
 
 Term = Callable[..., PyTree]
 """`term_fn(batch, *args)`, a batch's share of a sum. It is compiled by identity: define it once."""
@@ -40,6 +51,13 @@ class Batch:
     @property
     def rows(self) -> int:
         return len(self.y)
+
+    @property
+    def count(self) -> Any:
+        """The rows that count."""
+        if self.fresh is None:
+            return self.rows
+        return self.fresh.sum() if is_traced(self.fresh) else int(np.asarray(self.fresh).sum())
 
     @property
     def example(self) -> PyTree:
@@ -71,9 +89,18 @@ class Batch:
         return self.weighted(self.likelihood.root_times(f, self.y, u))
 
     def joined(self, other: "Batch") -> "Batch":
-        x, y = join_rows((self.x, self.y), (other.x, other.y))
+        x, y = _joined((self.x, self.y), (other.x, other.y))
         likelihood = self.likelihood.joined(self.rows, other.likelihood, other.rows)
-        return replace(self, x=x, y=y, likelihood=likelihood.noting_gaps(y))
+        joined = replace(self, x=x, y=y, likelihood=likelihood.noting_gaps(y))
+        if self.fresh is None:
+            return joined
+        fresh, numbers = _with_more(self.fresh, other.y)
+        return replace(joined, fresh=fresh, numbers=numbers)
+
+    def rearranged(self, rows: Array) -> "Batch":
+        """Those rows, with padding for numbers beyond its own."""
+        fresh = rows < self.rows if self.fresh is None else rows_or_zeros(self.fresh, rows)
+        return replace(self.take(rows % self.rows), fresh=fresh, columns=self.columns)
 
     def take(self, rows: Any) -> "Batch":
         x, y = take_rows((self.x, self.y), rows)
@@ -114,7 +141,16 @@ class Batch:
         return total(_tile_term(term_fn, size, self, at, k * size, args) for k, at in places)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+_joined = compiled(join_rows)
+
+
+@compiled
+def _with_more(fresh: Array, y: Array) -> tuple[Array, Array]:
+    fresh = jnp.concatenate([fresh, jnp.ones(len(y), bool)])
+    return fresh, jnp.cumsum(fresh, dtype=jnp.int32) - 1
+
+
+@compiled_with(static_argnums=0)
 def _term(term_fn: Term, batch: Batch, args: tuple[PyTree, ...]) -> PyTree:
     return term_fn(batch, *args)
 
@@ -125,7 +161,7 @@ def _rows_term(term_fn: Term, batch: Batch, rows: Array, fresh: Array, args: Any
     return term_fn(Batch(x, y, batch.likelihood.take(rows), fresh, numbers), *args)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled_with(static_argnums=(0, 1))
 def _tile_term(
     term_fn: Term, size: int, batch: Batch, start: int, first_new: int, args: Any
 ) -> PyTree:
@@ -133,14 +169,14 @@ def _tile_term(
     return _rows_term(term_fn, batch, rows, rows >= first_new, args)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled_with(static_argnums=(0, 1))
 def scanned_sum(term_fn: Term, size: int, batch: Batch, args: Any) -> PyTree:
     """`Batch.sum` as one compiled loop."""
     tile_fn = functools.partial(_rows_term, term_fn, batch, args=args)
     return sum_rows(tile_fn, jnp.arange(batch.rows), size)
 
 
-@jax.jit
+@compiled
 def _add(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, a, b)
 

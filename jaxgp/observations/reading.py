@@ -13,7 +13,7 @@ from jaxgp.linalg import sharding
 from jaxgp.observations.batch import Batch
 from jaxgp.observations.shards import Shards
 from jaxgp.observations.stream import Stream, survey
-from jaxgp.pytrees import row_count, take_rows
+from jaxgp.pytrees import first_row, row_count, take_rows
 
 Observations: TypeAlias = Batch | Shards | Stream
 
@@ -30,7 +30,7 @@ def observe(
     first, targets, sizes, shapes = survey(x) if y is None else (x, y, None, ())
     columns, first = frames.columns_of(first), inputs.training_inputs(first, targets)
     dtype = checks.common_dtype(network, first)
-    example = checks.cast(take_rows(first, slice(1)), dtype)
+    example = checks.cast(first_row(first), dtype)
     network = checks.cast(network, dtype).at(example)
     network.warn_of_link(example, likelihood)
     shape, rows = network.output_shape(example), row_count(first)

@@ -91,9 +91,15 @@ def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, tuple):
         return value._asdict()  # type: ignore[attr-defined]
     skipped = ("parent",) if isinstance(value, nn.Module) else ()
-    fields = dataclasses.fields(value)
-    names = (field.name for field in fields if field.init and field.metadata.get("saved", True))
-    return {name: getattr(value, name) for name in names if name not in skipped}
+    names = {saved: name for saved, name in _saved_names(value).items() if name not in skipped}
+    return {saved: getattr(value, name) for saved, name in names.items()}
+
+
+def _saved_names(value: Any) -> dict[str, str]:
+    """The fields that a file holds, by their names there: their own, unless `saved` is another."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    marks = {field.name: field.metadata.get("saved", True) for field in fields if field.init}
+    return {name if mark is True else mark: name for name, mark in marks.items() if mark}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +141,9 @@ class Decoder(plain.Decoder):
         return builders[kind]()
 
     def _instance(self, name: str, fields: Mapping[str, Any]) -> Any:
-        return registry.find_class(name)(**{key: self.decode(item) for key, item in fields.items()})
+        cls = registry.find_class(name)
+        names = _saved_names(cls)
+        return cls(**{names.get(key, key): self.decode(item) for key, item in fields.items()})
 
     def _apply(self, outline: Any) -> Any:
         model = self.decode(outline)

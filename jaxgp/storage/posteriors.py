@@ -15,6 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxgp import checks, inputs
 from jaxgp.archive.container import read_file, write_file
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.jacobians.network import Network
@@ -50,6 +51,7 @@ def save(path: str | os.PathLike[str], posterior: Any, *, frozen: bool | None = 
         )
     if under_trace(posterior):
         raise InputError("A posterior cannot be saved inside jit, vmap or grad; return it first.")
+    posterior = posterior.compact()
     encoder = Encoder(omitted=_omitted(posterior, frozen))
     header = {"posterior": encoder.encode(posterior)}
     if encoder.parts:
@@ -143,7 +145,7 @@ def _few_outputs(posterior: Any, x: PyTree) -> np.ndarray | None:
     return np.tile(np.linspace(0, c - 1, 3).astype(np.int32), (row_count(x), 1))
 
 
-@jax.jit
+@compiled
 def _samples(posterior: Any, x: PyTree, outputs: Any) -> list[jax.Array]:
     """Values that each piece of the user's code has a part in: the mean, the prior and the loss."""
     means, view = posterior.means(x), View(x, outputs)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from jaxgp import checks
 from jaxgp.jacobians.weights import Leafwise
-from jaxgp.pytrees import PyTree, pytree, static
+from jaxgp.pytrees import PyTree, is_traced, pytree, static
 from jaxgp.training.loop import same_types
 from jaxgp.training.objective import Objective
 
@@ -135,8 +136,8 @@ class AdamThenLbfgs:
         warming = state.adam.moments.count < self.adam.steps
         return jax.lax.cond(warming, self._warm, self._polish, state, objective)
 
-    def finished(self, state: PolishState) -> Array:
-        return state.stalls >= _STILL_STEPS
+    def finished(self, state: PolishState) -> Any:
+        return (state.stalls if is_traced(state) else np.asarray(state.stalls)) >= _STILL_STEPS
 
     def weights(self, state: PolishState, objective: Objective) -> Leafwise:
         # Whitening evens out layers of different fan-in. The cap is for nearly flat priors.

@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 from tqdm.auto import tqdm
 
+from jaxgp.compiling import compiled
 from jaxgp.errors import NumericalError
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.view import plain
@@ -42,7 +43,7 @@ class Algorithm(Protocol):
         """Whether further steps would change nothing."""
 
 
-@jax.jit
+@compiled
 def initial_state(algorithm: Algorithm, objective: Objective) -> PyTree:
     """With no weakly typed leaves, which would cost the second step a compilation of its own."""
     state = algorithm.init(objective)
@@ -161,7 +162,7 @@ def _one_step(
     return same_types(new, state), loss
 
 
-@jax.jit
+@compiled
 def _many_steps(
     algorithm: Algorithm, state: PyTree, objective: Objective, rows: Any, count: int
 ) -> Any:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.likelihoods import Likelihood
@@ -122,9 +123,9 @@ def choose_descent(optimizer: Any, batches: Batches, steps: int) -> Any:
 
 def summarise(algorithm: Any, state: PyTree, batches: Batches, losses: np.ndarray) -> Fit:
     """The `Fit` at `state`, from one more pass over the data."""
-    weights, params = _unpack(algorithm, state, batches.objective)
-    total = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), (batches.objective.share, weights))
-    for objective, rows in batches.partition():
+    draws = batches.partition()
+    weights, params, total = _first_share(algorithm, state, *next(draws))
+    for objective, rows in draws:
         total = _accumulate(total, weights, objective, rows)
     loss, gradient = jax.device_get(total)
     norm = math.hypot(*map(np.linalg.norm, gradient.values()))
@@ -132,13 +133,14 @@ def summarise(algorithm: Any, state: PyTree, batches: Batches, losses: np.ndarra
     return Fit(params, losses, float(loss), norm, converged)
 
 
-@jax.jit
-def _unpack(algorithm: Any, state: PyTree, objective: Objective) -> tuple[Leafwise, PyTree]:
+@compiled
+def _first_share(algorithm: Any, state: PyTree, objective: Objective, rows: Any) -> PyTree:
     weights = algorithm.weights(state, objective)
-    return weights, objective.at(weights).params
+    zeros = jax.tree.map(jax.numpy.zeros_like, (objective.share, weights))
+    return weights, objective.at(weights).params, _accumulate(zeros, weights, objective, rows)
 
 
-@jax.jit
+@compiled
 def _accumulate(total: PyTree, weights: Leafwise, objective: Objective, rows: Any) -> PyTree:
     """Each batch estimates the whole objective, so the whole is their mean weighted by size."""
     batch = objective.take(rows)

@@ -138,4 +138,4 @@ def read_problem(
     network, data = observe(network, x, y, likelihood)
     mean = jax.tree.map(lambda value: value * 1.0, prior_mean)
     precision, mean = checks.cast((precision, mean), network.dtype)
-    return Objective(network, precision, mean, None, jnp.ones((), network.dtype)), data
+    return Objective(network, precision, mean, None, checks.cast(1.0, network.dtype)), data

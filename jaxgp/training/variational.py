@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import memory
@@ -152,7 +153,7 @@ def train_variational(
     )
 
 
-@jax.jit
+@compiled
 def _params(objective: Objective, weights: Array) -> PyTree:
     return objective.network.with_weights(weights).params
 

@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp import checks, frames, inputs
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.inference.gp.blocked import Blocked
 from jaxgp.inference.gp.dense import Dense
@@ -112,7 +113,7 @@ def condition(
     spread = mesh if method == "inducing" else None
     kernel, data, shape, dtype = _prepare(kernel, x, y, likelihood, spread)
     mean = None if mean is None else PriorMean.create(mean, data.example, shape, dtype)
-    problem, added = Problem(kernel, data, math.prod(shape), mean), jnp.asarray(jitter, dtype)
+    problem, added = Problem(kernel, data, math.prod(shape), mean), checks.as_reals(jitter, dtype)
     variational = approximation == "variational" and not likelihood.quadratic
     dense, sparse = (DenseVariational, InducingVariational) if variational else (Dense, Inducing)
     inducing = read_inducing(inducing, data.example, data.columns)
@@ -159,7 +160,7 @@ def _checked_gram(gram: Any, problem: Problem) -> Array:
     return checks.nan_unless(agrees, gram) if is_traced(agrees) else gram
 
 
-@jax.jit
+@compiled
 def _agrees(gram: Array, kernel: Kernel, x: PyTree) -> Array:
     """Whether a few rows' entries are the kernel's, to within what float32 may cost at a cusp."""
     rows = np.unique(np.linspace(0, len(gram) - 1, 4).astype(int))

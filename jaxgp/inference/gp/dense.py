@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp import systems
-from jaxgp.inference.gp.solver import Problem, Solver, solution
+from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs, solution
 from jaxgp.inference.gp.systems import System
-from jaxgp.likelihoods import Likelihood
+from jaxgp.inference.room import room_for
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.observations import Batch
-from jaxgp.pytrees import compiled, pytree
+from jaxgp.pytrees import pytree, rows_or_zeros
 
 
 @pytree
@@ -37,11 +38,18 @@ class Dense(Solver):
             seen, noise = systems.seen_and_noise(gram, data, self.jitter)
             return self._with_noise(problem, systems.noise_system(gram, seen, noise, c), seen)
         gram, offset = systems.with_jitter(gram, self.jitter), problem.offset(data.x)
-        coefficients, converged = _mode(gram, offset, likelihood, data.y, c)
+        coefficients, converged = _mode(gram, offset, replace(data, x=None), c)
         f = systems.times(gram, coefficients)
-        system = systems.laplace_system(gram, likelihood, f + offset, data.y)
+        system = systems.laplace_system(gram, data, f + offset)
         loss = data.loss(f + offset) + 0.5 * (coefficients * f).sum()
         return replace(self, **solution(system, data.y, coefficients, loss, converged))
+
+    def rearranged(self, rows: Array) -> Self:
+        system, coefficients = self.system.rearranged(rows), rows_or_zeros(self.coefficients, rows)
+        return replace(self, system=system, coefficients=coefficients)
+
+    def room(self, problem: Problem) -> int:
+        return room_for(problem.data.count, coupled_outputs(problem))
 
     def matrix(self, problem: Problem) -> Array:
         return (
@@ -67,36 +75,36 @@ class Dense(Solver):
         return self.solved(problem) if system is None else self._with_noise(problem, system, seen)
 
 
-def _mode(gram: Array, offset: Any, likelihood: Likelihood, y: Array, c: int) -> tuple[Array, Any]:
+def _mode(gram: Array, offset: Any, data: Batch, c: int) -> tuple[Array, Any]:
     """The α for which f = K α minimises Σ ℓ(f + offset) + ½ fᵀK⁻¹f, with its derivatives."""
-    fixed_gram, base, fixed, fixed_y = lax.stop_gradient((gram, offset, likelihood, y))
+    fixed_gram, base, fixed = lax.stop_gradient((gram, offset, data))
 
     def system_at(alpha: Array) -> System:
         f = systems.times(fixed_gram, alpha) + base
-        return systems.laplace_system(fixed_gram, fixed, f, fixed_y)
+        return systems.laplace_system(fixed_gram, fixed, f)
 
     def solve(system: System, v: Array) -> Array:
         """(I + Λ K)⁻¹ v."""
         return v - system.apply(systems.times(fixed_gram, v))
 
     def propose(alpha: Array) -> newton.Proposal:
-        descent = -fixed.residual(systems.times(fixed_gram, alpha) + base, fixed_y) - alpha
+        descent = -fixed.residual(systems.times(fixed_gram, alpha) + base) - alpha
         move = solve(system_at(alpha), descent)
         f, df = systems.times(fixed_gram, alpha), systems.times(fixed_gram, move)
 
         def objective(t: Array) -> Array:
             moved = f + t * df
-            return fixed.nll(moved + base, fixed_y).sum() + 0.5 * ((alpha + t * move) * moved).sum()
+            return fixed.loss(moved + base) + 0.5 * ((alpha + t * move) * moved).sum()
 
         objectives = jax.vmap(objective)(newton.trial_lengths(gram.dtype))
         return newton.Proposal(move, 0.5 * (descent * df).sum(), objectives)
 
     alpha, converged = newton.minimise(
-        propose, jnp.add, jnp.zeros((len(y), c), gram.dtype), gram.dtype
+        propose, jnp.add, jnp.zeros((data.rows, c), gram.dtype), gram.dtype
     )
     system = system_at(alpha)
     alpha = implicit_root(
-        lambda alpha: alpha + likelihood.residual(systems.times(gram, alpha) + offset, y),
+        lambda alpha: alpha + data.residual(systems.times(gram, alpha) + offset),
         alpha,
         lambda v: solve(system, v),
         lambda v: v - systems.times(fixed_gram, system.apply(v)),

@@ -15,10 +15,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.inference.gp import systems
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
 from jaxgp.inference.gp.systems import Projected
+from jaxgp.inference.room import room_for
 from jaxgp.kernels.base import Kernel
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
@@ -97,7 +99,7 @@ def _line_term(batch: Batch, basis: Basis, u: Array, move: Array) -> Array:
     return jax.vmap(lambda t: batch.loss(f + t * df))(newton.trial_lengths(f.dtype))
 
 
-@jax.jit
+@compiled
 def _newton_step(prior: Projected, sums: _Sums, u: Array) -> tuple[Array, Array]:
     """The step, and the gain that it promises."""
     move = -prior.observing(sums.curvature).factor.solve(sums.gradient + u)
@@ -138,6 +140,9 @@ class Inducing(Solver):
     def anchors(self, data: Observations) -> PyTree:
         return self.inputs
 
+    def room(self, problem: Problem) -> int:
+        return room_for(problem.data.count, 0) if isinstance(problem.data, Batch) else 0
+
     def elements(self, problem: Problem) -> float:
         return 6.0 * (row_count(self.inputs) * coupled_outputs(problem)) ** 2
 
@@ -161,12 +166,12 @@ class Inducing(Solver):
         return _absorbed(self, basis.sums(new, self.whitened))
 
 
-@jax.jit(static_argnames="outputs")
+@compiled_with(static_argnames="outputs")
 def _prior_system(kernel: Kernel, anchors: PyTree, outputs: int) -> Projected:
     return Projected.prior(systems.gram_matrix(kernel, anchors), outputs)
 
 
-@jax.jit
+@compiled
 def _absorbed(solver: Inducing, sums: _Sums) -> Any:
     """The solver after further sums, taken at its mode: one Newton step reaches the new one."""
     before, u, evidence, ok = solver.system, solver.whitened, solver.evidence, solver.ok

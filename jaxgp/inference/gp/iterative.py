@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp import systems
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs, shares_one_matrix, solution
 from jaxgp.inference.gp.systems import NoiseSystem, Projected
@@ -22,7 +23,7 @@ from jaxgp.linalg import sharding
 from jaxgp.linalg.derivatives import first_order_only
 from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul, outer_square
 from jaxgp.linalg.iterative import Convergence, Solve, conjugate_gradients
-from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, static, take_rows
+from jaxgp.pytrees import PyTree, is_traced, pytree, static, take_rows
 
 
 @pytree

@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError
 from jaxgp.likelihoods.base import without_ones
 from jaxgp.pytrees import PyTree, owned, pytree, row_count, take_rows
@@ -71,4 +72,4 @@ class PriorMean:
         return constant + jnp.reshape(self.fn(x), (rows, -1)).astype(constant.dtype)
 
 
-_values = jax.jit(PriorMean.__call__)
+_values = compiled(PriorMean.__call__)

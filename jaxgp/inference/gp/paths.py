@@ -3,13 +3,13 @@
 That is Matheron's rule, as Wilson et al. (2020, arXiv 2002.09309) use it.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgp.compiling import compiled_with
 from jaxgp.inference.gp.systems import Projected
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import map_rows
@@ -19,7 +19,7 @@ Drawn = tuple[Array, Array]
 """The seeds of the prior draws, (count, 2), and each one's R (g(X) + noise), (n, c, count)."""
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled_with(static_argnums=(2, 3))
 def drawn(posterior: Any, key: Array, count: int, size: int) -> Drawn:
     prior_key, noise_key = jax.random.split(key)
     seeds, system = jax.random.bits(prior_key, (count, 2), jnp.uint32), posterior.solver.system

@@ -5,12 +5,13 @@ import warnings
 from dataclasses import replace
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks, inputs
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.inference import room
 from jaxgp.inference.gp import paths, removal
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
 from jaxgp.inference.gp.mean import PriorMean
@@ -22,7 +23,9 @@ from jaxgp.linalg.factor import report_factorisation
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.observations import Batch, refuse_data
-from jaxgp.pytrees import PyTree, pytree, row_count, take_rows
+from jaxgp.pytrees import PyTree, first_row, pytree, row_count
+
+_CHEAP_PAIR = 64  # elements; a fully connected limit's, but not a convolutional one's
 
 
 @pytree
@@ -38,11 +41,8 @@ class Rounding:
     mean: Array
 
     @staticmethod
-    @jax.jit
-    def of(kernel: Kernel, anchors: PyTree, coefficients: Array) -> "Rounding | None":
-        """None in float64, where it never counts."""
-        if coefficients.dtype == jnp.float64:
-            return None
+    @compiled
+    def of(kernel: Kernel, anchors: PyTree, coefficients: Array) -> "Rounding":
         kernel, anchors, coefficients = lax.stop_gradient((kernel, anchors, coefficients))
         variances = kernel.variances(anchors)[:, None]
         terms = jnp.sqrt(variances.mean()) * jnp.sqrt(variances) * coefficients
@@ -75,12 +75,14 @@ class KernelPosterior(Posterior):
             kernel=problem.kernel,
             likelihood=data.likelihood,
             ok=solver.ok,
-            example=take_rows(data.example, slice(1)),
+            example=first_row(data.example),
             output_shape=output_shape,
             columns=data.columns,
             data=data,
             solver=solver,
-            rounding=Rounding.of(problem.kernel, solver.anchors(data), solver.coefficients),
+            rounding=None
+            if solver.coefficients.dtype == jnp.float64  # where it never counts
+            else Rounding.of(problem.kernel, solver.anchors(data), solver.coefficients),
             prior_mean=problem.mean,
         )
 
@@ -96,11 +98,26 @@ class KernelPosterior(Posterior):
 
     @property
     def x(self) -> PyTree:
-        return self.data.whole().x
+        return room.real_rows(self.data.whole().x, self.fresh)
 
     @property
     def y(self) -> Array:
-        return self.data.whole().y
+        return room.real_rows(self.data.whole().y, self.fresh)
+
+    @property
+    def fresh(self) -> Array | None:
+        return getattr(self.data, "fresh", None)
+
+    def room(self) -> int:
+        return 0 if self.solver.memory_budget else self.solver.room(self.problem)
+
+    def rearranged(self, rows: Any, *, padded: bool = True) -> Self:
+        data, solver = room.rearranged((self.problem.data, self.solver), rows)
+        data = data if padded else replace(data, fresh=None)
+        return replace(self, data=data, solver=solver, likelihood=data.likelihood)
+
+    def held(self) -> int:
+        return self.data.rows
 
     @property
     def jitter(self) -> Array:
@@ -190,6 +207,10 @@ class KernelPosterior(Posterior):
         copies = self.solver.system.copies if variance else 4
         return self.kernel.account(x).rows(copies * n * (c if shared else c * c))
 
+    def predicts_in_tiles(self) -> bool:
+        cheap = self.kernel.scalar and self.kernel.footprint(self.example).pair <= _CHEAP_PAIR
+        return cheap and self.solver.method in ("dense", "inducing")
+
     def reported(self) -> Self:
         n, c = self.solver.coefficients.shape
         size = n * (1 if self.kernel.scalar else c)
@@ -220,6 +241,6 @@ class KernelPosterior(Posterior):
         super().require_finite(finite)
 
 
-@jax.jit
+@compiled
 def _resolves_its_mean(posterior: KernelPosterior) -> Array:
     return jnp.logical_not(posterior.blurs(jnp.zeros_like(posterior.solver.coefficients[:1])))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.systems import System
 from jaxgp.kernels.base import Kernel
@@ -74,6 +75,13 @@ class Solver:
         """The array elements that it holds beside tiles, or None if it cannot solve this."""
         raise NotImplementedError
 
+    def room(self, problem: Problem) -> int:
+        """How many spare rows it can use. See `room`."""
+        return 0
+
+    def rearranged(self, rows: Array) -> Self:
+        return self
+
     def anchors(self, data: Any) -> PyTree:
         """X: the training inputs, or those that stand for them."""
         return data.x
@@ -110,7 +118,7 @@ class Solver:
         return checks.nan_unless(self.system.error < TRUSTED_ERROR, self.evidence)
 
 
-@jax.jit
+@compiled
 @jax.value_and_grad
 def _evidence_and_slope(settings: PyTree, problem_fn: Any, solver: Solver) -> Array:
     return solver.solved(problem_fn(settings)).trusted_evidence()

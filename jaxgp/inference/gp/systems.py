@@ -15,14 +15,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.factor import LARGEST_DOUBT, Cholesky, add_diagonal, each_matrix, einsum, matmul
 from jaxgp.linalg.spectral import whitening
 from jaxgp.observations import Batch
-from jaxgp.pytrees import PyTree, compiled, pytree, static
+from jaxgp.pytrees import PyTree, is_traced, pytree, rows_or_zeros, static
 
 
 class System:
@@ -50,6 +52,10 @@ class System:
 
     def apply(self, v: Array) -> Array:
         """R v, for v of shape (n, c)."""
+        raise NotImplementedError
+
+    def rearranged(self, rows: Array) -> "System":
+        """See `room`."""
         raise NotImplementedError
 
     def reduction(self, cross: Array, other: Array | None = None) -> Array:
@@ -103,6 +109,11 @@ class Coupled(System):
             pushed = self.push(cross)
         return self.factor.whiten(pushed).reshape(n * c, -1, c)
 
+    def rearranged(self, rows: Array) -> "Coupled":
+        return Coupled(
+            rows_or_zeros(self.root, rows), self.factor.rearranged(rows, len(self.root[0]))
+        )
+
     def extended(self, cross: Array, gram: Array, root: Array, noise: Any = 1.0) -> "Coupled":
         """The system with further points, given k(X, new) and k(new, new) as blocks."""
         beside = _left(root, self.push(cross).T.reshape(*root.shape[:2], -1)).T
@@ -148,7 +159,8 @@ class Independent(System):
 
     @property
     def error(self) -> Array:
-        return self.factors.error.max()
+        errors = self.factors.error
+        return errors.max() if is_traced(errors) else np.asarray(errors).max()
 
     def log_det(self) -> Array:
         return self.repeats * jax.vmap(Cholesky.log_det)(self.factors).sum()
@@ -171,6 +183,10 @@ class Independent(System):
         products = matmul(white.mT, white if other is cross else self._whitened(other))
         identity = jnp.eye(len(white), dtype=white.dtype)
         return products.transpose(1, 0, 2)[..., None] * identity[None, :, None, :]
+
+    def rearranged(self, rows: Array) -> "Independent":
+        factors = jax.vmap(lambda factor: factor.rearranged(rows))(self.factors)
+        return replace(self, scale=rows_or_zeros(self.scale, rows, 1), factors=factors)
 
     def _whitened(self, cross: Array) -> Array:
         return each_matrix(Cholesky.whiten, self.factors, self.scale[..., None] * cross[None])
@@ -324,16 +340,20 @@ class Softmax(System):
     total: Cholesky
 
     @classmethod
-    def of(cls, gram: Array, f: Array) -> "Softmax":
-        scale = jnp.exp(0.5 * jax.nn.log_softmax(f)).T
+    def of(cls, gram: Array, f: Array, counted: Array) -> "Softmax":
+        """`counted` is 1 for a row, or 0 for padding."""
+        scale = jnp.exp(0.5 * jax.nn.log_softmax(f)).T * counted[None]
         classes = Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
 
         def add(total: Array, group: tuple[Cholesky, Array]) -> tuple[Array, None]:
             half = group[0].whiten(jnp.diag(group[1]))
             return total + matmul(half.T, half), None
 
-        total = jax.lax.scan(add, jnp.zeros_like(gram), (classes.factors, scale))[0]
+        total = jax.lax.scan(add, jnp.diag(1 - counted), (classes.factors, scale))[0]
         return cls(classes, Cholesky.of(total))
+
+    def rearranged(self, rows: Array) -> "Softmax":
+        return Softmax(self.classes.rearranged(rows), self.total.rearranged(rows))
 
     @property
     def error(self) -> Array:
@@ -376,7 +396,8 @@ def seen_and_noise(gram: Array, batch: Batch, jitter: Array) -> tuple[Array, Arr
         seen = jnp.ones((batch.rows, 1), bool)
     else:
         seen = likelihood.observed(batch.y)
-    return jnp.asarray(seen, gram.dtype), jnp.where(seen, likelihood.noise_variance + jitter, 1)
+    seen = batch.weighted(jnp.asarray(seen, gram.dtype))
+    return seen, jnp.where(seen > 0, likelihood.noise_variance + jitter, 1)
 
 
 def noise_system(gram: Array, seen: Array, noise: Array, c: int) -> System:
@@ -401,14 +422,15 @@ def extended_noise_system(system: Any, cross: Array, gram: Array, seen: Array, n
     return replace(system, scale=jnp.concatenate([system.scale, seen.T], 1), factors=factors)
 
 
-def laplace_system(gram: Array, likelihood: Any, f: Array, y: Array) -> System:
+def laplace_system(gram: Array, batch: Batch, f: Array) -> System:
     """R for the likelihood's curvature at f, in the cheapest form that is exact."""
+    likelihood: Any = batch.likelihood
     if gram.ndim == 2 and likelihood.form == "diagonal":
-        scale = likelihood.observed_scale(f, y).T
+        scale = batch.weighted(likelihood.observed_scale(f, batch.y)).T
         return Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
     if gram.ndim == 2 and likelihood.form == "softmax":
-        return Softmax.of(gram, f)
-    return Coupled.of(gram, likelihood.root(f, y))
+        return Softmax.of(gram, f, batch.weighted(jnp.ones_like(gram[0])))
+    return Coupled.of(gram, batch.root(f))
 
 
 def with_jitter(gram: Array, jitter: Array) -> Array:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp import systems
 from jaxgp.inference.gp.conditional import prior_marginals
 from jaxgp.inference.gp.dense import Dense
@@ -28,7 +29,7 @@ from jaxgp.linalg.factor import einsum, matmul, variances_of
 from jaxgp.linalg.quadrature import normal_rule
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.observations import Batch
-from jaxgp.pytrees import PyTree, compiled, is_traced, pytree, row_count
+from jaxgp.pytrees import PyTree, is_traced, pytree, row_count
 
 Place = tuple[Array, Array]
 """What sets the mean, and what sets the precision."""
@@ -117,13 +118,13 @@ class _Variational(Solver):
         return objective_fn
 
 
-@jax.jit
+@compiled
 def _provided(converged: Array, fields: dict[str, Any]) -> dict[str, Any]:
     results = {name: fields[name] for name in ("coefficients", "evidence")}
     return fields | checks.nan_unless(converged, results) | {"ok": fields["ok"] & converged}
 
 
-@jax.jit
+@compiled
 @jax.value_and_grad
 def _bound_and_slope(
     settings: PyTree, problem_fn: Any, solver: _Variational, place: Place, converged: Array
@@ -188,7 +189,7 @@ class DenseVariational(_Variational, Dense):
         return fields, Step(-loss - 0.5 * system.log_det(), (move, change), sizes)
 
 
-@jax.jit
+@compiled
 def _matrix(solver: Dense, problem: Problem) -> Array:
     return systems.with_jitter(solver.matrix(problem), solver.jitter)
 
@@ -245,7 +246,7 @@ class InducingVariational(_Variational, Inducing):
         return _concluded(basis.system, sums, *place)
 
 
-@jax.jit
+@compiled
 def _concluded(system: Projected, sums: _Sums, u: Array, curvature: Array) -> Any:
     factor = system.factor
     trace = (factor.whiten(jnp.eye(len(u), dtype=u.dtype)) ** 2).sum()

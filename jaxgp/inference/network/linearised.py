@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.options import Options
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Jacobian
@@ -17,7 +18,7 @@ from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.linalg import backend, newton
 from jaxgp.linalg.tiling import tiles
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, pytree, static
+from jaxgp.pytrees import PyTree, pytree, static
 
 # Beyond this a tile's memory is mapped afresh in every call, which outweighs its larger products.
 _CPU_TILE_BYTES = 2**26
@@ -223,7 +224,7 @@ def _line_term(batch: Batch, model: LinearModel, move: Array) -> Array:
     return jax.vmap(lambda t: batch.loss(f + t * df))(newton.trial_lengths(f.dtype))
 
 
-@jax.jit
+@compiled
 def _line_penalties(model: LinearModel, move: Array) -> Array:
     penalty_fn = lambda t: model.prior().penalty(model.weights() + t * move)
     return jax.lax.map(penalty_fn, newton.trial_lengths(move.dtype))

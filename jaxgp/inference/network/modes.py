@@ -6,11 +6,11 @@ import warnings
 from dataclasses import replace
 from typing import Any, Protocol, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import NumericalError, PrecisionWarning
 from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.network.linearised import LinearModel
@@ -79,7 +79,7 @@ def _tolerance(posterior: Movable) -> float:
     return 1e-10 if posterior.model.network.dtype == jnp.float64 else 1e-4
 
 
-@jax.jit
+@compiled
 def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) -> Array:
     """The curvature's Σ, for weights in units of their prior's standard deviation."""
     prior = model.prior()

@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgp import checks, inputs
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import ConvergenceWarning, InputError, InputWarning, NumericalError
+from jaxgp.inference import room
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature import METHODS, workspace
 from jaxgp.inference.network.curvature.base import Curvature, Problem
@@ -33,8 +35,9 @@ from jaxgp.linalg.factor import einsum, report_factorisation
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.tiling import map_rows, tiles
 from jaxgp.observations import Batch, Observations, Stream, refuse_data
+from jaxgp.observations.batch import total
 from jaxgp.observations.stream import survey
-from jaxgp.pytrees import PyTree, compiled, is_traced, owned, pytree, row_count, take_rows
+from jaxgp.pytrees import PyTree, first_row, is_traced, owned, pytree, row_count
 
 _DRAW_COPIES = 6  # weight vectors that each draw holds at once
 _SURPRISING = 5  # times the pull that rows are expected to have
@@ -63,8 +66,9 @@ class NetworkPosterior(Posterior):
         shift: w less the trained weights. None until `refit` or `tune` moves it.
         loss: Σ ℓ at w.
         loss_gradient: Σ Jᵀr at w.
-        x: The training inputs. None, like `y`, after batches or a mesh: the methods that read
-            the data then take the stream again as `data`.
+        kept_x: The training inputs, and any spare rows. None, like `kept_y`, after batches or a
+            mesh: the methods that read the data then take the stream again as `data`.
+        marks: See `fresh`.
         known: What a frozen backbone makes of x. See `View`.
         ragged_outputs: The outputs of all the rows together, if those differ in shape.
     """
@@ -75,12 +79,13 @@ class NetworkPosterior(Posterior):
     curvature: Curvature
     loss: Array
     loss_gradient: Array
-    x: PyTree
-    y: Array | None
+    kept_x: PyTree = field(metadata={"saved": "x"})
+    kept_y: Array | None = field(metadata={"saved": "y"})
     rows: Array
     options: Options
     known: tuple[Array, ...] | None = field(default=None, metadata={"saved": False})
     ragged_outputs: Array | None = None
+    marks: Array | None = field(default=None, metadata={"saved": False})
 
     @classmethod
     def fit(
@@ -103,7 +108,7 @@ class NetworkPosterior(Posterior):
             kernel=model.kernel,
             likelihood=data.likelihood,
             ok=_ok(curvature, loss, gradient),
-            example=take_rows(plain(data.example), slice(1)),
+            example=first_row(plain(data.example)),
             output_shape=output_shape,
             columns=data.columns,
             prior_mean=model.prior_mean,
@@ -111,9 +116,10 @@ class NetworkPosterior(Posterior):
             curvature=curvature,
             loss=loss,
             loss_gradient=gradient,
-            x=view.x,
-            y=y,
-            rows=jnp.asarray(data.rows),
+            kept_x=view.x,
+            kept_y=y,
+            marks=getattr(data, "fresh", None),
+            rows=checks.as_count(data.count if isinstance(data, Batch) else data.rows),
             options=options,
             known=view.known,
             ragged_outputs=jnp.asarray(data.output_count(), loss.dtype) if ragged else None,  # type: ignore[union-attr]
@@ -126,26 +132,61 @@ class NetworkPosterior(Posterior):
         if curvature is None:
             curvature = self.curvature.refitted(model, data, self.options)
         fitted = self.fit(model, data, self.options, self.output_shape, curvature)
-        return replace(fitted, calibration=self.calibration)
+        return replace(fitted, calibration=self.calibration, grown=self.grown)
 
     def restored(self) -> Self:
         return replace(self, curvature=self.curvature.restored(self.model))
 
+    @property
+    def x(self) -> PyTree:
+        """The training inputs, or None if it did not keep them."""
+        return room.real_rows(self.kept_x, self.marks)
+
+    @property
+    def y(self) -> Array | None:
+        return room.real_rows(self.kept_y, self.marks)
+
+    @property
+    def fresh(self) -> Array | None:
+        return self.marks
+
+    def held(self) -> int:
+        return row_count(self.kept_y)
+
+    def room(self) -> int:
+        if self.kept_y is None or self.options.memory_budget:
+            return 0
+        return room.room_for(int(self.rows), self.curvature.rows_an_example)
+
+    def rearranged(self, rows: Any, *, padded: bool = True) -> Self:
+        data, curvature = room.rearranged((self.observations(None), self.curvature), rows)
+        return replace(
+            self._keeping(data), curvature=curvature, marks=data.fresh if padded else None
+        )
+
+    def _keeping(self, data: Batch) -> Self:
+        view = View.of(data.x)
+        kept = {"kept_x": view.x, "known": view.known, "kept_y": data.y, "marks": data.fresh}
+        return replace(self, likelihood=data.likelihood, **kept)  # type: ignore[arg-type]
+
+    def predicts_in_tiles(self) -> bool:
+        return self.curvature.reads_no_data
+
     def _updated(self, new: Batch, refit: bool | None) -> Any:
         if refit:
             self._require_linear_model()
-        if self.y is not None or not is_traced(self.rows):
-            rows = new.rows + (int(self.rows) if self.y is None else len(self.y))
+        if self.kept_y is not None or not is_traced(self.rows):
+            rows = new.rows + (int(self.rows) if self.kept_y is None else len(self.kept_y))
             # The inducing inputs stay as they are, so they need no more room.
             grown = Problem(self.kernel.network, new.x, rows, self.kernel.outputs(new.x), 0)
             workspace(grown, self.options, (self.method,))
         alike = inputs.example_shapes(new.x) == inputs.example_shapes(self.example)
-        numbers = (self.rows + new.row_numbers()).astype(jnp.int32)
+        numbers = _numbers_after(self.rows, new.y)
         x = new.x if self.known is None else self.model.network.primed(new.x)
         new, curvature = replace(new, x=x, numbers=numbers), None
         if not self.options.hessian:
             curvature = self.curvature.updated(self.model, new, self.rows)
-        if self.y is None or not alike:
+        if self.kept_y is None or not alike:
             if curvature is None or refit:
                 problem = "did not keep them" if alike else "cannot join them to rows of this shape"
                 what = "refit=True" if refit else f'Updating method="{self.method}"'
@@ -156,7 +197,9 @@ class NetworkPosterior(Posterior):
                 )
             new.likelihood.require_complete(new.y, "a posterior that does not keep its rows")
             likelihood = self.likelihood.joined(self.rows, new.likelihood, new.rows)
-            posterior = replace(self._plus(new, curvature), x=None, y=None, known=None)
+            posterior = replace(
+                self._plus(new, curvature), kept_x=None, kept_y=None, known=None, marks=None
+            )
             if not alike or self.ragged_outputs is not None:
                 count = self.output_count() + new.rows * self.kernel.outputs(new.x)
                 posterior = replace(posterior, ragged_outputs=count)
@@ -165,17 +208,14 @@ class NetworkPosterior(Posterior):
         if curvature is None:
             posterior = self.refitted(self.model, data)
         else:
-            posterior, view = self._plus(new, curvature), View.of(data.x)
-            posterior = replace(
-                posterior, x=view.x, known=view.known, y=data.y, likelihood=data.likelihood
-            )
+            posterior = self._plus(new, curvature)._keeping(data)
         moves = self.shift is not None if refit is None else refit
         return modes.at_mode(posterior, data) if moves else self._unmoved(posterior)
 
     def _unmoved(self, updated: Self) -> Self:
         """`updated`, which keeps this mean, with a warning if its new rows contradict that."""
         distance, expected = _surprise(self, updated)
-        if checks.known_false(~(distance > _SURPRISING * expected)):
+        if not is_traced(distance) and float(distance) > _SURPRISING * float(expected):
             warnings.warn(
                 "update keeps the network's mean, but the new rows would move it by about "
                 f"{float(distance):.0f} standard deviations, so the error bars near them are now "
@@ -188,8 +228,9 @@ class NetworkPosterior(Posterior):
 
     def _plus(self, new: Batch, curvature: Curvature) -> Self:
         loss, gradient = self.model.loss_and_gradient(new)
-        loss, gradient = self.loss + loss, self.loss_gradient + gradient
-        ok, rows = _ok(curvature, loss, gradient), self.rows + new.rows
+        sums = (self.loss, self.loss_gradient, self.rows), (loss, gradient, new.rows)
+        loss, gradient, rows = total(sums)
+        ok = _ok(curvature, loss, gradient)
         return replace(
             self, curvature=curvature, ok=ok, loss=loss, loss_gradient=gradient, rows=rows
         )
@@ -278,7 +319,9 @@ class NetworkPosterior(Posterior):
 
     def transformed_data(self, *, data: Any = None) -> TransformedData:
         """The data set on which GP regression with `kernel` gives this posterior."""
-        return self._transformed(self.observations(data).whole())
+        return self._transformed(
+            (self.compact() if data is None else self).observations(data).whole()
+        )
 
     @compiled
     def _transformed(self, batch: Batch) -> TransformedData:
@@ -378,8 +421,11 @@ class NetworkPosterior(Posterior):
 
     def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
         view = self.model.primed(view)
-        mean = self.correction.mean(self.mean(view))
-        if self.kernel.outputs(view) <= MANY_OUTPUTS:
+        few = self.kernel.outputs(view) <= MANY_OUTPUTS
+        # The Jacobian's own forward pass, which XLA then runs only once.
+        mean = structured.outputs(self.model.network, view) if few and self.shift is None else None
+        mean = self.correction.mean(self.mean(view) if mean is None else mean)
+        if few:
             return Moments(mean, *self.marginals(view))
         return in_turns(self.marginals, view, mean, likelihood, self._at_once(view))
 
@@ -440,10 +486,10 @@ class NetworkPosterior(Posterior):
 
     def observations(self, data: Any) -> Observations:
         """The training data: the arrays that were kept, or the stream given again."""
-        if self.y is not None:
+        if self.kept_y is not None:
             refuse_data(data)
-            x = self.x if self.known is None else View(self.x, known=self.known)
-            return Batch(x, self.y, self.likelihood, columns=self.columns)
+            x = self.kept_x if self.known is None else View(self.kept_x, known=self.known)
+            return Batch(x, self.kept_y, self.likelihood, self.marks, columns=self.columns)
         if data is None:
             raise InputError(
                 "This posterior was fitted from batches or on a mesh, so it did not keep its data. "
@@ -455,20 +501,23 @@ class NetworkPosterior(Posterior):
             raise InputError(f"data has {rows} rows, but the posterior was fitted to {self.rows}.")
         example = self.example
         if len(shapes) > 1:
-            example = self.inputs(take_rows(inputs.training_inputs(largest, targets), slice(1)))
+            example = self.inputs(first_row(inputs.training_inputs(largest, targets)))
         layout = example, self.kernel.output_shape, self.dtype, sizes, shapes, self.columns
         return Stream(data, self.likelihood, *layout, sharding.mesh_of(self.loss))
 
     def reported(self) -> Self:
         """This posterior, after raising or warning if its arithmetic went wrong."""
-        if checks.known_false(jnp.isfinite(self.loss) & jnp.isfinite(self.loss_gradient).all()):
+        failed = checks.known_false(self.ok)
+        if failed and checks.known_false(jnp.isfinite(jnp.append(self.loss_gradient, self.loss))):
             raise NumericalError(
                 f"The loss or its gradient is not finite at {self.dtype} precision. Check that "
                 "training did not diverge, and the scale of x."
             )
-        if checks.known_false(self.ok) and not self.options.hessian:
-            self.likelihood.explain_failure(self.y, None if self.y is None else self.means(self.x))
-        if self.options.hessian and checks.known_false(self.ok):
+        if failed and not self.options.hessian:
+            self.likelihood.explain_failure(
+                self.kept_y, None if self.kept_y is None else self.means(self.kept_x)
+            )
+        if failed and self.options.hessian:
             raise NumericalError(
                 "The true Hessian plus the prior precision is indefinite here, so it defines no "
                 "Gaussian. Train closer to a minimum, raise prior_precision, or drop hessian=True."
@@ -491,12 +540,20 @@ def warn_of_passes(outputs: int, remedy: str) -> None:
         warnings.warn(f"{message} {remedy}", InputWarning, stacklevel=3)
 
 
-@jax.jit
+@compiled
+def _numbers_after(rows: Array, y: Array) -> Array:
+    return (rows + jnp.arange(len(y))).astype(jnp.int32)
+
+
 def _ok(curvature: Curvature, loss: Array, gradient: Array) -> Array:
-    return (curvature.error < 1) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
+    parts = curvature.error, loss, gradient
+    arrays, (error, loss, gradient) = (
+        (jnp, parts) if is_traced(parts) else (np, jax.device_get(parts))
+    )
+    return jax.device_put((error < 1) & arrays.isfinite(loss) & arrays.isfinite(gradient).all())
 
 
-@jax.jit
+@compiled
 def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array, Array]:
     """How far the new rows pull the mean, and how far rows that the network fits would.
 
@@ -508,12 +565,12 @@ def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array,
     return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled_with(static_argnums=2)
 def _offsets(posterior: NetworkPosterior, key: Array, count: int) -> Array:
     return posterior.map_offsets(jnp.asarray, key, count)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled_with(static_argnums=(2, 3))
 def _sample_weights(
     posterior: NetworkPosterior, key: Array, count: int, wanted: tuple[int, ...]
 ) -> dict[int, Array]:
@@ -525,7 +582,7 @@ def _sample_weights(
     return {i: leaves[i] for i in wanted}
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled_with(static_argnums=3)
 def _sample_network(posterior: NetworkPosterior, key: Array, x: PyTree, count: int) -> Array:
     model = posterior.model
     x = model.primed(x)

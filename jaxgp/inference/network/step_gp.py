@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.systems import Coupled, times
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.structured import jacobian
@@ -99,7 +100,7 @@ def step_gp(
     return gp
 
 
-@jax.jit
+@compiled
 def _solve(
     objective: Objective, state: VariationalState, rate: Array, draws: Array
 ) -> tuple[StepGP, Array]:

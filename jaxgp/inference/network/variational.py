@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError
 from jaxgp.inference.network.curvature import workspace
 from jaxgp.inference.network.curvature.base import Problem
@@ -71,7 +71,7 @@ def _linearised(fit: VariationalFit) -> tuple[LinearModel, Observations]:
     return model, placed(fit._stream or fit.objective.data, model.network.dtype)
 
 
-@jax.jit
+@compiled
 def _model(objective: Objective, weights: Array) -> LinearModel:
     kernel = JacobianKernel(objective.network.with_weights(weights), objective.prior_precision)
     return LinearModel(kernel, objective.prior_mean, None)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.posterior import Posterior
@@ -78,7 +78,7 @@ def calibrate(
     return replace(posterior, calibration=Calibration(*jnp.asarray(np.exp(logs), dtype)))
 
 
-@jax.jit
+@compiled
 def _loss(calibration: Calibration, likelihood: Any, y: Array, f: Array, *spreads: Any) -> Array:
     variance, coupling = map(calibration.covariance, spreads)
     observed = calibration.likelihood(likelihood)

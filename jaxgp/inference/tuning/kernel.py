@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.gp.solver import Problem
 from jaxgp.inference.tuning import search, starts
@@ -53,14 +54,14 @@ class KernelEvidence(Evidence):
         if tuned.prior_mean is not None:  # which takes notice of the inputs
             return False
         evidence, outputs = float(tuned.log_evidence()), tuned.problem.outputs
-        return starts.is_all_noise(evidence, tuned.likelihood, tuned.y, outputs)
+        return starts.is_all_noise(evidence, tuned.problem.data.whole(), outputs)
 
     def _guesses(self, start: Factors) -> list[Factors]:
         """The different factors, for the names in `start`, that lead to the data's own units."""
-        posterior, data = self.posterior, self.posterior.data.whole()
+        posterior, data = self.posterior, self.posterior.problem.data.whole()
         y = replace(posterior.problem, data=data).centred if data.likelihood.quadratic else data.y
-        power, likelihoods = starts.signal_and_noise(posterior.likelihood, y)
-        x, guesses = starts.sample_of(data.x), {}
+        power, likelihoods = starts.signal_and_noise(data.likelihood, replace(data, y=y))
+        x, guesses = starts.sample_of(posterior.x), {}
         for reach in starts.REACHES:
             values = _values(starts.in_units(posterior.kernel, x, power, reach))
             for likelihood in likelihoods:
@@ -99,7 +100,7 @@ def _named_leaves(kernel: Kernel) -> list[tuple[str | None, Any]]:
     return named
 
 
-@jax.jit
+@compiled
 def _retuned(problem: Problem, factors: Factors) -> Problem:
     remaining = {name: iter(jax.tree.leaves(logs)) for name, logs in factors.items()}
     leaves = [

@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.posterior import NetworkPosterior
@@ -48,14 +49,14 @@ class NetworkEvidence(Evidence):
     def __init__(
         self, posterior: NetworkPosterior, data: Any, *, refit: bool, per_layer: bool | None
     ) -> None:
-        if posterior.y is not None:
+        if posterior.kept_y is not None:
             refuse_data(data)
         if per_layer:
             precision = spread("prior_precision", posterior.prior_precision, posterior.params)
             kernel = replace(posterior.kernel, prior_precision=precision)
             posterior = replace(posterior, kernel=kernel)
         self.refit, self._data, self.gaussian = refit, data, posterior.likelihood.quadratic
-        self._has_data = posterior.y is not None or data is not None
+        self._has_data = posterior.kept_y is not None or data is not None
         one, precision = jnp.zeros((), posterior.dtype), posterior.prior_precision
         factors = one if per_layer is False else jax.tree.map(lambda _: one, precision)
         super().__init__(posterior, {"prior_precision": precision}, {"prior_precision": factors})
@@ -103,19 +104,18 @@ class NetworkEvidence(Evidence):
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
         if tuned.curvature.log_det() < _NOTHING_LEARNT:
             return True
-        if tuned.y is None or len(tuned.y) < _ENOUGH_ROWS or not self.refit:
+        if tuned.kept_y is None or int(tuned.rows) < _ENOUGH_ROWS or not self.refit:
             return False
         evidence, outputs = float(tuned.log_evidence()), math.prod(tuned.output_shape)
-        return starts.is_all_noise(evidence, tuned.likelihood, tuned.y, outputs)
+        return starts.is_all_noise(evidence, tuned.observations(None).whole(), outputs)
 
     def _in_units(self, posterior: NetworkPosterior) -> tuple[Any, Any]:
         """A kernel and a likelihood whose variances suit the targets."""
         data = self._observations(posterior)
         first = next(iter(data)) if isinstance(data, Stream) else data
-        power, (likelihood, *_) = starts.signal_and_noise(posterior.likelihood, first.y)
-        return starts.in_units(
-            posterior.kernel, starts.sample_of(plain(data.example)), power
-        ), likelihood
+        power, (likelihood, *_) = starts.signal_and_noise(posterior.likelihood, first)
+        x = starts.sample_of(plain(data.example) if posterior.kept_y is None else posterior.x)
+        return starts.in_units(posterior.kernel, x, power), likelihood
 
     def _starts_far_off(self) -> bool:
         kernel, likelihood = self._in_units(self.posterior)
@@ -210,7 +210,7 @@ class NetworkEvidence(Evidence):
         )
 
 
-@jax.jit
+@compiled
 def _scaled_values(posterior: NetworkPosterior, factors: Factors) -> tuple[PyTree, Any]:
     precision = posterior.prior_precision
     if "prior_precision" in factors:
@@ -245,14 +245,14 @@ def _rescaled(
     )
 
 
-@jax.jit
+@compiled
 @jax.grad
 def _prior_slope(factors: Factors, posterior: NetworkPosterior, shift: Array, pull: Array) -> Array:
     model = replace(_with_factors(posterior, factors).model, shift=shift)
     return jnp.vdot(model.prior().gradient(model.weights()), pull)
 
 
-@jax.jit
+@compiled
 def _mackay_changes(posterior: Any, products: Array, factors: Factors) -> Factors:
     """MacKay's updates δ ← γ / ‖w‖² and σ² ← ‖y − f‖² / (nc − γ), as changes of the log factors.
 

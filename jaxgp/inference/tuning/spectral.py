@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning.search import Factors
 from jaxgp.linalg.factor import TRUSTED_ERROR, add_diagonal
@@ -17,7 +18,7 @@ _SPECTRAL_NAMES = ("prior_precision", "noise_variance")
 _SCAN = np.arange(-40.0, 41.0)  # log factors at which the spectral objective is tried
 
 
-@jax.jit
+@compiled
 def loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
     """The two numbers that say how the loss follows the noise: it is squares + half · log 2πσ².
 
@@ -27,9 +28,10 @@ def loss_parts(posterior: NetworkPosterior) -> tuple[Array, Array]:
     likelihood: Any = posterior.likelihood
     if not likelihood.quadratic:
         return posterior.loss, jnp.zeros_like(posterior.loss)
-    if (y := posterior.y) is not None:  # of which some may be missing
-        seen = jnp.asarray(likelihood.observed(y), y.dtype)
-        return posterior.loss - likelihood.nll(jnp.nan_to_num(y), y).sum(), seen.sum() / 2
+    if (y := posterior.kept_y) is not None:  # of which some may be missing
+        data = posterior.observations(None).whole()
+        seen = data.weighted(jnp.asarray(likelihood.observed(y), y.dtype))
+        return posterior.loss - data.loss(jnp.nan_to_num(y)), seen.sum() / 2
     half = posterior.output_count() / 2
     return posterior.loss - half * jnp.log(2 * jnp.pi * likelihood.noise_variance).mean(), half
 
@@ -61,24 +63,24 @@ def spectrum_of(posterior: NetworkPosterior, y: Any, refit: bool) -> _Spectrum:
     return _Spectrum(values, projections, posterior.loss, squares, half, _penalty(posterior))
 
 
-@jax.jit
+@compiled
 def _penalty(posterior: NetworkPosterior) -> Array:
     return posterior.model.prior().penalty(posterior.model.weights())
 
 
-@jax.jit
+@compiled
 def _whitened_curvature(posterior: NetworkPosterior) -> Array:
     factor: Any = posterior.curvature.whitened()
     return add_diagonal(factor.matrix(), -1)
 
 
-@jax.jit
+@compiled
 def _projections(posterior: NetworkPosterior, y: Any) -> tuple[Array, Array]:
     values, vectors = eigh_psd(_whitened_curvature(posterior))
     return values, posterior.curvature.mode_projections(posterior.model, values, vectors, y)
 
 
-@jax.jit
+@compiled
 @jax.value_and_grad
 def objective(factors: Factors, spectrum: _Spectrum) -> Array:
     zero = jnp.zeros_like(spectrum.loss)
@@ -112,7 +114,7 @@ def scanned(spectrum: _Spectrum, start: Factors) -> Factors:
     }
 
 
-@jax.jit
+@compiled
 def _best_point(spectrum: _Spectrum, points: Array) -> Array:
     values = jax.lax.map(lambda point: _spectral_evidence(spectrum, *point), points)
     resolved = jnp.exp(-points.sum(1)) * spectrum.resolution < TRUSTED_ERROR

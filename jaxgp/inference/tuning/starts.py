@@ -6,6 +6,7 @@ avoid that plateau, and make the search the same whatever those units are.
 """
 
 import dataclasses
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -16,28 +17,31 @@ import numpy as np
 import scipy.optimize
 
 from jaxgp import inputs
+from jaxgp.compiling import compiled
 from jaxgp.kernels.base import Kernel, Product, Sum
-from jaxgp.kernels.classic import flatten_examples
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.tiling import from_host
+from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, row_count
 
 REACHES = (1.0, 0.25, 0.0625)  #: length scales to try, as shares of the spread of the inputs
 _AMPLITUDES = ("variance", "weight_variance", "prior_precision")
 _LOGIT_VARIANCE = 4.0
 _ROWS = 256
+_TILE = 8
 
 
 def sample_of(x: PyTree) -> PyTree:
     """Enough rows to judge the units of x by."""
-    return inputs.spread_rows(x, min(row_count(x), _ROWS))
+    return inputs.spread_rows(jax.device_get(x), min(row_count(x), _ROWS))
 
 
-def signal_and_noise(likelihood: Any, y: Any) -> tuple[float, list[Likelihood]]:
+def signal_and_noise(likelihood: Any, data: Any) -> tuple[float, list[Likelihood]]:
     """A prior variance that suits the targets, and likelihoods with much noise and with little."""
     if not likelihood.quadratic:
         return _LOGIT_VARIANCE, [likelihood]
-    y, noise = _masked(likelihood, y), np.asarray(likelihood.noise_variance)
+    y, noise = _masked(likelihood, data), np.asarray(likelihood.noise_variance)
     power, spreads = float((y**2).mean()) or 1.0, y.var(0).filled(0)
     spreads, usual = np.where(spreads > 0, spreads, power), noise[np.isfinite(noise)].mean()
     by_output = noise.ndim == 2 and not likelihood.per_example
@@ -46,8 +50,11 @@ def signal_and_noise(likelihood: Any, y: Any) -> tuple[float, list[Likelihood]]:
     return power, [replace(likelihood, noise_variance=share * unit) for share in shares]
 
 
-def _masked(likelihood: Any, y: Any) -> np.ma.MaskedArray:
-    return np.ma.array(np.nan_to_num(np.asarray(y, float)), mask=~likelihood.observed(y))
+def _masked(likelihood: Any, data: Any) -> np.ma.MaskedArray:
+    """The targets, without those that are missing or spare."""
+    y, fresh = jax.device_get((data.y, getattr(data, "fresh", None)))
+    seen = likelihood.observed(y) & (True if fresh is None else fresh[:, None])
+    return np.ma.array(np.nan_to_num(y.astype(float)), mask=~seen)
 
 
 def in_units(kernel: Any, x: PyTree, power: float, reach: float = 1.0) -> Kernel:
@@ -62,13 +69,17 @@ def in_units(kernel: Any, x: PyTree, power: float, reach: float = 1.0) -> Kernel
         left = in_units(kernel.left, x, math.sqrt(power), reach)
         right = in_units(kernel.right, x, power / _power(left, x), reach)
         return replace(kernel, left=left, right=right)
-    fields = _input_scales(kernel, np.asarray(flatten_examples(x), float), power, reach)
+    fields = _input_scales(kernel, _as_rows(x), power, reach)
     for name, value in fields.items():
         present = getattr(kernel, name)
         value = np.where(np.asarray(present) > 0, value, 0)
         kernel = replace(kernel, **{name: jnp.asarray(value, present.dtype)})
     amplitudes = [name for name in _AMPLITUDES if _is_leaf(kernel, name, trees=True)]
     return _amplified(kernel, amplitudes[0], x, power) if amplitudes else kernel
+
+
+def _as_rows(x: PyTree) -> np.ndarray:
+    return np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], dtype=float)
 
 
 def _input_scales(kernel: Any, x: np.ndarray, power: float, reach: float) -> dict[str, Any]:
@@ -119,43 +130,42 @@ def _amplified(kernel: Any, name: str, x: PyTree, power: float) -> Kernel:
     return scaled(b)
 
 
-_variances = jax.jit(Kernel.variances)
+_variances = compiled(Kernel.variances)
 
 
 def _power(kernel: Kernel, x: PyTree) -> float:
     """The mean prior variance, kept positive and finite."""
-    return float(
-        np.clip(np.nan_to_num(np.asarray(_variances(kernel, x), float).mean()), 1e-300, 1e300)
-    )
+    variances = np.asarray(from_host(functools.partial(_variances, kernel), x, _TILE), float)
+    return float(np.clip(np.nan_to_num(variances.mean()), 1e-300, 1e300))
 
 
-def _blind_fits(likelihood: Likelihood, y: Any, outputs: int) -> tuple[float, float]:
+def _blind_fits(data: Batch, outputs: int) -> tuple[float, float]:
     """The log likelihood of latent values that are all zero, and of the best constant ones."""
 
     def loss_fn(constant: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = _constant_loss(jnp.asarray(constant, float), likelihood, y)
+        loss, gradient = _constant_loss(constant, data)
         return float(loss), np.asarray(gradient, float)
 
     zeros = np.zeros(outputs)
-    return -loss_fn(zeros)[0], -scipy.optimize.minimize(
-        loss_fn, zeros, jac=True, method="L-BFGS-B"
-    ).fun
+    best = scipy.optimize.minimize(loss_fn, zeros, jac=True, method="L-BFGS-B")
+    return -loss_fn(zeros)[0], -best.fun
 
 
-@jax.jit
+@compiled
 @jax.value_and_grad
-def _constant_loss(constant: jax.Array, likelihood: Likelihood, y: Any) -> jax.Array:
-    return likelihood.nll(jnp.broadcast_to(constant, (len(y), len(constant))), y).sum()
+def _constant_loss(constant: jax.Array, data: Batch) -> jax.Array:
+    return data.loss(jnp.broadcast_to(constant, (data.rows, len(constant))))
 
 
-def is_all_noise(evidence: float, likelihood: Any, y: Any, outputs: int) -> bool:
+def is_all_noise(evidence: float, data: Batch, outputs: int) -> bool:
     """Whether the evidence is no more than a model gets that takes no notice of the inputs."""
-    margin = min(2.0, 0.05 * len(y) * outputs)  # nats: what tuning finds in noise by chance
+    likelihood: Any = data.likelihood
+    margin = min(2.0, 0.05 * data.count * outputs)  # nats: what tuning finds in noise by chance
     if not likelihood.quadratic:
-        zero, best = _blind_fits(likelihood, y, outputs)
+        zero, best = _blind_fits(replace(data, x=None), outputs)
         # The prior that a constant needs costs a few nats an output.
         return abs(evidence - zero) < margin or 0 < best - evidence < 2 * margin * outputs
-    y = _masked(likelihood, y)
+    y = _masked(likelihood, data)
     noise = np.broadcast_to(np.asarray(likelihood.noise_variance, float), y.shape)
     noise = np.ma.array(np.where(y.mask, 1, noise), mask=y.mask)
     if not noise.all():

@@ -79,7 +79,7 @@ def tune(
         )
     for doubt in doubts:
         warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
-    return tuned.reported()
+    return replace(tuned, grown=posterior.grown).reported()
 
 
 def _highest(evidence: Evidence, start: search.Factors, grid: dict[str, search.Axis]) -> Peak:

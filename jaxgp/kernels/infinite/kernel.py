@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgp import checks
+from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.inputs import spread_rows
 from jaxgp.jacobians.prior import checked_precision
@@ -357,7 +358,7 @@ class _Both(NTK):
         return lax.complex(state.nngp, state.ntk)
 
 
-@jax.jit
+@compiled
 def _largest_records(kernel: NNGP, x: PyTree) -> Any:
     def largest(rows: PyTree) -> Any:
         records = kernel._first_pass(rows)[1]

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.inference.network.linearised import LinearModel
@@ -12,7 +13,7 @@ from jaxgp.jacobians.network import Network
 from jaxgp.linalg.factor import Cholesky
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree
+from jaxgp.pytrees import PyTree, is_traced
 
 
 class Problem(NamedTuple):
@@ -37,6 +38,20 @@ class Curvature:
 
     def is_exact(self, model: LinearModel) -> bool:
         return self.exact and model.sampling is None
+
+    @property
+    def rows_an_example(self) -> int:
+        """What each example adds to its factor."""
+        return 0
+
+    @property
+    def reads_no_data(self) -> bool:
+        """Whether a prediction is free of passes over the training rows."""
+        return True
+
+    def rearranged(self, rows: Array) -> Self:
+        """See `room`."""
+        return self
 
     def restored(self, model: LinearModel) -> Self:
         """After loading, with whatever it keeps but does not save."""
@@ -69,7 +84,9 @@ class Curvature:
     @property
     def error(self) -> Array:
         """The relative rounding error; NaN or at least 1 if the factorisation failed."""
-        return jnp.zeros_like(self.log_det()) * self.log_det()
+        log_det = self.log_det()
+        with np.errstate(invalid="ignore"):
+            return 0 * (log_det if is_traced(log_det) else np.asarray(log_det))
 
     def doubt(self, model: LinearModel) -> Array:
         """`error`, with any further rounding that can spoil a result but not make it fail."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
@@ -16,7 +17,7 @@ from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, one_row, pytree
+from jaxgp.pytrees import PyTree, one_row, pytree
 
 
 @pytree

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.systems import inner_products
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.network.linearised import LinearModel
@@ -17,7 +18,7 @@ from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.linalg.factor import Cholesky, add_diagonal, in_full_precision, matmul, outer_square
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, pytree
+from jaxgp.pytrees import PyTree, pytree
 
 
 @pytree
@@ -105,7 +106,7 @@ class Full(Curvature):
         return self.factor.whiten(columns).reshape(-1, *dense.shape[:2])
 
 
-@jax.jit
+@compiled
 def _factorise(model: LinearModel, matrix: Array) -> tuple[Array, Cholesky]:
     scale = model.prior().scale
     return scale, Cholesky.of(add_diagonal(scale[:, None] * matrix * scale[None, :], 1))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import inputs
+from jaxgp.compiling import compiled
 from jaxgp.inference.network.curvature.base import Problem
 from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel
@@ -20,7 +21,7 @@ from jaxgp.jacobians.view import View
 from jaxgp.linalg.factor import Cholesky, add_diagonal, matmul
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, join_rows, pytree, row_count
+from jaxgp.pytrees import PyTree, join_rows, pytree, row_count, rows_or_zeros, take_rows
 
 
 @pytree
@@ -55,15 +56,32 @@ class Function(Woodbury):
 
     @classmethod
     def fit(cls, model: LinearModel, data: Observations, options: Options) -> Self:
-        anchors = _with_features(model, [_anchors(model, batch) for batch in data.parts()])
-        return cls(anchors, _factorised(model, anchors))
+        return cls(*_fitted(model, data.parts()))
 
+    @compiled
     def updated(self, model: LinearModel, new: Batch, rows: Array) -> Self:
         *earlier, last, added = _with_features(model, [*self.anchors, _anchors(model, new)])
         factor = _extended(model, self, added)
-        alike = inputs.example_shapes(last.view) == inputs.example_shapes(added.view)
-        later = [_joined(last, added)] if alike else [last, added]
+        ours, theirs = (jax.tree.flatten(inputs.example_shapes(part)) for part in (last, added))
+        alike = ours == theirs
+        later = [join_rows(last, added)] if alike else [last, added]
         return replace(self, anchors=(*earlier, *later), factor=factor)
+
+    @property
+    def rows_an_example(self) -> int:
+        return self.anchors[0].shape[1]
+
+    @property
+    def reads_no_data(self) -> bool:
+        return all(part.features is not None for part in self.anchors)
+
+    def rearranged(self, rows: Array) -> Self:
+        ((view, features),) = ((part.view, part.features) for part in self.anchors)
+        view = View.of(take_rows(view, rows % row_count(view)), rows_or_zeros(view.outputs, rows))
+        anchors = Anchors(view, rows_or_zeros(features, rows))
+        return replace(
+            self, anchors=(anchors,), factor=self.factor.rearranged(rows, anchors.shape[1])
+        )
 
     def restored(self, model: LinearModel) -> Self:
         primed = [Anchors(model.primed(part.view)) for part in self.anchors]
@@ -116,7 +134,6 @@ def _anchors(model: LinearModel, batch: Batch) -> Anchors:
     return Anchors(_directed(model, replace(batch, x=model.primed(batch.x))))
 
 
-@jax.jit
 def _directed(model: LinearModel, batch: Batch) -> View:
     f = map_rows(model, batch.x, model.row_limit(batch.x, passes=1))
     return View.of(batch.x, model.directions(batch, f))
@@ -131,28 +148,25 @@ def _with_features(model: LinearModel, parts: list[Anchors]) -> tuple[Anchors, .
     return tuple(Anchors(p.view, p.features or _features(model, p.view)) for p in parts)
 
 
-@jax.jit
+@compiled
 def _features(model: LinearModel, view: View) -> Jacobian:
     return model.kernel.all_features(view)
-
-
-_joined = jax.jit(join_rows)
 
 
 def _products(model: LinearModel, a: Anchors, b: Anchors) -> Array:
     return jax.lax.collapse(a.cross(model, b.view, b.features), 1, 3)
 
 
-@jax.jit
-def _factorised(model: LinearModel, anchors: tuple[Anchors, ...]) -> Cholesky:
+@compiled
+def _fitted(model: LinearModel, parts: list[Batch]) -> tuple[tuple[Anchors, ...], Cholesky]:
+    anchors = _with_features(model, [_anchors(model, batch) for batch in parts])
     places = range(len(anchors))
     pairs = itertools.combinations_with_replacement(places, 2)
     upper = {(i, j): _products(model, anchors[i], anchors[j]) for i, j in pairs}
     gram = jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
-    return Cholesky.of(add_diagonal(gram, 1))
+    return anchors, Cholesky.of(add_diagonal(gram, 1))
 
 
-@jax.jit
 def _extended(model: LinearModel, old: Function, new: Anchors) -> Cholesky:
     beside = jax.lax.collapse(old.cross(model, new.view, new.features), 1, 3)
     return old.factor.extended(beside, add_diagonal(_products(model, new, new), 1))

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
 from jaxgp.inference.gp.systems import Projected
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
@@ -14,7 +15,7 @@ from jaxgp.inference.options import Options
 from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.linalg.factor import Cholesky, matmul, outer_square
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, pytree
+from jaxgp.pytrees import PyTree, pytree
 
 
 @pytree
@@ -82,7 +83,7 @@ class Inducing(Curvature):
         return vectors - pulled / model.prior().precision[None]
 
 
-@jax.jit
+@compiled
 def _prior_system(model: LinearModel, anchors: PyTree) -> Projected:
     return Projected.prior(model.kernel.block_matrix(anchors), model.kernel.outputs(anchors))
 

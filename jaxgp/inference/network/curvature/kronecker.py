@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError
 from jaxgp.inference.network.curvature.base import Problem
 from jaxgp.inference.network.curvature.diagonal import Diagonal
@@ -65,7 +66,7 @@ class Kronecker(Diagonal):
         cls, model: LinearModel, data: Observations, plans: tuple[Plan, ...]
     ) -> tuple[Self, tuple[Array, Array]]:
         sums, loss = _sum(model, data, plans)
-        values, bases = _diagonalise(plans, sums, data.rows)
+        values, bases = _diagonalise(plans, sums, getattr(data, "count", data.rows))
         return cls(values, model.prior().precision, bases), loss
 
     def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
@@ -185,7 +186,7 @@ def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
     return model.with_loss(batch, term_fn)
 
 
-@jax.jit(static_argnames="plans")
+@compiled_with(static_argnames="plans")
 def _with_old(
     plans: tuple[Plan, ...], model: LinearModel, old: Kronecker, sums: _Sums, rows: Array
 ) -> _Sums:
@@ -197,7 +198,7 @@ def _with_old(
     return _Sums(factors, {piece: added + piece.of(values) for piece, added in sums.others.items()})
 
 
-@jax.jit(static_argnames="plans")
+@compiled_with(static_argnames="plans")
 def _diagonalise(
     plans: tuple[Plan, ...], sums: _Sums, rows: int
 ) -> tuple[Array, tuple[Basis, ...]]:

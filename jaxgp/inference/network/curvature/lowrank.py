@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.inference.network.curvature.base import Problem, white_noise
 from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel
@@ -66,7 +67,7 @@ class LowRank(Woodbury):
         return model.row_limit(x, outputs=outputs, passes=len(self.rows), extra=1)
 
 
-@jax.jit
+@compiled
 def _factorise(model: LinearModel, rows: Array) -> Cholesky:
     gram = outer_square(rows * model.prior().scale[None])
     factor, values = Cholesky.of(add_diagonal(gram, 1)), jax.lax.stop_gradient(jnp.diagonal(gram))
@@ -75,13 +76,13 @@ def _factorise(model: LinearModel, rows: Array) -> Cholesky:
     return factor.doubted(lost / (1 + values.min()))
 
 
-@jax.jit
+@compiled
 def _orthonormal(rows: Array) -> Array:
     """Any basis gives a valid sketch, so none of the derivative passes through the choice."""
     return jnp.linalg.qr(jax.lax.stop_gradient(rows).T)[0].T
 
 
-@jax.jit(static_argnames="rank")
+@compiled_with(static_argnames="rank")
 def _nystrom(probes: Array, products: Array, scale: Array, rank: int) -> Array:
     """The leading rows of (Q H Qᵀ)^(−1/2) Q H, for the probes Q, dropping what is only rounding."""
     values, vectors = eigh_psd(matmul(scale * probes, products.T))

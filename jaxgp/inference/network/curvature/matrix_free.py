@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.systems import inner_products
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.network.linearised import LinearModel
@@ -14,7 +15,7 @@ from jaxgp.inference.options import Options
 from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.iterative import Convergence, conjugate_gradients
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, compiled, is_traced, pytree
+from jaxgp.pytrees import PyTree, is_traced, pytree
 
 
 @pytree

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.inference.gp.systems import inner_products
 from jaxgp.inference.network.curvature.base import Curvature, white_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.posterior import cancellation
 from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.linalg.factor import Cholesky
-from jaxgp.pytrees import PyTree, compiled
+from jaxgp.pytrees import PyTree
 
 
 class Woodbury(Curvature):

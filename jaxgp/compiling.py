@@ -1,0 +1,84 @@
+"""`jax.jit` for a library whose calls are mostly first calls.
+
+On a CPU, optimising takes two thirds of the time that compiling does. So a call with little work in
+it is compiled without. That choice follows from the shapes alone, and changes no setting of JAX.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import jax
+
+from jaxgp.pytrees import F, under_trace
+
+_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_HASTY = _OLDER_GENERATOR | {
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_llvm_disable_expensive_passes": True,
+}
+_EFFORTS = {
+    1e6: _HASTY | {"xla_backend_optimization_level": 0},
+    1e8: _HASTY | {"xla_backend_optimization_level": 1},
+}
+"""XLA's options for less than so many operations. The first takes a millisecond or two."""
+
+_ROUNDS = 10  # that a loop of unknown length is taken to make
+_LIBRARY_SPEED = 16  # times faster than that are the products, which are not compiled
+_FREE = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "stop_gradient")
+
+
+def compiled(fn: F, **options: Any) -> F:
+    """`jax.jit(fn, **options)`."""
+    jitted = jax.jit(fn, **options)
+    versions = {most: jax.jit(fn, **options, compiler_options=o) for most, o in _EFFORTS.items()}
+    chosen: dict[int, Any] = {}  # by a hash, which keeps no user's function alive
+
+    @functools.wraps(fn)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        leaves, structure = jax.tree.flatten((arguments, keywords))
+        if under_trace(leaves) or jax.default_backend() != "cpu":
+            return jitted(*arguments, **keywords)
+        key = hash((structure, *map(_kind, leaves)))
+        if key not in chosen:
+            needed = work(jitted.trace(*arguments, **keywords).jaxpr)
+            chosen[key] = next((one for most, one in versions.items() if needed < most), jitted)
+        return chosen[key](*arguments, **keywords)
+
+    return cast(F, call)
+
+
+def compiled_with(**options: Any) -> Callable[[F], F]:
+    """`compiled` as a decorator with options, such as `static_argnums`."""
+    return functools.partial(compiled, **options)  # type: ignore[return-value]
+
+
+def _kind(leaf: Any) -> Any:
+    """What of an argument may change the work."""
+    return getattr(leaf, "shape", float if isinstance(leaf, float) else leaf)
+
+
+def work(jaxpr: Any) -> float:
+    """Roughly the operations on single numbers that a traced function makes."""
+    return sum(map(_equation_work, jaxpr.eqns))
+
+
+def _equation_work(equation: Any) -> float:
+    name, inner = equation.primitive.name, list(_inner_jaxprs(equation.params))
+    if inner:
+        rounds = equation.params.get("length", _ROUNDS if name == "while" else 1)
+        return rounds * (max if name == "cond" else sum)(map(work, inner))
+    sizes = [getattr(one.aval, "size", 0) for one in (*equation.invars, *equation.outvars)]
+    if name in ("dot_general", "conv_general_dilated"):
+        return math.sqrt(math.prod(sizes)) / _LIBRARY_SPEED + sizes[-1]
+    if name.startswith("random_"):
+        return 100 * max(sizes)
+    return 0 if name in _FREE else max(sizes, default=0)
+
+
+def _inner_jaxprs(params: dict[str, Any]) -> Iterator[Any]:
+    for value in params.values():
+        for one in value if isinstance(value, tuple) else [value]:
+            if hasattr(one, "eqns"):
+                yield one
