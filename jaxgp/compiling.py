@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import jax
 
+from jaxgp.linalg import backend
 from jaxgp.pytrees import F, under_trace
 
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -38,7 +39,7 @@ def compiled(fn: F, **options: Any) -> F:
     @functools.wraps(fn)
     def call(*arguments: Any, **keywords: Any) -> Any:
         leaves, structure = jax.tree.flatten((arguments, keywords))
-        if under_trace(leaves) or jax.default_backend() != "cpu":
+        if under_trace(leaves) or not backend.on_cpu():
             return jitted(*arguments, **keywords)
         key = hash((structure, *map(_kind, leaves)))
         if key not in chosen:

@@ -150,7 +150,7 @@ def test_a_frozen_backbone_runs_once_for_each_example(method):
         return jax.pure_callback(watched, jax.typeof(h), h, vmap_method="expand_dims") @ p["head"]
 
     params = shaken({"backbone": np.zeros((2, 3)), "head": np.zeros((3, 2))})
-    x, new = normal(0, 40, 2), normal(1, 3, 2)
+    x, new = normal(0, 40, 2), normal(1, 8, 2)  # a whole tile
     y = np.argmax(np.tanh(x @ params["backbone"]) @ params["head"] + normal(2, 40, 2) / 4, 1)
     posterior = fit(apply_fn, params, x, y, method=method, subset="last_layer")
     jaxgp.tune(posterior)
