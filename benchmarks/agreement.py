@@ -5,6 +5,7 @@ from rows import BIAS_VARIANCE, WEIGHT_VARIANCE, Row
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 TUNED_TOLERANCE = 0.05  #: of variances, as each tuner stops at a slightly different prior
+GRADIENT_TOLERANCE = 1e-2  #: in float32, through a solve and the peer's inexact diagonal
 
 
 def agreement(row: Row, ours: dict, peer: dict) -> tuple[str, bool]:
@@ -13,8 +14,15 @@ def agreement(row: Row, ours: dict, peer: dict) -> tuple[str, bool]:
         exact = _tanh_reference(row.inputs()[row.compared()], row.depth)
         errors = [_difference("kernel", side["kernel"], exact) for side in (ours, peer)]
         return "error {:.0e} / {:.0e}".format(*errors), errors[0] <= errors[1]
+    return closeness(row, ours, peer)
+
+
+def closeness(row: Row, ours: dict, peer: dict) -> tuple[str, bool]:
+    """`agreement`, by the values alone."""
     apart = {name: _difference(name, ours[name], values) for name, values in peer.items()}
     limits = dict.fromkeys(apart, TOLERANCES[row.dtype])
+    if row.use == "gradient":
+        limits["gradient"] = GRADIENT_TOLERANCE
     if "tune" in row.timed:
         limits["variance"] = TUNED_TOLERANCE
     text = ", ".join(f"{name} {value:.0e}" for name, value in apart.items())

@@ -18,6 +18,21 @@ class Work(NamedTuple):
     run: Callable[[], Any]  #: what is timed; it returns when its result is ready
     values: Callable[[Any], dict[str, Any]]  #: from that result, the arrays that are compared
     compiling: float | None = None  #: the seconds spent on that beforehand; None if `run` compiles
+    note: Callable[[Any], str] = lambda result: ""
+
+
+COMPILATIONS: list[float] = []  #: their seconds, once `count_compilations` has been called
+
+
+def count_compilations() -> None:
+    """One that is found in a cache on disk counts too."""
+    import jax
+
+    def listener(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            COMPILATIONS.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
 
 
 class Device(NamedTuple):
@@ -61,14 +76,16 @@ def main(prepare: Callable[..., Work], device_fn: Callable[[], Device] = jax_dev
     """Measure `prepare(row, **setting)`, for the row's name and the JSON on the command line."""
     row = next(row for row in ROWS if row.name == sys.argv[1])
     work = prepare(row, **json.loads(sys.argv[2] if sys.argv[2:] else "{}"))
+    COMPILATIONS.clear()
     call, result = timed(work.run)
+    notes = {"compilations": len(COMPILATIONS), "note": work.note(result)}
     values = {name: np.asarray(value).tolist() for name, value in work.values(result).items()}
     del result
-    settled = work.compiling is not None and call > LONG_SECONDS
+    settled = row.once or (work.compiling is not None and call > LONG_SECONDS)
     times = {
         "first": call + (work.compiling or 0),
         "warm": call if settled else warm_seconds(work.run),
     }
     device = device_fn()
     memory = {"device": device.kind, "peak": device.peak or process_peak()}
-    print(json.dumps(times | memory | {"values": values}))
+    print(json.dumps(times | memory | notes | {"values": values}))

@@ -20,8 +20,8 @@ class Layer(NamedTuple):
 
 
 def product_operations(row: Row) -> float | None:
-    """None for the convolutional limits, which have no matrix products, and pretrained models."""
-    if row.network in ("flatten", "global_avg", "myrtle", *PRETRAINED):
+    """None for work that is not mainly products, and for pretrained models."""
+    if row.use or row.network in ("flatten", "global_avg", "myrtle", *PRETRAINED):
         return None
     if row.network in ("relu", "tanh"):
         return row.n**2 * 784

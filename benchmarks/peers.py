@@ -1,6 +1,6 @@
 """Build the environments of the libraries that jaxgp is checked against, and run scripts in them.
 
-    python benchmarks/peers.py install neural-tangents laplace-torch laplax
+    python benchmarks/peers.py install neural-tangents laplace-torch laplax botorch
     python benchmarks/peers.py run neural-tangents SCRIPT [ARGUMENT ...]
 
 They go in `.venv-peers/` at the top of the checkout, or in `$JAXGP_PEERS`. `run` installs what is
@@ -9,13 +9,16 @@ path.
 """
 
 import argparse
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 # The arguments of each `pip install`, in order.
 PEERS = {
     "neural-tangents": [
@@ -30,13 +33,26 @@ PEERS = {
         "unfoldNd asdfghjkl==0.1a5",
     ],
     "laplax": ["laplax==0.0.2"],
+    "botorch": ["torch==2.13.0 botorch==0.18.1"],
 }
+
+
+def _folder(name: str) -> Path:
+    return Path(os.environ.get("JAXGP_PEERS") or CHECKOUT / ".venv-peers").absolute() / name
+
+
+def release(commit: str) -> Path:
+    """A folder that holds the package as it was at a commit."""
+    if not (folder := _folder(commit)).exists():
+        command = ["git", "-C", str(CHECKOUT), "archive", "--format=zip", commit, "jaxgp"]
+        archive = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+    return folder
 
 
 def install(name: str) -> Path:
     """The peer's interpreter, after building its environment unless that is up to date."""
-    root = os.environ.get("JAXGP_PEERS") or Path(__file__).resolve().parents[1] / ".venv-peers"
-    folder = Path(root).absolute() / name
+    folder = _folder(name)
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     receipt, wanted = folder / "installed.json", json.dumps(PEERS[name])
     if receipt.exists() and receipt.read_text() == wanted:

@@ -8,7 +8,16 @@ import numpy as np
 
 WEIGHT_VARIANCE, BIAS_VARIANCE = 1.7, 0.1
 PRIOR_PRECISION = 10.0
-SIZES = {"mlp": (784, 256, 256, 10), "regressor": (8, 50, 50, 1)}
+SIZES = {
+    "mlp": (784, 256, 256, 10),
+    "deep": (64, 128, 128, 128, 128, 10),
+    "wide": (32, 1024, 5),
+    "regressor": (8, 50, 50, 1),
+}
+ACTIVATIONS = {"deep": "tanh", "wide": "gelu"}  #: the others have ReLU
+RELEASE = "59a19c4"  #: the commit that gains are measured from
+RIDGE = 0.01  #: of the gradient rows, as a share of the kernel's mean diagonal
+ROUNDS, LOOP_NOISE, LENGTHSCALE = 100, 0.1, 3.0
 LENET = ((5, 5, 1, 6), (5, 5, 6, 16), (256, 120), (120, 84), (84, 10))
 LENET_POSITIONS = (24 * 24, 8 * 8, 1, 1, 1)
 PRETRAINED = ("resnet", "minilm")  #: PyTorch modules, for which jaxgp needs the extra `torch`
@@ -21,12 +30,15 @@ class Row:
 
     Attributes:
         network: "relu" or "tanh" (fully connected), "flatten", "global_avg" or "myrtle"
-            (convolutional), the finite "mlp", "lenet" or "regressor", or one of `PRETRAINED`.
+            (convolutional), a finite one of `SIZES`, "lenet", one of `PRETRAINED`, "matern", or
+            "script" for a whole process.
         work: A kernel: "nngp" or "ntk" for a limit, "blocks" or "mean" for a finite network. Or a
             method of `dnn2gp`.
         timed: For a posterior, which of "fit", "tune" and "predict" are inside the clock.
+        use: "gradient" of a kernel-ridge loss; or, made only once, "loop", "sizes" or "script".
         n, m: The training points, and the new ones.
-        target: The ratio to the peer that is aimed for.
+        target, first_target: The ratio to the peer that is aimed for, warm and in a first call.
+        gain, first_gain: The same, for the ratio to `RELEASE`.
         settings: The peers and their settings that are tried; the fastest counts.
     """
 
@@ -39,16 +51,32 @@ class Row:
     equal_norms: bool = False
     timed: tuple[str, ...] = ()
     m: int = 0
+    use: str = ""
+    side: int = 0  #: of an image, if not the usual one
     target: float | None = None
+    first_target: float | None = None
+    gain: float | None = None
+    first_gain: float | None = None
     settings: tuple[dict, ...] = ()
+
+    @property
+    def once(self) -> bool:
+        return self.use in ("loop", "sizes", "script")
+
+    @property
+    def released(self) -> bool:
+        """Whether `RELEASE` is run too. It lacks some models, and takes minutes over a loop."""
+        lacked = self.network in ("myrtle", *PRETRAINED) or self.use == "loop"
+        return not lacked or bool(self.gain)
 
     def inputs(self) -> np.ndarray:
         """The n training points, and then the m new ones."""
         if self.network == "minilm":
             return np.random.default_rng(0).integers(1000, 30_000, (self.n + self.m, 32))
-        flat = {"relu": 784, "tanh": 784} | {name: sizes[0] for name, sizes in SIZES.items()}
+        flat = {"relu": 784, "tanh": 784, "matern": 8} | {name: SIZES[name][0] for name in SIZES}
         shape = (flat[self.network],) if self.network in flat else (28, 28, 1)
         shape = {"myrtle": (32, 32, 3), "resnet": (64, 64, 3)}.get(self.network, shape)
+        shape = (self.side, self.side, 3) if self.side else shape
         x = np.random.default_rng(0).standard_normal((self.n + self.m, *shape))
         if self.equal_norms:
             x *= 28 / np.linalg.norm(x, axis=1, keepdims=True)
@@ -64,6 +92,17 @@ class Row:
         for weights, biases in hidden:
             x = np.maximum(x @ weights + biases, 0)
         return x @ kernel + bias + rng.standard_normal((self.n, 1), self.dtype)
+
+    def ridge_problem(self) -> tuple[np.ndarray, ...]:
+        """The support points and their one-hot labels; then the same of the targets."""
+        y = np.eye(10, dtype=self.dtype)[np.arange(self.n + self.m) % 10] - 0.1
+        x = self.inputs()
+        return x[: self.n], y[: self.n], x[self.n :], y[self.n :]
+
+    def growing_data(self) -> tuple[np.ndarray, ...]:
+        """Inputs and targets, of which the last `ROUNDS` come one at a time; and the candidates."""
+        x, candidates = np.split(self.inputs(), [self.n])
+        return x, np.sin(x).sum(1, keepdims=True), candidates
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of each layer's weights in a finite network."""
@@ -98,7 +137,7 @@ def neighbours(row: Row, settings: tuple[dict, ...]) -> tuple[dict, ...]:
     """These settings, and the Laplace libraries' with other backends, batch sizes and threads."""
     found = list(settings)
     backends = same_curvature(row) if "fit" in row.timed else TORCH_BACKENDS
-    for setting in (s for s in settings if s["peer"] != "neural-tangents"):
+    for setting in (s for s in settings if s["peer"] in ("laplace-torch", "laplax")):
         variants = [setting]
         if "backend" in setting:
             found.append(setting | {"threads": 1})
@@ -124,39 +163,61 @@ def _laplax(*batch_sizes: int, **others: object) -> tuple[dict, ...]:
     return tuple({"peer": "laplax", "batch": size, **others} for size in batch_sizes)
 
 
-def _phases(network: str, method: str, n: int, fit: tuple, predict: tuple, m: int = 1000) -> list:
+def _phases(
+    network: str, method: str, n: int, fit: tuple, predict: tuple, m: int = 1000
+) -> list[Row]:
     """A row for the fit and one for m predictions, each from its target and settings."""
     phases = {"fit": (0, *fit), "predict": (m, *predict)}
     return [
         Row(f"{network}-{method}-{phase}", network, method, n, timed=(phase,), m=m, target=target,
-            settings=settings)
+            gain=1.5 if network == "lenet" else None, settings=settings,
+            first_gain=2 if phase == "fit" and network not in PRETRAINED else None)
         for phase, (m, target, settings) in phases.items()
     ]  # fmt: skip
 
 
 _EVERYTHING = ("fit", "tune", "predict")
+_LOOP = {"n": 200 + ROUNDS, "m": 200, "dtype": "float64", "use": "loop"}
 
 # fmt: off
 ROWS = [
+    Row("readme", "script", "", 0, "float64", use="script", gain=2),
+    Row("wine", "script", "", 0, "float64", use="script", gain=2),
+    Row("wine-again", "script", "", 0, "float64", use="script", gain=4),
+    Row("loop-dnn2gp", "regressor", "function", **_LOOP, gain=10),
+    Row("loop-matern", "matern", "", **_LOOP, target=1, settings=({"peer": "botorch"},)),
+    Row("loop-matern-tuned", "matern", "", **_LOOP, timed=("tune",)),
+    Row("sizes", "regressor", "function", 200, "float64", m=500, use="sizes"),
+    *(
+        Row(f"gradient-{name}", network, "ntk", 100, depth=depth, m=1000, use="gradient", side=side,
+            target=2, first_target=1, settings=_tangents(0))
+        for name, network, depth, side in
+        (("mlp", "relu", 3, 0), ("flattened", "flatten", 3, 8), ("myrtle", "myrtle", 4, 8))
+    ),
     *(
         Row(f"relu-{kernel}-{dtype}", "relu", kernel, 4000, dtype, 10, target=target,
-            settings=_tangents(0, 1000))
+            settings=_tangents(1000, 0) if kernel == "nngp" else _tangents(0, 1000))
         for dtype, target in (("float32", 15), ("float64", 8))
         for kernel in ("nngp", "ntk")
     ),
     Row("relu-equal-norms", "relu", "ntk", 4000, "float64", 100, True, target=25,
         settings=_tangents(0)),
     *(
-        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, target=100, settings=_tangents(0, 50))
-        for dtype in ("float32", "float64")
+        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, target=100, settings=_tangents(*sizes))
+        for dtype, sizes in (("float32", (50, 0)), ("float64", (0, 50)))
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
     Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
     Row("myrtle-5", "myrtle", "ntk", 16, depth=4, target=10, settings=_tangents(2, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
-    Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=_tangents(0, 500, implementation=3)),
+    *(
+        Row(f"{name}-blocks-float64", name, "blocks", 500, "float64", target=4,
+            settings=_tangents(100, 0, implementation=3))
+        for name in ("deep", "wide")
+    ),
+    Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=_tangents(500, 0, implementation=3)),
     Row("mlp-mean-10000", "mlp", "mean", 10_000),
-    Row("lenet-blocks", "lenet", "blocks", 200, target=2,
+    Row("lenet-blocks", "lenet", "blocks", 200, target=2, gain=1.5,
         settings=_tangents(0, implementation=3) + _tangents(0, implementation=1)),
     Row("mlp-function", "mlp", "function", 250, timed=("fit", "predict"), m=200, target=100,
         settings=_torch("AsdlGGN", 125)),
@@ -178,7 +239,7 @@ ROWS = [
              predict=(20, _torch("CurvlinopsGGN", 2))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
         settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
-    Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000,
+    Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=3,
         settings=_torch("BackPackGGN", 1000, tuner="brent") + _laplax(4, tuner="brent")),
 ]
 # fmt: on

@@ -1,4 +1,4 @@
-"""Run each row in jaxgp and in its peer, and print a Markdown table.
+"""Run each row in jaxgp, in its last release and in its peer, and print a Markdown table.
 
     python benchmarks/run.py                 # every row
     python benchmarks/run.py relu conv       # the rows whose names contain a word
@@ -20,21 +20,20 @@ import sys
 from pathlib import Path
 
 import peers
-from agreement import agreement
+from agreement import agreement, closeness
 from operations import product_operations
-from rows import PRETRAINED, ROWS, Row, neighbours
+from rows import PRETRAINED, RELEASE, ROWS, Row, neighbours
 
 HERE = Path(__file__).resolve().parent
-COMPILING_SECONDS = 5.0  #: how much longer than a warm call the first is allowed to take
 COLUMNS = (
-    "Row", "jaxgp", "Peer", "Ratio", "Target", "First call, jaxgp / peer",
-    "Peak GB, jaxgp / peer", "Product rate", "Difference", "Peer's setting",
+    "Row", "jaxgp", "Peer", "Ratio", "First call, jaxgp / peer", "Gain, warm / first", "Targets",
+    "Compilations", "Peak GB, jaxgp / peer", "Product rate", "Difference", "Notes",
 )  # fmt: skip
 
 
-def worker(python: str | Path, script: str, *arguments: object):
+def worker(python: str | Path, script: str, *arguments: object, **environment: str):
     command = [str(python), str(HERE / script), *map(str, arguments)]
-    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"} | environment
     done = subprocess.run(command, capture_output=True, text=True, env=quiet)
     if done.returncode:
         raise ChildProcessError(
@@ -70,24 +69,56 @@ def fastest_peer(row: Row) -> dict:
     return min(runs, key=lambda run: run["warm"])
 
 
-def measure(row: Row) -> tuple[list[str], bool]:
+def run_jaxgp(row: Row, **environment: str) -> dict:
+    script = "as_a_script.py" if row.use == "script" else "with_jaxgp.py"
+    return worker(sys.executable, script, row.name, **environment)
+
+
+def targets(row: Row, ours: dict, peer: dict | None, before: dict | None) -> str:
+    aims = {
+        "ratio": (row.target, peer, "warm"),
+        "first ratio": (row.first_target, peer, "first"),
+        "gain": (row.gain, before, "warm"),
+        "first gain": (row.first_gain, before, "first"),
+    }
+    listed = [
+        f"{name} {aim}" + " **missed**" * (other[clock] / ours[clock] < aim)
+        for name, (aim, other, clock) in aims.items()
+        if aim and other
+    ]
+    return ", ".join(listed)
+
+
+def measure(row: Row, *, alone: bool) -> tuple[list[str], bool]:
     """The row's cells, and whether its results agree."""
-    ours, operations = worker(sys.executable, "with_jaxgp.py", row.name), product_operations(row)
-    share = f"{operations / ours['warm'] / matmul_rate(row.dtype):.0%}" if operations else "–"
-    sides, versus, notes, equal = [ours], ["–"] * 3, ["–"] * 2, True
+    ours, peer, before, equal = run_jaxgp(row), None, None, True
+    cells, notes = {"Row": row.name, "jaxgp": f"{ours['warm']:.3g} s"}, [ours["note"]]
+    if operations := product_operations(row):
+        cells["Product rate"] = f"{operations / ours['warm'] / matmul_rate(row.dtype):.0%}"
+    if row.released and not alone:
+        before = run_jaxgp(row, PYTHONPATH=str(peers.release(RELEASE)))
+        clocks = ["first"] if row.once else ["warm", "first"]
+        cells["Gain, warm / first"] = " / ".join(f"{before[k] / ours[k]:.1f}×" for k in clocks)
+        cells["Difference"], equal = closeness(row, ours["values"], before["values"])
+        notes.append(before["note"] and f"before, {before['note']}")
     if row.settings:
         peer = fastest_peer(row)
-        sides.append(peer)
-        ratio = peer["warm"] / ours["warm"]
-        target = f"{row.target}×" + ", missed" * (ratio < row.target) if row.target else "–"
-        versus = [f"{peer['warm']:.3g} s", f"{ratio:.1f}×", target]
-        apart, equal = agreement(row, ours["values"], peer["values"])
-        elsewhere = "" if peer["device"] == ours["device"] else f", on the {peer['device']}"
-        notes = [apart + ("" if equal else ", NOT EQUAL"), peer["setting"] + elsewhere]
-    first = " / ".join(f"{side['first']:.1f}" for side in sides) + " s"
-    first += ", missed" * (ours["first"] > ours["warm"] + COMPILING_SECONDS)
-    peak = " / ".join(f"{side['peak'] / 1e9:.1f}" for side in sides)
-    return [row.name, f"{ours['warm']:.3g} s", *versus, first, peak, share, *notes], equal
+        cells |= {"Peer": f"{peer['warm']:.3g} s", "Ratio": f"{peer['warm'] / ours['warm']:.1f}×"}
+        cells["Difference"], agrees = agreement(row, ours["values"], peer["values"])
+        equal &= agrees
+        notes.append(
+            peer["setting"] + f", on the {peer['device']}" * (peer["device"] != ours["device"])
+        )
+    sides = [side for side in (ours, peer) if side]
+    if not row.once:
+        cells["First call, jaxgp / peer"] = " / ".join(f"{s['first']:.1f}" for s in sides) + " s"
+    cells |= {
+        "Targets": targets(row, ours, peer, before),
+        "Compilations": " from ".join(str(s["compilations"]) for s in (ours, before) if s),
+        "Peak GB, jaxgp / peer": " / ".join(f"{side['peak'] / 1e9:.1f}" for side in sides),
+        "Notes": "; ".join(filter(None, [*notes, "" if equal else "NOT EQUAL"])),
+    }
+    return [cells.get(name) or "–" for name in COLUMNS], equal
 
 
 def main() -> int:
@@ -114,7 +145,7 @@ def main() -> int:
     for row in rows:
         settings = row.settings[:tried]
         settings = neighbours(row, settings) if arguments.search else settings
-        cells, equal = measure(dataclasses.replace(row, settings=settings))
+        cells, equal = measure(dataclasses.replace(row, settings=settings), alone=arguments.no_peer)
         all_equal &= equal
         print("| " + " | ".join(cells) + " |", flush=True)
     return 0 if all_equal else 1

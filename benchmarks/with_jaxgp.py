@@ -4,26 +4,33 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import measure
-from rows import BIAS_VARIANCE, PRETRAINED, PRIOR_PRECISION, SIZES, WEIGHT_VARIANCE, Row
-
-from jaxgp import (
-    MLP,
-    Categorical,
-    ConvNet,
-    Gaussian,
-    LeNet,
-    dnn2gp,
-    from_torch,
-    jacobian_kernel,
-    nngp_kernel,
-    ntk_kernel,
-    tune,
+import numpy as np
+import psutil
+import ridge
+from rows import (
+    ACTIVATIONS,
+    BIAS_VARIANCE,
+    LENGTHSCALE,
+    LOOP_NOISE,
+    PRETRAINED,
+    PRIOR_PRECISION,
+    ROUNDS,
+    SIZES,
+    WEIGHT_VARIANCE,
+    Row,
 )
+
+import jaxgp
+from jaxgp import MLP, Categorical, ConvNet, Gaussian, LeNet, dnn2gp, nngp_kernel, ntk_kernel, tune
 
 
 def prepare(row: Row) -> measure.Work:
     jax.config.update("jax_enable_x64", row.dtype == "float64")
+    measure.count_compilations()
+    if row.use:
+        return {"loop": loop, "sizes": sizes, "gradient": gradient}[row.use](row)
     if row.timed:
         return posterior(row)
     x = jax.block_until_ready(jax.device_put(row.inputs()))
@@ -59,12 +66,13 @@ def network(row: Row):
     if row.network in PRETRAINED:
         from pretrained_models import for_both_sides
 
-        return from_torch(for_both_sides(row.network))
-    names = ["Dense_0", "Dense_1", "Dense_2"]
+        return jaxgp.from_torch(for_both_sides(row.network))
     if row.network == "lenet":
-        model, names = LeNet(), ["Conv_0", "Conv_1", *names]
+        model, names = LeNet(), ["Conv_0", "Conv_1", "Dense_0", "Dense_1", "Dense_2"]
     else:
-        model = MLP(SIZES[row.network][1:-1], SIZES[row.network][-1])
+        _, *hidden, outputs = SIZES[row.network]
+        model = MLP(tuple(hidden), outputs, activation=ACTIVATIONS.get(row.network, "relu"))
+        names = [f"Dense_{k}" for k in range(len(hidden) + 1)]
     layers = {
         name: {"kernel": kernel, "bias": bias}
         for name, (kernel, bias) in zip(names, row.weights(), strict=True)
@@ -73,7 +81,7 @@ def network(row: Row):
 
 
 def finite(row: Row):
-    kernel = jacobian_kernel(*network(row))
+    kernel = jaxgp.jacobian_kernel(*network(row))
     return kernel.blocks if row.work == "blocks" else kernel
 
 
@@ -100,6 +108,64 @@ def posterior(row: Row) -> measure.Work:
         return found
 
     return measure.Work(run, values)
+
+
+def gradient(row: Row) -> measure.Work:
+    return ridge.work(row, limit(row))
+
+
+def regression(row: Row, x, y):
+    if row.network == "matern":
+        return jaxgp.condition(jaxgp.Matern(LENGTHSCALE, 1.0, 2.5), x, y, Gaussian(LOOP_NOISE))
+    problem = *network(row), x, y, Gaussian(LOOP_NOISE)
+    return dnn2gp(*problem, prior_precision=PRIOR_PRECISION, method=row.work)
+
+
+@jax.jit
+@jax.grad
+def acquisition_slope(x, fitted):
+    prediction = fitted.predict(x)
+    return (prediction.mean + 2 * jnp.sqrt(prediction.variance)).sum()
+
+
+def loop(row: Row) -> measure.Work:
+    x, y, candidates = row.growing_data()
+    counts, memory = [], []
+
+    def run():
+        fitted = regression(row, x[:-ROUNDS], y[:-ROUNDS])
+        for k in range(row.n - ROUNDS, row.n):
+            counts.append(len(measure.COMPILATIONS))
+            memory.append(psutil.Process().memory_info().rss / 1e6)
+            fitted = fitted.update(x[k : k + 1], y[k : k + 1])
+            if "tune" in row.timed and len(counts) % 10 == 3:
+                fitted = tune(fitted)
+            prediction, slope = (
+                fitted.predict(candidates),
+                acquisition_slope(candidates[:8], fitted),
+            )
+            found = jax.device_get([prediction.mean, prediction.variance, slope])
+        counts.append(len(measure.COMPILATIONS))
+        return dict(zip(["mean", "variance", "slope"], found, strict=True))
+
+    def note(_):
+        compiling, growth = np.count_nonzero(np.diff(counts)), memory[-1] - memory[-51]
+        return f"{compiling} rounds compile, and the last 50 add {growth:.0f} MB"
+
+    return measure.Work(run, dict, note=note)
+
+
+def sizes(row: Row) -> measure.Work:
+    x, y, new = row.growing_data()
+    fitted = jax.block_until_ready(regression(row, x, y))
+    counts = np.random.default_rng(0).choice(np.arange(1, row.m), 20, replace=False)
+
+    def run():
+        return [jax.block_until_ready(fitted.predict(new[:count])) for count in counts]
+
+    return measure.Work(
+        run, lambda found: {"variance": np.concatenate([p.variance for p in found])}
+    )
 
 
 if __name__ == "__main__":

@@ -6,8 +6,15 @@ import jax
 import jax.numpy as jnp
 import measure
 import neural_tangents as nt
+import ridge
 from neural_tangents import stax
-from rows import BIAS_VARIANCE, WEIGHT_VARIANCE, Row
+from rows import ACTIVATIONS, BIAS_VARIANCE, WEIGHT_VARIANCE, Row
+
+FUNCTIONS = {
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+}
 
 
 def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
@@ -16,7 +23,12 @@ def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
     if row.work in ("blocks", "mean"):
         trace_axes = () if row.work == "blocks" else (-1,)
         kernel_fn = nt.empirical_ntk_fn(
-            network, trace_axes=trace_axes, vmap_axes=0, implementation=implementation
+            functools.partial(
+                network, activation_fn=FUNCTIONS[ACTIVATIONS.get(row.network, "relu")]
+            ),
+            trace_axes=trace_axes,
+            vmap_axes=0,
+            implementation=implementation,
         )
         arguments = (jax.device_put(row.weights()),)
     else:
@@ -27,6 +39,8 @@ def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
 
     if batch:
         kernel_fn = nt.batch(kernel_fn, batch, device_count=0)
+    if row.use == "gradient":
+        return ridge.work(row, kernel_fn)
     arguments = jax.block_until_ready((jax.device_put(row.inputs()), None, *arguments))
     seconds, compiled = measure.timed(lambda: jax.jit(kernel_fn).lower(*arguments).compile())
     values = functools.partial(measure.kernel_values, row, point_axes=(0, 1))
@@ -50,10 +64,10 @@ def limit(row: Row):
     return stax.serial(*layers, dense)[2]
 
 
-def network(weights, x):
+def network(weights, x, activation_fn):
     for kernel, bias in weights[:-1]:
         if kernel.ndim == 2:
-            x = jax.nn.relu(x.reshape(len(x), -1) @ kernel + bias)
+            x = activation_fn(x.reshape(len(x), -1) @ kernel + bias)
             continue
         axes = ("NHWC", "HWIO", "NHWC")
         x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=axes)

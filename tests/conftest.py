@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # for the commands that tests start
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin while other workers run
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -106,7 +106,8 @@ def test_a_change_that_cannot_be_copied_is_refused_by_the_earlier_posterior():
     state.scale = 2.0
     assert_allclose(model_l(apply_fn=apply_fn).predict([3.0]).mean, [5.0])
     assert_allclose(first.predict([3.0]).mean, [2.5])
-    with jax.debug_infs(True), pytest.raises(jaxgp.InputError, match="no longer computes"):
+    traced_anew = jax.default_matmul_precision("float32")
+    with traced_anew, pytest.raises(jaxgp.InputError, match="no longer computes"):
         first.predict([3.0, 4.0, 5.0])
 
 

@@ -11,20 +11,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from jaxgp.errors import JaxgpError
 from jaxgp.version import __version__
 
 INTERRUPTED = 130
+CACHE_BYTES = 2**25
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
+    """Run one command and return its exit status. With `argv`, it uses no cache on disk."""
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a column name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            if argv is None:
+                keep_compiled_code()
             arguments.command_fn(arguments)
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
@@ -37,6 +42,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("jaxgp: interrupted. The same command resumes a run.", file=sys.stderr)
         return INTERRUPTED
     return 0
+
+
+def keep_compiled_code() -> None:
+    """Have JAX, which is not imported yet, cache on disk, unless the user has set that up."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(user_cache_path("jaxgp") / "compiled")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # A cache that is damaged or cannot be written costs only the time to compile.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -1,0 +1,65 @@
+"""The rows that time a whole process: the README's example and the command, imports included."""
+
+import contextlib
+import importlib
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import measure
+from rows import Row
+
+README = Path(__file__).resolve().parents[1] / "README.md"
+WRITE_TABLES = """
+from sklearn.datasets import load_wine
+table = load_wine(as_frame=True).frame
+table.to_csv("wine.csv", index=False)
+table.iloc[:, :-1] = table.iloc[:, :-1] ** 0.5
+table.to_csv("other.csv", index=False)
+"""
+
+
+def readme() -> measure.Work:
+    code, names = re.findall("```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL)[0], {}
+
+    def run():
+        measure.count_compilations()
+        exec(code, names)
+
+    return measure.Work(run, lambda _: {"variance": names["prediction"].variance})
+
+
+def command(table: str) -> list[str]:
+    Path(f"{table}.toml").write_text(f'task = "classification"\n[data]\npath = "{table}.csv"\n')
+    return ["jaxgp", "run", f"{table}.toml", "--out", table]
+
+
+def wine(*, again: bool) -> measure.Work:
+    subprocess.run([sys.executable, "-c", WRITE_TABLES], check=True)
+    os.environ["XDG_CACHE_HOME"] = str(Path("cache").absolute())
+    cli = importlib.import_module("jaxgp.runner.cli")
+    if caches := hasattr(cli, "keep_compiled_code"):
+        cli.keep_compiled_code()  # before the count imports JAX
+    if again and caches:
+        subprocess.run([sys.executable, "-m", *command("other")], check=True, capture_output=True)
+
+    def run():
+        measure.count_compilations()
+        with contextlib.redirect_stdout(io.StringIO()):
+            if cli.main(command("wine")[1:]):
+                sys.exit("The run failed.")
+
+    return measure.Work(run, lambda _: {})
+
+
+def prepare(row: Row) -> measure.Work:
+    return readme() if row.name == "readme" else wine(again=row.name == "wine-again")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        measure.main(prepare)
