@@ -302,7 +302,7 @@ class Kernel(Owner):
         footprint = Footprint(*map(max, zip(*map(self.footprint, sides), strict=True)))
         sizes = [self.feature_size(x) for x in sides]
         pair = footprint.pair + footprint.outputs * (output_pairs - 1)
-        limit = min(math.sqrt(budget / 2 / pair), budget / 4 / (footprint.pair + max(sizes)))
+        limit, longest = math.sqrt(budget / 2 / pair), budget / 4 / (footprint.pair + max(sizes))
         if backend.on_cpu():
             limit = min(limit, footprint.tile / math.sqrt(output_pairs))
         held = sum(row_count(x) * size for x, size in zip(sides, sizes, strict=True))
@@ -312,10 +312,11 @@ class Kernel(Owner):
         ]
         # Features that are too many to keep are computed for each tile.
         late = [x for x, features in zip(sides, made, strict=True) if features is None]
-        limit = min([limit, *(self.row_limit(x) / 2 for x in late)])
+        longest = min([longest, *(self.row_limit(x) / 2 for x in late)])
         a, b, *_ = *(x if f is None else f for x, f in zip(sides, made, strict=True)), None
         ready_fn = lambda tile, side: self.features(tile) if made[side] is None else tile
-        return pairwise(lambda a, b: fn(ready_fn(a, 0), ready_fn(b, -1)), a, b, limit)
+        tile_fn = lambda a, b: fn(ready_fn(a, 0), ready_fn(b, -1))
+        return pairwise(tile_fn, a, b, min(limit, longest), longest)
 
     def _evaluate(
         self, method: str, memory_budget: int | None, mesh: Mesh | None = None, **given: PyTree

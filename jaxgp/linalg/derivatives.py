@@ -29,6 +29,18 @@ def not_negative(formula: Array) -> Array:
     return corrected(formula, jnp.maximum(formula, 0))
 
 
+def linear_map(fn: Callable[[Any], Any], transposed_fn: Callable[[Any], Any], x: Any) -> Any:
+    """`fn(x)`, whose gradients go back through `transposed_fn`. Neither may close over a tracer."""
+    mapped = jax.custom_jvp(fn)
+
+    @mapped.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        result = mapped(*primals)
+        return result, jax.linear_transpose(transposed_fn, result)(*tangents)[0]
+
+    return mapped(x)
+
+
 def implicit_root(
     residual_fn: Operator, root: Array, solve_fn: Operator, transposed_fn: Operator | None = None
 ) -> Array:

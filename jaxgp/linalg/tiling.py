@@ -47,16 +47,22 @@ def isolated(fn: Callable[..., Any], *arguments: Any) -> Any:
     return lax.cond(lax.optimization_barrier(True), traced, never, *arguments)
 
 
+def _recomputed(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a loop's body, of which a gradient then stores only the arguments."""
+    return jax.checkpoint(fn, prevent_cse=False)
+
+
 def map_rows(fn: Callable[[PyTree], PyTree], x: PyTree, limit: float) -> PyTree:
     """`fn(x)` for a function that treats rows alike, `limit` rows at a time."""
     rows = row_count(x)
     size, starts = tiles(rows, limit)
     if len(starts) == 1:
         return fn(x)
-    tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
+    tile_fn = jax.jit(fn)
+    from_start = _recomputed(lambda start: isolated(tile_fn, slice_rows(x, start, size)))
 
     def step(result: PyTree, start: Array) -> tuple[PyTree, None]:
-        tile = isolated(tile_fn, slice_rows(x, start, size))
+        tile = from_start(start)
         write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
         return jax.tree.map(write, result, tile), None
 
@@ -106,28 +112,32 @@ def sum_rows(fn: Callable[[PyTree, Array], PyTree], x: PyTree, limit: float) -> 
 
 
 def pairwise(
-    fn: Callable[[PyTree, PyTree], Array], a: PyTree, b: PyTree | None, limit: float
+    fn: Callable[[PyTree, PyTree], Array], a: PyTree, b: PyTree | None, limit: float, longest: float = 0
 ) -> Array:
     """`fn(a, b)`, from tiles of at most `limit` rows a side.
 
     `fn` returns (n, m) or (n, c, m, d). With `b=None` it is taken to be symmetric: only the tiles
-    on and above the diagonal are computed, and each is written twice.
+    on and above the diagonal are computed, and each is written twice. Beside a short side,
+    a tile of as many pairs may have up to `longest` rows.
     """
     symmetric = b is None
     b = a if symmetric else b
     n, m = row_count(a), row_count(b)
+    limit = max(limit, min(longest, limit**2 / min(n, m)))
     (height, tops), (width, lefts) = tiles(n, limit), tiles(m, limit)
     if len(tops) == len(lefts) == 1:
         return fn(a, b)
     corners = np.array([(i, j) for i in tops for j in lefts if not symmetric or i <= j])
-    tile_fn = jax.jit(jax.checkpoint(fn, prevent_cse=False))
+    tile_fn = jax.jit(fn)
+    at_corner = _recomputed(
+        lambda i, j: isolated(tile_fn, slice_rows(a, i, height), slice_rows(b, j, width))
+    )
     shape = jax.eval_shape(tile_fn, slice_rows(a, 0, height), slice_rows(b, 0, width))
     c, d = (1, 1) if shape.ndim == 2 else shape.shape[1::2]
 
     def step(result: Array, corner: Array) -> tuple[Array, None]:
         i, j = corner
-        tile = isolated(tile_fn, slice_rows(a, i, height), slice_rows(b, j, width))
-        tile = tile.reshape(height * c, width * d)
+        tile = at_corner(i, j).reshape(height * c, width * d)
         if symmetric:
             result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
         return lax.dynamic_update_slice(result, tile, (i * c, j * d)), None

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -48,20 +49,11 @@ class Rectifier(Moments):
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
     ) -> tuple[Array, Array]:
         bend, straight = (self.right - self.left) ** 2 / (2 * math.pi), self.left * self.right
-        s1, s2 = safe_sqrt(q1), safe_sqrt(q2)
-        rho = k * (pairs.spread(safe_reciprocal(s1), 0) * pairs.spread(safe_reciprocal(s2), 1))
-        # α has a square-root cusp at gap = 0, which would blow rounding error up to its root. The
-        # stand-in for zero is too small to show, and keeps the root's derivatives finite.
-        gap = 1 - jnp.abs(rho)
-        gap = jnp.where(gap > rounding(k), gap, (rounding(k) / 32) ** 2)
-        root = jnp.sqrt(gap)
-        angle, area = (
-            polynomial([bend * c for c in coefficients], gap)
-            for coefficients in _arc_polynomials(rho.dtype.itemsize)
+        a, b = (
+            (pairs.spread(s, side), pairs.spread(safe_reciprocal(s), side))
+            for side, s in enumerate(map(safe_sqrt, (q1, q2)))
         )
-        values = (pairs.spread(s1, 0) * pairs.spread(s2, 1) * gap * root) * area
-        values += bend * math.pi / 2 * (k + jnp.abs(k))
-        slopes = jnp.where(rho >= 0, bend * math.pi - root * angle, root * angle)
+        values, slopes = (bend * part for part in _arc_cosine(a, b, k))
         if is_traced(straight) or straight:
             return values + straight * k, slopes + straight
         return values, slopes
@@ -87,6 +79,40 @@ class Slopes(Moments):
     def given(self, *parameters: Array) -> Moments:
         left, right = self.formula(jnp.array([-1, 1], parameters[0].dtype), *parameters)
         return Rectifier(-left, right)
+
+
+Side = tuple[Array, Array]  #: a standard deviation, and its reciprocal
+
+
+def _correlation(a: Side, b: Side, k: Array) -> tuple[Array, Array, Array]:
+    """ρ, 1 − |ρ|, and whether rounding cannot explain that gap.
+
+    α has a square-root cusp at a gap of 0, which would blow rounding error up to its root. The
+    stand-in for zero is too small to show, and keeps the root's derivatives finite.
+    """
+    rho = k * (a[1] * b[1])
+    apart = (gap := 1 - jnp.abs(rho)) > rounding(k)
+    return rho, jnp.where(apart, gap, (rounding(k) / 32) ** 2), apart
+
+
+@jax.custom_jvp
+def _arc_cosine(a: Side, b: Side, k: Array) -> tuple[Array, Array]:
+    """2π times ReLU's moments."""
+    rho, gap, _ = _correlation(a, b, k)
+    angle, area = (polynomial(one, gap) for one in _arc_polynomials(rho.dtype.itemsize))
+    root = jnp.sqrt(gap)
+    values = (a[0] * b[0] * gap * root) * area + math.pi / 2 * (k + jnp.abs(k))
+    return values, jnp.where(rho >= 0, math.pi - root * angle, root * angle)
+
+
+@_arc_cosine.defjvp
+def _arc_cosine_jvp(primals: Any, tangents: Any) -> Any:
+    """In closed form, which is far shorter than the polynomials' derivatives."""
+    (a, b, k), (da, db, dk) = primals, tangents
+    (values, slopes), (rho, gap, apart) = _arc_cosine(a, b, k), _correlation(a, b, k)
+    sine, growth = jnp.sqrt(gap * (2 - gap)), da[0] * a[1] + db[0] * b[1]
+    turn = jnp.where(apart, 1 / sine, 0) * (dk * (a[1] * b[1]) - rho * growth)
+    return (values, slopes), (slopes * dk + (a[0] * b[0] * sine) * growth, turn)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxgp.kernels.infinite.positions import PADDED, Pairs, Shape, reshape_groups, take
 from jaxgp.kernels.infinite.steps import Site, State, Step, as_record
+from jaxgp.linalg.derivatives import linear_map
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import isolated
 
@@ -37,6 +38,32 @@ class Scale(Step):
         return arrays[0] * (arrays[1] if self.factor is None else self.factor)
 
 
+Terms = list[tuple[np.ndarray, np.ndarray]]  #: for each: the place that an output reads, and a weight
+
+
+def _summed(terms: Terms, axis: int, state: State) -> State:
+    def summed(k: Array) -> Array:
+        before, after = k.shape[:axis], k.shape[axis + 1 :]
+        k = k.reshape(math.prod(before), -1, math.prod(after))
+        parts = (take(k, at, 1) * w.astype(k.dtype)[None, :, None] for at, w in terms)
+        return functools.reduce(operator.add, parts).reshape(*before, -1, *after)
+
+    return state.map(summed) if len(terms) == 1 else isolated(lambda s: s.map(summed), state)
+
+
+def _transposed(terms: Terms, size: int) -> Terms:
+    """Those of the transposed map, which has `size` outputs."""
+    at, weights = map(np.stack, zip(*terms, strict=True))
+    term, reader = weights.nonzero()
+    order = np.argsort(at[term, reader], kind="stable")
+    term, reader = term[order], reader[order]
+    read = at[term, reader]
+    rank = np.arange(len(read)) - np.searchsorted(read, read)
+    readers, shares = (np.zeros((rank.max(initial=0) + 1, size), kind) for kind in (int, float))
+    readers[rank, read], shares[rank, read] = reader, weights[term, reader]
+    return list(zip(readers, shares, strict=True))
+
+
 @dataclass(frozen=True)
 class Taps(Step):
     """A convolution's filter along one axis. Each tap has its own weights, so only like ones meet.
@@ -59,15 +86,10 @@ class Taps(Step):
     def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
         axis, places = len(site.pairs.sizes) + self.axis, site.source.places(self.axis)
         terms = [(places[p, q], weights) for p, q, weights in self._terms(site.pairs)]
-
-        def summed(k: Array) -> Array:
-            before, after = k.shape[:axis], k.shape[axis + 1 :]
-            k = k.reshape(math.prod(before), -1, math.prod(after))
-            parts = (take(k, at, 1) * w.astype(k.dtype)[None, :, None] for at, w in terms)
-            return functools.reduce(operator.add, parts).reshape(*before, -1, *after)
-
-        state = State(*states[0][:2])
-        return state.map(summed) if len(terms) == 1 else isolated(lambda s: s.map(summed), state)
+        # A gather's own transpose is a scatter, which a CPU makes in several slow passes.
+        backward = _transposed(terms, site.source.shape[axis])
+        fns = (functools.partial(_summed, one, axis) for one in (terms, backward))
+        return linear_map(*fns, State(*states[0][:2]))
 
     def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
         return 0.0  # only weights read it, and they have no use for a mean

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Shape = tuple[int, ...]
 PADDED = -1  #: the position that a tap reads when it falls on zero padding
@@ -109,7 +109,11 @@ def take(values: Array, indices: Any, axis: int) -> Array:
         return jnp.repeat(values, copies, axis)
     if np.array_equal(indices, np.tile(everything, copies)):
         return jnp.tile(values, [copies if i == axis else 1 for i in range(values.ndim)])
-    return jnp.take(values, np.asarray(indices, np.int32), axis, mode="clip")
+    others = tuple(k for k in range(values.ndim) if k != axis % values.ndim)
+    numbers = lax.GatherDimensionNumbers(others, (axis % values.ndim,), (axis % values.ndim,))
+    sizes = [size if k in others else 1 for k, size in enumerate(values.shape)]
+    starts = np.asarray(indices, np.int32)[:, None].clip(0, values.shape[axis] - 1)
+    return lax.gather(values, starts, numbers, sizes, mode="promise_in_bounds")
 
 
 def window_taps(
