@@ -13,12 +13,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgp import checks, frames
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Categorical
+from jaxgp.pytrees import is_local
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 
@@ -46,13 +49,21 @@ def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
 
 def accuracy(prediction: Any, y: ArrayLike) -> Array:
     """Share of the labels that are the most probable class. Any class scores may be passed."""
-    scores, labels, counted = _class_table(prediction, y)
+    return _accuracy(*_class_table(prediction, y))
+
+
+@compiled
+def _accuracy(scores: Array, labels: Array, counted: Array) -> Array:
     return jnp.mean(scores.argmax(axis=1) == labels, dtype=scores.dtype, where=counted)
 
 
 def brier(prediction: Any, y: ArrayLike) -> Array:
     """Mean of Σₖ (πₖ − [y = k])². For two classes it is half that, the usual (π₁ − y)²."""
-    probabilities, labels, counted = _probability_table(prediction, y)
+    return _brier(*_probability_table(prediction, y))
+
+
+@compiled
+def _brier(probabilities: Array, labels: Array, counted: Array) -> Array:
     classes = probabilities.shape[1]
     errors = probabilities - jax.nn.one_hot(labels, classes, dtype=probabilities.dtype)
     return jnp.mean(jnp.sum(errors**2, axis=1), where=counted) / (2 if classes == 2 else 1)
@@ -66,7 +77,11 @@ def ece(prediction: Any, y: ArrayLike, bins: int = 15) -> Array:
     """
     if bins < 1:
         raise InputError(f"bins must be at least 1; got {bins}.")
-    probabilities, labels, counted = _probability_table(prediction, y)
+    return _ece(*_probability_table(prediction, y), bins)
+
+
+@compiled_with(static_argnums=3)
+def _ece(probabilities: Array, labels: Array, counted: Array, bins: int) -> Array:
     confidence = probabilities.max(axis=1)
     excess = jnp.where(counted, confidence - (probabilities.argmax(axis=1) == labels), 0)
     interval = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
@@ -79,7 +94,12 @@ def auroc(familiar: ArrayLike, unfamiliar: ArrayLike) -> Array:
     It is the probability that a random `unfamiliar` score exceeds a random `familiar` one,
     with ties counted as a half. Sorting makes the cost m log m.
     """
-    low, high = jnp.sort(_finite("familiar", familiar).ravel()), _finite("unfamiliar", unfamiliar)
+    return _auroc(_finite("familiar", familiar), _finite("unfamiliar", unfamiliar))
+
+
+@compiled
+def _auroc(low: Array, high: Array) -> Array:
+    low = jnp.sort(low.ravel())
     below = jnp.searchsorted(low, high, side="left") + jnp.searchsorted(low, high, side="right")
     return jnp.mean(below, dtype=low.dtype) / (2 * len(low))
 
@@ -94,12 +114,17 @@ def _aligned(prediction: Any, y: Any) -> Any:
     return frames.aligned("y", y, columns or frames.columns_of(prediction))
 
 
+def _arrays(values: Any) -> Any:
+    """NumPy where that will do, since it compiles nothing."""
+    return np if isinstance(values, np.ndarray) or is_local(values) else jnp
+
+
 def _finite(name: str, values: Any) -> Array:
     values = checks.as_array(name, values)
     if values.size == 0:
         raise InputError(f"{name} is empty; a score needs at least one example.")
     checks.require_finite(name, values)
-    return jnp.asarray(values, jnp.result_type(values, float))
+    return _arrays(values).asarray(values, jnp.result_type(values, float))
 
 
 def _shaped_like(reference: Array, y: ArrayLike) -> Array:
@@ -112,7 +137,7 @@ def _shaped_like(reference: Array, y: ArrayLike) -> Array:
 
 def _counted(prediction: Any, labels: Array) -> Array:
     ignore = getattr(getattr(prediction, "likelihood", None), "ignore", None)
-    return jnp.ones(labels.shape, bool) if ignore is None else labels != ignore
+    return _arrays(labels).ones(labels.shape, bool) if ignore is None else labels != ignore
 
 
 def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
@@ -120,11 +145,11 @@ def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
     given = prediction.probabilities if _is_prediction(prediction) else prediction
     scores, y = _finite("prediction", given), _finite("y", _aligned(prediction, y))
     if scores.size == y.size:
-        scores = jnp.stack([1 - scores, scores], axis=-1)
+        scores = _arrays(scores).stack([1 - scores, scores], axis=-1)
     labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]
     counted = _counted(prediction, labels)
-    labels = jnp.where(counted, labels, 0)
-    if checks.known_false(jnp.all((labels >= 0) & (labels < classes) & (labels % 1 == 0))):
+    labels = labels * counted
+    if checks.known_false(((labels >= 0) & (labels < classes) & (labels % 1 == 0)).all()):
         raise InputError(f"y must hold integer labels from 0 to {classes - 1}.")
     return scores.reshape(-1, classes), labels.astype(int), counted
 
@@ -133,7 +158,7 @@ def _probability_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Arr
     table, labels, counted = _class_table(prediction, y)
     # The slack admits probabilities that were computed or stored in half precision.
     if checks.known_false(
-        jnp.all(table >= -1e-2) & jnp.all(jnp.abs(table.sum(axis=1) - 1) <= 1e-2)
+        (table >= -1e-2).all() & (abs(table.sum(axis=1, dtype=np.float32) - 1) <= 1e-2).all()
     ):
         raise InputError(
             "prediction must hold probabilities, between 0 and 1 and summing to 1 over the "

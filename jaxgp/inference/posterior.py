@@ -181,7 +181,7 @@ class Posterior:
 
     def _removal(self, batch: Batch) -> Removal:
         removal = self.finite(_removal(self, batch))
-        if not is_traced(removal) and np.any(removal.blurred):
+        if not is_traced(removal) and np.asarray(removal.blurred).any():
             warnings.warn(_BLURRED_REMOVAL, PrecisionWarning, stacklevel=3)
         return removal
 

@@ -167,6 +167,7 @@ class Prediction(_Predictive):
         covariance = self.output_covariance
         return jax.vmap(jnp.diag)(self._variance()) if covariance is None else covariance
 
+    @compiled
     def latent(self) -> tuple[Array, Array, Any]:
         f, variance = self._flat(self.mean), self._variance()
         if self._coupling is not None:

@@ -112,7 +112,11 @@ def sum_rows(fn: Callable[[PyTree, Array], PyTree], x: PyTree, limit: float) -> 
 
 
 def pairwise(
-    fn: Callable[[PyTree, PyTree], Array], a: PyTree, b: PyTree | None, limit: float, longest: float = 0
+    fn: Callable[[PyTree, PyTree], Array],
+    a: PyTree,
+    b: PyTree | None,
+    limit: float,
+    longest: float = 0,
 ) -> Array:
     """`fn(a, b)`, from tiles of at most `limit` rows a side.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import scipy.optimize
 from jax import Array
@@ -75,7 +75,7 @@ def calibrate(
         logs = _minimum(variance_fn, _FACTORS)[0], 0.0, 0.0
     if not np.isfinite(loss_fn(*logs)):
         raise NumericalError("No calibration gives these rows a finite loss. Check the scale of y.")
-    return replace(posterior, calibration=Calibration(*jnp.asarray(np.exp(logs), dtype)))
+    return replace(posterior, calibration=jax.device_put(Calibration(*np.exp(logs).astype(dtype))))
 
 
 @compiled

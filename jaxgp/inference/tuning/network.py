@@ -102,7 +102,7 @@ class NetworkEvidence(Evidence):
         return bool(new.posterior.log_evidence() > old.posterior.log_evidence() + 0.01)
 
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
-        if tuned.curvature.log_det() < _NOTHING_LEARNT:
+        if float(_log_det(tuned.curvature)) < _NOTHING_LEARNT:
             return True
         if tuned.kept_y is None or int(tuned.rows) < _ENOUGH_ROWS or not self.refit:
             return False
@@ -164,35 +164,19 @@ class NetworkEvidence(Evidence):
         return self._general_objective, start
 
     def result(self, factors: Factors) -> NetworkPosterior:
-        candidate = self._candidate(factors, self.shift)
+        candidate = _candidate(factors, self.shift, self.posterior, self._data, self.refit)
         return modes.at_mode(candidate, self._observations(candidate)) if self.refit else candidate
 
     def _observations(self, candidate: NetworkPosterior) -> Observations:
         return candidate.observations(self._data)
 
-    def _candidate(self, factors: Factors, shift: Array | None) -> NetworkPosterior:
-        """The posterior with other hyperparameters, at the given weights."""
-        base = self.posterior
-        candidate, noise_factor = _with_factors(base, factors), factors.get("noise_variance")
-        model, curvature = replace(candidate.model, shift=shift), None
-        if (self.gaussian or not self.refit) and (noise_factor is None or noise_factor.size == 1):
-            log_noise = (
-                jnp.zeros((), base.dtype) if noise_factor is None else noise_factor.reshape(())
-            )
-            curvature = base.curvature.rescaled(model, jnp.exp(-log_noise))
-            if curvature is not None and not self.refit:
-                return _rescaled(replace(candidate, curvature=curvature), base, log_noise)
-        return base.refitted(model, self._observations(candidate), curvature)
-
     def _general_objective(self, factors: Factors) -> tuple[Array, Factors]:
-        def evidence(factors: Factors, shift: Array | None) -> Array:
-            candidate = self._candidate(factors, shift)
-            return checks.nan_unless(
-                candidate.curvature.error < TRUSTED_ERROR, candidate.log_evidence()
-            )
+        def evidence(shift: Array | None, in_mode: bool = False) -> tuple[Array, Any]:
+            fn = _compiled_slopes if self._data is None else _slopes  # a stream is read on the host
+            return fn(factors, shift, self.posterior, self._data, self.refit, in_mode)
 
         if not self.refit:
-            return jax.value_and_grad(evidence)(factors, self.shift)
+            return evidence(self.shift)
         try:
             mode = self.result(factors)
         except NumericalError:
@@ -201,13 +185,49 @@ class NetworkEvidence(Evidence):
             return jnp.asarray(jnp.nan), factors
         self.shift = mode.shift
         if self.gaussian:  # the mode maximises the rest, so its own movement adds no slope
-            return jax.value_and_grad(evidence)(factors, mode.shift)
+            return evidence(mode.shift)
         # Λ follows the mode, whose derivative is −Σ ∂g/∂θ.
-        value, (direct, in_mode) = jax.value_and_grad(evidence, (0, 1))(factors, mode.shift)
+        value, (direct, in_mode) = evidence(mode.shift, True)
         pull = modes.solve(mode, self._observations(mode), in_mode, rough=1e-4)
         return value, jax.tree.map(
             jnp.subtract, direct, _prior_slope(factors, self.posterior, mode.shift, pull)
         )
+
+
+def _candidate(
+    factors: Factors, shift: Array | None, base: NetworkPosterior, data: Any, refit: bool
+) -> NetworkPosterior:
+    """The posterior with other hyperparameters, at the given weights."""
+    candidate, noise_factor = _with_factors(base, factors), factors.get("noise_variance")
+    model, curvature = replace(candidate.model, shift=shift), None
+    one_noise = noise_factor is None or noise_factor.size == 1
+    if (base.likelihood.quadratic or not refit) and one_noise:
+        log_noise = np.zeros((), base.dtype) if noise_factor is None else noise_factor.reshape(())
+        curvature = base.curvature.rescaled(model, jnp.exp(-log_noise))
+        if curvature is not None and not refit:
+            return _rescaled(replace(candidate, curvature=curvature), base, log_noise)
+    return base.refitted(model, candidate.observations(data), curvature)
+
+
+def _slopes(
+    factors: Factors, shift: Array | None, base: Any, data: Any, refit: bool, in_mode: bool
+) -> tuple[Array, Any]:
+    """A candidate's evidence and its gradient in the factors; with `in_mode`, in the shift too."""
+
+    def evidence(factors: Factors, shift: Array | None) -> Array:
+        candidate = _candidate(factors, shift, base, data, refit)
+        trusted = candidate.curvature.error < TRUSTED_ERROR
+        return checks.nan_unless(trusted, candidate.log_evidence())
+
+    return jax.value_and_grad(evidence, (0, 1) if in_mode else 0)(factors, shift)
+
+
+_compiled_slopes = compiled(_slopes, static_argnums=(4, 5))
+
+
+@compiled
+def _log_det(curvature: Any) -> Array:
+    return curvature.log_det()
 
 
 @compiled
@@ -233,6 +253,7 @@ def _loss_change(squares: Array, half: Array, log_noise: Array) -> Array:
     return squares * jnp.expm1(-log_noise) + half * log_noise
 
 
+@compiled
 def _rescaled(
     candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Array
 ) -> NetworkPosterior:

@@ -38,7 +38,9 @@ class Scale(Step):
         return arrays[0] * (arrays[1] if self.factor is None else self.factor)
 
 
-Terms = list[tuple[np.ndarray, np.ndarray]]  #: for each: the place that an output reads, and a weight
+Terms = list[
+    tuple[np.ndarray, np.ndarray]
+]  #: for each: the place that an output reads, and a weight
 
 
 def _summed(terms: Terms, axis: int, state: State) -> State:
