@@ -8,9 +8,8 @@ one element at a time.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -78,14 +77,13 @@ def patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
     padding = [(0, 0, 0), *((low, high, step - 1) for (low, high), step in edges), (0, 0, 0)]
     images = lax.pad(images, jnp.zeros((), images.dtype), padding)
 
-    def offsets(axis: int) -> Iterator[slice]:
-        step, length = params["rhs_dilation"][axis], images.shape[axis + 1]
-        for tap in range(window[axis]):
-            stop = length - (window[axis] - 1 - tap) * step
-            yield slice(tap * step, stop, params["window_strides"][axis])
-
-    taps = itertools.product(*map(offsets, range(len(window))))
-    return jnp.concatenate([images[:, *tap] for tap in taps], axis=-1)
+    for axis in reversed(range(len(window))):  # one at a time makes fewer and longer copies
+        step, stride = params["rhs_dilation"][axis], params["window_strides"][axis]
+        span = images.shape[axis + 1] - (window[axis] - 1) * step
+        starts = range(0, window[axis] * step, step)
+        taps = [lax.slice_in_dim(images, at, at + span, stride, axis + 1) for at in starts]
+        images = jnp.concatenate(taps, axis=-1)
+    return images
 
 
 def _channels_last(
