@@ -185,7 +185,11 @@ ROWS = [
     Row("wine", "script", "", 0, "float64", use="script", gain=2),
     Row("wine-again", "script", "", 0, "float64", use="script", gain=4),
     Row("loop-dnn2gp", "regressor", "function", **_LOOP, gain=10),
-    Row("loop-matern", "matern", "", **_LOOP, target=1, settings=({"peer": "botorch"},)),
+    *(
+        Row(f"loop-matern-{n}", "matern", "", **_LOOP | {"n": n + ROUNDS}, target=1,
+            settings=({"peer": "botorch"}, {"peer": "botorch", "threads": 1}))
+        for n in (200, 1000)
+    ),
     Row("loop-matern-tuned", "matern", "", **_LOOP, timed=("tune",)),
     Row("sizes", "regressor", "function", 200, "float64", m=500, use="sizes"),
     *(

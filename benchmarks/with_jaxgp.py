@@ -1,6 +1,7 @@
 """One row in jaxgp, by the plain calls that a user would write, argument checks and all."""
 
 import functools
+import warnings
 
 import flax.linen as nn
 import jax
@@ -131,6 +132,7 @@ def acquisition_slope(x, fitted):
 def loop(row: Row) -> measure.Work:
     x, y, candidates = row.growing_data()
     counts, memory = [], []
+    warnings.simplefilter("ignore", jaxgp.InputWarning)  # that random weights fit the rows badly
 
     def run():
         fitted = regression(row, x[:-ROUNDS], y[:-ROUNDS])

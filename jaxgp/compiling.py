@@ -5,7 +5,6 @@ it is compiled without. That choice follows from the shapes alone, and changes n
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -21,12 +20,11 @@ _HASTY = _OLDER_GENERATOR | {
 }
 _EFFORTS = {
     1e6: _HASTY | {"xla_backend_optimization_level": 0},
-    1e8: _HASTY | {"xla_backend_optimization_level": 1},
+    5e8: _HASTY | {"xla_backend_optimization_level": 1},
 }
 """XLA's options for less than so many operations. The first takes a millisecond or two."""
 
 _ROUNDS = 10  # that a loop of unknown length is taken to make
-_LIBRARY_SPEED = 16  # times faster than that are the products, which are not compiled
 _FREE = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "stop_gradient")
 
 
@@ -61,7 +59,7 @@ def _kind(leaf: Any) -> Any:
 
 
 def work(jaxpr: Any) -> float:
-    """Roughly the operations on single numbers that a traced function makes."""
+    """Roughly the operations on single numbers, leaving aside those of library routines."""
     return sum(map(_equation_work, jaxpr.eqns))
 
 
@@ -71,8 +69,6 @@ def _equation_work(equation: Any) -> float:
         rounds = equation.params.get("length", _ROUNDS if name == "while" else 1)
         return rounds * (max if name == "cond" else sum)(map(work, inner))
     sizes = [getattr(one.aval, "size", 0) for one in (*equation.invars, *equation.outvars)]
-    if name in ("dot_general", "conv_general_dilated"):
-        return math.sqrt(math.prod(sizes)) / _LIBRARY_SPEED + sizes[-1]
     if name.startswith("random_"):
         return 100 * max(sizes)
     return 0 if name in _FREE else max(sizes, default=0)

@@ -294,9 +294,13 @@ class Posterior:
         """(m, c, c), or (m, c) for independent outputs; and the rounding error, if it cancels."""
         raise NotImplementedError
 
+    def mean_and_marginals(self, x: PyTree) -> tuple[Array, tuple[Array, Array | None]]:
+        return self.mean(x), self.marginals(x)
+
     def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
         """Of the outputs that the view chooses. Of these only the mean is calibrated yet."""
-        mean, (marginals, errors) = self.correction.mean(self.mean(view.x)), self.marginals(view.x)
+        mean, (marginals, errors) = self.mean_and_marginals(view.x)
+        mean = self.correction.mean(mean)
         if view.outputs is not None and marginals.ndim == 3:
             marginals = jax.vmap(lambda own, k: own[k][:, k])(marginals, view.outputs)
         chosen = marginals if marginals.ndim == 3 else view.chosen(marginals)

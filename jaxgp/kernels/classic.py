@@ -40,6 +40,20 @@ def _check_scale(name: str, value: Any, x: PyTree | None = None, *, zero: bool =
         raise InputError(f"{name} must be {wanted}, but has shape {shape}.")
 
 
+@jax.custom_jvp
+def _input_by_input(a: Array, b: Array, scale: Array) -> Array:
+    """From (d, n, 1), (d, 1, m) and (d, 1, 1). A CPU fuses a few additions, but no reduction."""
+    squares = (((u - v) * s) ** 2 for u, v, s in zip(a, b, scale, strict=True))
+    return sum(squares, jnp.zeros((a.shape[1], b.shape[2]), a.dtype))
+
+
+@_input_by_input.defjvp
+def _input_by_input_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """All inputs at once: a gradient would otherwise compile several reductions for each."""
+    scaled, change = jax.jvp(lambda a, b, scale: (a - b) * scale, primals, tangents)
+    return _input_by_input(*primals), 2 * (scaled * change).sum(0)
+
+
 def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) -> Array:
     """‖(a − b) / lengthscale‖².
 
@@ -48,9 +62,7 @@ def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) ->
     """
     scale = jnp.broadcast_to(1 / jnp.asarray(lengthscale), a.shape[1:])[None]
     if a.shape[1] <= _FEW_INPUTS:
-        each = zip(a.T, b.T, scale[0], strict=True)
-        squares = (((u[:, None] - v[None, :]) * s) ** 2 for u, v, s in each)
-        return sum(squares, jnp.zeros((len(a), len(b)), a.dtype))
+        return _input_by_input(a.T[:, :, None], b.T[:, None, :], scale.T[:, :, None])
 
     def by_differences() -> Array:
         row_fn = jax.checkpoint(lambda row: (((b - row[None, :]) * scale) ** 2).sum(1))

@@ -15,10 +15,12 @@ from jaxgp.pytrees import PyTree, row_count
 
 
 def conditional_marginals(
-    kernel: Kernel, anchors: PyTree, system: System, x: PyTree, c: int, relative: Any = None
+    kernel: Kernel, cross: Array, system: System, x: PyTree, c: int, relative: Any = None
 ) -> tuple[Array, Array]:
-    """Each point's posterior covariance, and the rounding error of its variances (m, c)."""
-    cross = systems.gram_matrix(kernel, anchors, x)
+    """Each point's posterior covariance, and the rounding error of its variances (m, c).
+
+    `cross` is the kernel between the system's inputs and x.
+    """
     reduction = system.reduction(cross)
     prior = prior_marginals(kernel, x, c, whole=reduction.ndim == 3)
     reduction = reduction if kernel.scalar else reduction.reshape(prior.shape)

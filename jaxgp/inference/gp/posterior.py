@@ -16,10 +16,11 @@ from jaxgp.inference.gp import paths, removal
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
+from jaxgp.inference.gp.systems import gram_matrix
 from jaxgp.inference.posterior import BLURRED_MEANS, Posterior
 from jaxgp.kernels.base import Kernel, times_identity
 from jaxgp.linalg import memory
-from jaxgp.linalg.factor import report_factorisation
+from jaxgp.linalg.factor import einsum, report_factorisation
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.observations import Batch, refuse_data
@@ -174,8 +175,15 @@ class KernelPosterior(Posterior):
         return 0.0 if self.rounding is None else self.rounding.mean
 
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
+        return self.mean_and_marginals(x)[1]
+
+    def mean_and_marginals(self, x: PyTree) -> tuple[Array, tuple[Array, Array | None]]:
+        """From one evaluation of the kernel."""
         c, relative = self.problem.outputs, self.rounding and self.rounding.kernel
-        return conditional_marginals(self.kernel, self.anchors, self.solver.system, x, c, relative)
+        cross, alpha = gram_matrix(self.kernel, self.anchors, x), self.solver.coefficients
+        moved = einsum("nm,nc->mc" if cross.ndim == 2 else "ndmc,nd->mc", cross, alpha)
+        marginals = conditional_marginals(self.kernel, cross, self.solver.system, x, c, relative)
+        return moved + self.problem.offset(x), marginals
 
     removal, shifts = removal.removal, removal.shifts
     deviations = paths.deviations

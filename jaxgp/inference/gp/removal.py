@@ -24,7 +24,7 @@ def removal(posterior: Any, tile: Batch) -> Removal:
         surprise = einsum("ncd,nd->nc", total, posterior.solver.coefficients[tile.row_numbers()])
         noise = jax.vmap(jnp.diag)(tile.likelihood.moments(tile.y)[1] + posterior.jitter)
         return Removal(tile.y - surprise, total - noise, -surprise, jnp.zeros(tile.rows, bool))
-    f, (marginals, errors) = posterior.mean(tile.x), posterior.marginals(tile.x)
+    f, (marginals, errors) = posterior.mean_and_marginals(tile.x)
     residual, root = posterior.solver.sites(tile, f, marginals)
     covariance = whole_marginals(marginals, c)
     if not isinstance(system, Projected):

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxgp.compiling import compiled
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
-from jaxgp.inference.gp.systems import Projected
+from jaxgp.inference.gp.systems import Projected, gram_matrix
 from jaxgp.inference.network.curvature.base import Curvature, Problem, white_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.options import Options
@@ -68,7 +68,8 @@ class Inducing(Curvature):
         return self._condition(model, draws, noise_key)
 
     def marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
-        return conditional_marginals(model.kernel, self.anchors, self.system, x, 0)
+        cross = gram_matrix(model.kernel, self.anchors, x)
+        return conditional_marginals(model.kernel, cross, self.system, x, 0)
 
     def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
         return conditional_joint(model.kernel, self.anchors, self.system, x1, x2)
