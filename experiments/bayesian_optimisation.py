@@ -45,7 +45,7 @@ def lowest_of(path, candidates):
     return jax.lax.fori_loop(0, 20, step, candidates[path(candidates).argmin()][None])
 
 
-def regret(fit_fn, seed, rounds=25):
+def regret(fit_fn, seed, rounds=45):
     """How far the best of 5 random points and `rounds` chosen ones is above the minimum."""
     rng, keys = np.random.default_rng(seed), jax.random.split(jax.random.key(seed), rounds + 1)
     x = rng.uniform(-1, 1, (5 + rounds * (fit_fn is None), 2))
@@ -66,6 +66,6 @@ if __name__ == "__main__":
     scores = pd.DataFrame(
         {"Choice": name, "Regret": regret(fit_fn, seed)}
         for name, fit_fn in choosers.items()
-        for seed in range(10)
+        for seed in range(20)
     )
     print(table(scores, ["Choice"], ["Regret"]))

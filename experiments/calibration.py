@@ -34,8 +34,8 @@ class Case(NamedTuple):
     unfamiliar: Any
 
 
-def drawn_rows(seed, available, train, held):
-    return np.split(np.random.default_rng(seed).permutation(available)[: train + held], [train])
+def drawn_rows(seed, available, *counts):
+    return np.split(np.random.default_rng(seed).permutation(available), np.cumsum(counts))[:-1]
 
 
 def mnist(model, shape, seed):
@@ -60,11 +60,15 @@ def mnist(model, shape, seed):
 def resnet(seed):
     import fine_tuning as tuning
 
-    rows = drawn_rows(seed, 10_000, 1000, 1000)
-    train, held = (tuning.images("cifar10", "train", part) for part in rows)
+    rows = drawn_rows(seed, 10_000, 1000, 1000, 4000)
+    train, held, spare = (tuning.images("cifar10", "train", part) for part in rows)
+    # At this accuracy, chance alone would give 2,000 rows an ECE of 0.025.
+    test = map(
+        np.concatenate, zip(tuning.images("cifar10", "test", slice(2000)), spare, strict=True)
+    )
     posterior = jaxgp.dnn2gp(*tuning.resnet(*train), *train, CLASSES, **tuning.HEAD)
     unfamiliar = tuning.images("fashion-mnist", "test", slice(1000))[0]
-    return Case(posterior, held, tuning.images("cifar10", "test", slice(5000)), unfamiliar)
+    return Case(posterior, held, tuple(test), unfamiliar)
 
 
 def minilm(seed):

@@ -1,6 +1,6 @@
 """Small classification problems by `jaxgp run`, beside two of scikit-learn's classifiers.
 
-    python experiments/classification_benchmark.py [--out DIR] [--sets NAME ...] [--splits 10]
+    python experiments/classification_benchmark.py [--out DIR] [--sets NAME ...] [--splits 5]
 
 Each run holds out 30% of the rows, and the baselines are fitted to that run's own training rows.
 Finished splits are kept in DIR, so the same command resumes. It needs scikit-learn.
@@ -72,7 +72,7 @@ def score_split(folder, name, split):
 def main():
     parser = parser_for("classification_benchmark", __doc__)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
-    parser.add_argument("--splits", type=int, default=10)
+    parser.add_argument("--splits", type=int, default=5)
     parser.add_argument("--first", type=int, default=0, help="the number of the first split")
     arguments = parser.parse_args()
     (folder := arguments.out).mkdir(parents=True, exist_ok=True)
