@@ -47,15 +47,19 @@ class _Search(NamedTuple):
 
 
 def climb(
-    step_fn: Callable[[PyTree], Step], start: PyTree, clip_fn: Callable[..., PyTree] | None = None
+    step_fn: Callable[[PyTree], Step],
+    start: PyTree,
+    clip_fn: Callable[..., PyTree] | None = None,
+    slack: float = 0.0,
 ) -> tuple[PyTree, Array]:
     """The place where the moves vanish, and whether it was reached. It is not differentiable.
 
     `clip_fn` brings an extrapolated place back among those that are allowed. Define it once.
+    `slack` is the gain, in nats, that may be left beyond rounding.
     """
 
     def step(search: _Search) -> _Search:
-        return _advanced(search, step_fn(search.trial), clip_fn)
+        return _advanced(search, step_fn(search.trial), slack, clip_fn)
 
     search = iterate(lambda search: search.going, step, _begun(start))
     return search.best, search.converged
@@ -70,7 +74,7 @@ def _begun(start: PyTree) -> _Search:
 
 
 @compiled_with(static_argnames="clip_fn")
-def _advanced(search: _Search, step: Step, clip_fn: Any) -> _Search:
+def _advanced(search: _Search, step: Step, slack: float, clip_fn: Any) -> _Search:
     """A place that is worse is dropped with the memory, and if that was empty the moves shorten."""
     new = tuple(ravel_pytree(tree)[0] for tree in (search.trial, step.move, step.residual))
     gain, before = (0.5 * (residual**2).sum() for residual in (new[2], search.memory[2][0]))
@@ -91,7 +95,7 @@ def _advanced(search: _Search, step: Step, clip_fn: Any) -> _Search:
     )
     unravel_fn, steps = ravel_pytree(search.trial)[1], search.steps + 1
     trial = unravel_fn(_extrapolated(memory, kept, length))
-    going = (gain > rounding(objective)) & (steps < _MAX_STEPS) & (idle < _PATIENCE)
+    going = (gain > rounding(objective) + slack) & (steps < _MAX_STEPS) & (idle < _PATIENCE)
     places = clip_fn(trial) if clip_fn else trial, unravel_fn(memory[0][0])
     ending = going, (gain < _NEAR) & (kept > 0)
     return _Search(*places, memory, kept, objective, length, idle, steps, *ending)

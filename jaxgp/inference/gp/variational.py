@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks
-from jaxgp.compiling import compiled
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.inference.gp import systems
 from jaxgp.inference.gp.conditional import prior_marginals
 from jaxgp.inference.gp.dense import Dense
@@ -33,6 +33,8 @@ from jaxgp.pytrees import PyTree, is_traced, pytree, row_count
 
 Place = tuple[Array, Array]
 """What sets the mean, and what sets the precision."""
+
+_TUNING_SLACK = 1e-9  # nats that the search for a candidate may leave
 
 
 def averaged(batch: Batch, f: Array, marginals: Array) -> tuple[Array, Array, Array]:
@@ -71,9 +73,15 @@ class _Variational(Solver):
         """The fields of the solution that a place stands for, and the step from it."""
         raise NotImplementedError
 
+    def surrogate(self, problem: Problem, place: Place) -> Array:
+        """What has the bound's gradient in the kernel, where the bound is flat in the place."""
+        return self.at(problem, self.prepared(problem), place)[1].objective
+
     clip_fn: ClassVar[Any] = None
 
-    def searched(self, problem: Problem, prepared: Any, known: Place | None) -> tuple[Place, Array]:
+    def searched(
+        self, problem: Problem, prepared: Any, known: Place | None, slack: float = 0.0
+    ) -> tuple[Place, Array]:
         """The best place, from a `known` one if that is better, and whether it was reached."""
         if is_traced(self, problem, prepared):
             self, problem, prepared = lax.stop_gradient((self, problem, prepared))
@@ -81,7 +89,7 @@ class _Variational(Solver):
         start = self.start(problem, prepared)
         if known is not None and float(step_fn(known).objective) > float(step_fn(start).objective):
             start = known
-        return anderson.climb(step_fn, start, type(self).clip_fn)
+        return anderson.climb(step_fn, start, type(self).clip_fn, slack)
 
     def unsolved(self) -> Self:
         return replace(self, system=None, coefficients=None, evidence=None, ok=None)
@@ -102,18 +110,18 @@ class _Variational(Solver):
         return residual, root if root.ndim == 3 else jax.vmap(jnp.diag)(root)
 
     def objective(self, problem_fn: Callable[[PyTree], Problem]) -> Callable[[PyTree], Any]:
-        """Each search starts from the best so far. The bound is flat in the place at its top, so
-        its gradient may hold that still."""
+        """Each search starts from the best so far."""
         solver, highest, best = self.unsolved(), -math.inf, None
 
         def objective_fn(settings: PyTree) -> tuple[Array, PyTree]:
             nonlocal highest, best
             problem = problem_fn(settings)
-            place, converged = solver.searched(problem, solver.prepared(problem), best)
-            value, slope = _bound_and_slope(settings, problem_fn, solver, place, converged)
+            prepared = solver.prepared(problem)
+            place, converged = solver.searched(problem, prepared, best, _TUNING_SLACK)
+            value = _bound(solver, converged, solver.at(problem, prepared, place)[0])
             if float(value) > highest:
                 highest, best = float(value), place
-            return value, slope
+            return value, _slope(settings, problem_fn, solver, place)
 
         return objective_fn
 
@@ -125,13 +133,14 @@ def _provided(converged: Array, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 @compiled
-@jax.value_and_grad
-def _bound_and_slope(
-    settings: PyTree, problem_fn: Any, solver: _Variational, place: Place, converged: Array
-) -> Array:
-    problem = problem_fn(settings)
-    fields = solver.at(problem, solver.prepared(problem), place)[0]
+def _bound(solver: _Variational, converged: Array, fields: dict[str, Any]) -> Array:
     return replace(solver, **_provided(converged, fields)).trusted_evidence()
+
+
+@compiled
+@jax.grad
+def _slope(settings: PyTree, problem_fn: Any, solver: _Variational, place: Place) -> Array:
+    return solver.surrogate(problem_fn(settings), place)
 
 
 @pytree
@@ -154,44 +163,68 @@ class DenseVariational(_Variational, Dense):
         held = (1.0 + 3 * c) * n**2 if _independent(problem) else 4.0 * (n * c) ** 2
         return held + 4.0 * n * normal_rule(c)[0].size
 
-    def prepared(self, problem: Problem) -> Array:
-        return _matrix(replace(self.unsolved(), gram=self.gram), problem)
+    def prepared(self, problem: Problem) -> "_Prior":
+        return _prior(replace(self.unsolved(), gram=self.gram), problem)
 
-    @compiled
-    def start(self, problem: Problem, gram: Array) -> Place:
-        """No shift, and Λ near there, since the prior's own variance may make E ℓ overflow."""
-        data, zeros = problem.data, jnp.zeros((len(gram), problem.outputs), gram.dtype)
-        unit = zeros + 1 if _independent(problem) else jax.vmap(jnp.diag)(zeros + 1)
-        return zeros, _clipped(averaged(data, zeros + problem.offset(data.x), unit)[2])
+    def start(self, problem: Problem, prior: "_Prior") -> Place:
+        return _start(problem.data, prior.mean, _independent(problem))
 
-    @compiled
-    def at(self, problem: Problem, gram: Array, place: Place) -> tuple[dict[str, Any], Step]:
-        (alpha, precision), data, root = place, problem.data, _root(place[1])
-        system: Any
-        if root.ndim == 2:
-            system = Independent.of(gram, root.T, jnp.ones_like(root.T), problem.outputs)
-        else:
-            system = Coupled.of(gram, root)
-        marginals = _own(gram, precision.shape) - system.reduction(gram)
-        f = systems.times(gram, alpha)
-        loss, residual, target = averaged(data, f + problem.offset(data.x), marginals)
-        loss += 0.5 * ((alpha * f).sum() - (precision * marginals).sum())
-        fields = solution(system, data.y, alpha, loss)
+    def at(self, problem: Problem, prior: "_Prior", place: Place) -> tuple[dict[str, Any], Step]:
+        return _at(problem.data, prior, place)
 
-        descent, change = -residual - alpha, _clipped(target) - precision
-        move = descent - system.apply(systems.times(gram, descent))
-        if data.likelihood.form == "softmax" and root.ndim == 2:
-            # A diagonal Λ holds back a shift of all logits, whose best value is known to be zero.
-            move -= (move + alpha).mean(1, keepdims=True)
-        spread = jnp.sqrt(variances_of(marginals).clip(jnp.finfo(f.dtype).tiny))
-        scaled = change * marginals if root.ndim == 2 else matmul(change, marginals)
-        sizes = systems.times(gram, move) / spread, scaled / math.sqrt(2)
-        return fields, Step(-loss - 0.5 * system.log_det(), (move, change), sizes)
+    def surrogate(self, problem: Problem, place: Place) -> Array:
+        """With q held still, only KL moves: by (R − ααᵀ) / 2 in K."""
+        gram, alpha = self.prepared(problem).gram, place[0]
+        return 0.5 * ((alpha * systems.times(gram, alpha)).sum() - _system(gram, place).log_det())
+
+
+class _Prior(NamedTuple):
+    """At the training rows. The search sees no more of a kernel, so all share its compiled code."""
+
+    mean: Array
+    gram: Array
 
 
 @compiled
-def _matrix(solver: Dense, problem: Problem) -> Array:
-    return systems.with_jitter(solver.matrix(problem), solver.jitter)
+def _prior(solver: Dense, problem: Problem) -> _Prior:
+    gram = systems.with_jitter(solver.matrix(problem), solver.jitter)
+    zeros = jnp.zeros((len(gram), problem.outputs), gram.dtype)
+    return _Prior(zeros + problem.offset(problem.data.x), gram)
+
+
+@compiled_with(static_argnums=2)
+def _start(data: Batch, mean: Array, independent: bool) -> Place:
+    """No shift, and Λ near there, since the prior's own variance may make E ℓ overflow."""
+    ones = jnp.ones_like(mean)
+    unit = ones if independent else jax.vmap(jnp.diag)(ones)
+    return jnp.zeros_like(mean), _clipped(averaged(data, mean, unit)[2])
+
+
+def _system(gram: Array, place: Place) -> Any:
+    root = _root(place[1])
+    if root.ndim == 2:
+        return Independent.of(gram, root.T, jnp.ones_like(root.T), root.shape[1])
+    return Coupled.of(gram, root)
+
+
+@compiled
+def _at(data: Batch, prior: _Prior, place: Place) -> tuple[dict[str, Any], Step]:
+    (alpha, precision), gram, system = place, prior.gram, _system(prior.gram, place)
+    marginals = _own(gram, precision.shape) - system.reduction(gram)
+    f = systems.times(gram, alpha)
+    loss, residual, target = averaged(data, f + prior.mean, marginals)
+    loss += 0.5 * ((alpha * f).sum() - (precision * marginals).sum())
+    fields = solution(system, data.y, alpha, loss)
+
+    descent, change = -residual - alpha, _clipped(target) - precision
+    move = descent - system.apply(systems.times(gram, descent))
+    if data.likelihood.form == "softmax" and precision.ndim == 2:
+        # A diagonal Λ holds back a shift of all logits, whose best value is known to be zero.
+        move -= (move + alpha).mean(1, keepdims=True)
+    spread = jnp.sqrt(variances_of(marginals).clip(jnp.finfo(f.dtype).tiny))
+    scaled = change * marginals if precision.ndim == 2 else matmul(change, marginals)
+    sizes = systems.times(gram, move) / spread, scaled / math.sqrt(2)
+    return fields, Step(-loss - 0.5 * system.log_det(), (move, change), sizes)
 
 
 def _independent(problem: Problem) -> bool:
