@@ -101,6 +101,21 @@ def test_an_evidence_from_random_probes_has_no_second_derivative(evidence_fn):
 
 
 @pytest.mark.slow
+WINDOWS = {
+    "pooled": jaxgp.ConvNet((2, 2), pooling="avg", readout="global_avg"),
+    "flattened": jaxgp.ConvNet((2, 2), kernel_size=2, padding="VALID", activation="leaky_relu"),
+}
+
+
+@pytest.mark.parametrize("name", quick_only(WINDOWS, "flattened"))
+def test_a_convolutional_limit_s_gradient_equals_finite_differences(name):
+    kernel, (x, other, step) = jaxgp.ntk_kernel(WINDOWS[name]), normal(3, 3, 2, 4, 4, 2)
+    loss_fn = jax.jit(lambda x: (kernel(x, other) * normal(4, 2, 2)).sum())
+    expected = (loss_fn(x + 1e-6 * step) - loss_fn(x - 1e-6 * step)) / 2e-6
+    assert_allclose(np.vdot(jax.grad(loss_fn)(x), step), expected, rtol=1e-6)
+    assert_allclose(jax.jvp(loss_fn, (x,), (step,))[1], expected, rtol=1e-6)
+
+
 def test_kronecker_has_no_derivative_in_inputs_whose_eigenvalues_repeat():
     def variance(x, noise):
         problem = lambda w, x: x @ w, WEIGHTS, x, np.zeros(2), jaxgp.Gaussian(noise)

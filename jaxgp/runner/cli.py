@@ -17,7 +17,7 @@ from jaxgp.errors import JaxgpError
 from jaxgp.version import __version__
 
 INTERRUPTED = 130
-CACHE_BYTES = 2**25
+CACHE_BYTES = 2**24  # JAX lists the whole folder for each entry that it adds
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,7 +52,7 @@ def keep_compiled_code() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # A cache that is damaged or cannot be written costs only the time to compile.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    warnings.filterwarnings("ignore", "Error .* compilation cache|Cache value for key")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

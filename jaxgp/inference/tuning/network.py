@@ -255,7 +255,7 @@ def _loss_change(squares: Array, half: Array, log_noise: Array) -> Array:
 
 @compiled
 def _rescaled(
-    candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Array
+    candidate: NetworkPosterior, base: NetworkPosterior, log_noise: Any
 ) -> NetworkPosterior:
     squares, half = spectral.loss_parts(base)
     return replace(

@@ -115,7 +115,7 @@ def scanned(spectrum: _Spectrum, start: Factors) -> Factors:
 
 
 @compiled
-def _best_point(spectrum: _Spectrum, points: Array) -> Array:
+def _best_point(spectrum: _Spectrum, points: Any) -> Array:
     values = jax.lax.map(lambda point: _spectral_evidence(spectrum, *point), points)
     resolved = jnp.exp(-points.sum(1)) * spectrum.resolution < TRUSTED_ERROR
     return jnp.where(resolved & jnp.isfinite(values), values, -jnp.inf).argmax()

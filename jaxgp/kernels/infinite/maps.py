@@ -90,8 +90,8 @@ class Taps(Step):
         terms = [(places[p, q], weights) for p, q, weights in self._terms(site.pairs)]
         # A gather's own transpose is a scatter, which a CPU makes in several slow passes.
         backward = _transposed(terms, site.source.shape[axis])
-        fns = (functools.partial(_summed, one, axis) for one in (terms, backward))
-        return linear_map(*fns, State(*states[0][:2]))
+        fn, transposed_fn = (functools.partial(_summed, one, axis) for one in (terms, backward))
+        return linear_map(fn, transposed_fn, State(*states[0][:2]))
 
     def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
         return 0.0  # only weights read it, and they have no use for a mean

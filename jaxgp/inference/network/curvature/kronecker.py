@@ -200,7 +200,7 @@ def _with_old(
 
 @compiled_with(static_argnames="plans")
 def _diagonalise(
-    plans: tuple[Plan, ...], sums: _Sums, rows: int
+    plans: tuple[Plan, ...], sums: _Sums, rows: Any
 ) -> tuple[Array, tuple[Basis, ...]]:
     found = [Basis.of(plan, *pair, rows) for plan, pair in zip(plans, sums.factors, strict=True)]
     return joined([sums.others, *(values for _, values in found)]), tuple(b for b, _ in found)
