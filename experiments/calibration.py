@@ -62,7 +62,7 @@ def resnet(seed):
 
     rows = drawn_rows(seed, 10_000, 1000, 1000, 4000)
     train, held, spare = (tuning.images("cifar10", "train", part) for part in rows)
-    # At this accuracy, chance alone would give 2,000 rows an ECE of 0.025.
+    # At this accuracy, chance alone would give 2,000 rows an ECE of about 0.025.
     test = map(
         np.concatenate, zip(tuning.images("cifar10", "test", slice(2000)), spare, strict=True)
     )

@@ -100,7 +100,6 @@ def test_an_evidence_from_random_probes_has_no_second_derivative(evidence_fn):
         jax.jit(jax.hessian(evidence_fn))(0.8)
 
 
-@pytest.mark.slow
 WINDOWS = {
     "pooled": jaxgp.ConvNet((2, 2), pooling="avg", readout="global_avg"),
     "flattened": jaxgp.ConvNet((2, 2), kernel_size=2, padding="VALID", activation="leaky_relu"),
@@ -116,6 +115,7 @@ def test_a_convolutional_limit_s_gradient_equals_finite_differences(name):
     assert_allclose(jax.jvp(loss_fn, (x,), (step,))[1], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_kronecker_has_no_derivative_in_inputs_whose_eigenvalues_repeat():
     def variance(x, noise):
         problem = lambda w, x: x @ w, WEIGHTS, x, np.zeros(2), jaxgp.Gaussian(noise)

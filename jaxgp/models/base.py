@@ -58,7 +58,7 @@ class Stack(nn.Module):
 
 
 @compiled_with(static_argnums=0)
-def _init(model: Stack, key: jax.Array, x: jax.Array) -> Any:
+def _init(model: Stack, key: jax.Array, x: Any) -> Any:
     return nn.Module.init(model, key, x)
 
 

@@ -37,7 +37,8 @@ def test_a_run_is_the_same_whatever_state_the_cache_is_in(tmp_path, arguments):
     expected = run(tmp_path, JAX_ENABLE_COMPILATION_CACHE="false")
     assert not entries()
     assert run(tmp_path) == expected
-    assert (kept := entries())
+    kept = entries()
+    assert kept
     assert run(tmp_path) == expected
     assert entries() == kept
     for path in kept:
