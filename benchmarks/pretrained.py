@@ -1,7 +1,5 @@
 """Pretrained networks as GPs: the time and memory that they take.
 
-    python benchmarks/pretrained.py resnet    # ResNet-18 with a new head, on CIFAR-10
-    python benchmarks/pretrained.py minilm    # MiniLM with LoRA, on SST-2
     python benchmarks/pretrained.py kernel    # MiniLM's kernel over all its weights
     python benchmarks/pretrained.py language  # distilgpt2 with LoRA, with a label for each token
 
@@ -11,18 +9,16 @@ It needs the extra `torch`. The models come from the Hugging Face hub.
 import argparse
 import time
 
-import fine_tuning
 import jax
 import measure
 import numpy as np
 import optax
 import pretrained_models as models
-from fine_tuning import CLASSES, tokenizer_of, tokens
+from fine_tuning import tokenizer_of, tokens
 
 import jaxgp
 from jaxgp.data import load_dataset
 
-ROWS = slice(1000)
 IGNORED = -100
 
 
@@ -35,29 +31,6 @@ def warm(fn, *arguments, **keywords):
     first, result = timed(fn, *arguments, **keywords)
     later = measure.warm_seconds(lambda: jax.block_until_ready(fn(*arguments, **keywords)))
     return first, later, result
-
-
-def time_posteriors(apply_fn, params, train, x, posteriors):
-    for name, options in posteriors.items():
-        fitting, posterior = timed(jaxgp.dnn2gp, apply_fn, params, *train, CLASSES, **options)
-        print(f"{name}: {fitting:.0f} s to fit, {timed(posterior.predict, x)[0]:.0f} s to predict.")
-
-
-def resnet():
-    train, test = (fine_tuning.images("cifar10", part, ROWS) for part in ("train", "test"))
-    posteriors = {
-        "Last layer": fine_tuning.HEAD,
-        "Kronecker, all weights": {"method": "kronecker", "prior_precision": 1e3},
-    }
-    time_posteriors(*fine_tuning.resnet(*train), train, test[0], posteriors)
-
-
-def minilm():
-    train, test = (fine_tuning.sentences("sst2", part, ROWS) for part in ("train", "test"))
-    posteriors = {
-        m.title(): {"method": m, "prior_precision": 10.0} for m in ("kronecker", "function")
-    }
-    time_posteriors(*fine_tuning.minilm(*train), train, test[0], posteriors)
 
 
 @jax.jit
@@ -123,7 +96,7 @@ def language():
 
 
 if __name__ == "__main__":
-    studies = {fn.__name__: fn for fn in (resnet, minilm, kernel, language)}
+    studies = {fn.__name__: fn for fn in (kernel, language)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

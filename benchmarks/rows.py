@@ -193,10 +193,13 @@ ROWS = [
     Row("loop-matern-tuned", "matern", "", **_LOOP, timed=("tune",)),
     Row("sizes", "regressor", "function", 200, "float64", m=500, use="sizes"),
     *(
-        Row(f"gradient-{name}", network, "ntk", 100, depth=depth, m=1000, use="gradient", side=side,
+        Row(f"gradient-{name}", network, "ntk", n, depth=depth, m=m, use="gradient", side=side,
             target=2, first_target=1, settings=_tangents(0))
-        for name, network, depth, side in
-        (("mlp", "relu", 3, 0), ("flattened", "flatten", 3, 8), ("myrtle", "myrtle", 4, 8))
+        for name, network, depth, side, n, m in (
+            ("mlp", "relu", 3, 0, 100, 1000),
+            ("flattened", "flatten", 3, 8, 100, 1000),
+            ("myrtle", "myrtle", 4, 8, 40, 100),  # the peer keeps every layer of every pair
+        )
     ),
     *(
         Row(f"relu-{kernel}-{dtype}", "relu", kernel, 4000, dtype, 10, target=target,
@@ -212,7 +215,7 @@ ROWS = [
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
     Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
-    Row("myrtle-5", "myrtle", "ntk", 16, depth=4, target=10, settings=_tangents(2, 4)),
+    Row("myrtle-5", "myrtle", "ntk", 8, depth=4, target=10, settings=_tangents(2, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
     *(
         Row(f"{name}-blocks-float64", name, "blocks", 500, "float64", target=4,
@@ -236,7 +239,7 @@ ROWS = [
     *_phases("lenet", "diagonal", 2000,
              fit=(1, _torch("BackPackGGN", 100, 250)),
              predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 40))),
-    *_phases("resnet", "kronecker", 300, m=24,
+    *_phases("resnet", "kronecker", 100, m=4,
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
              fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
