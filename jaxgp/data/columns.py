@@ -12,7 +12,9 @@ from jaxgp.data.numbers import Decimal, is_missing, is_number, is_quantity, pars
 from jaxgp.data.sheet import Sheet, fold, listing
 from jaxgp.errors import InputError
 
-_EMPTY = "the cell is empty. Fill it in or delete the row; rows are never dropped for you."
+MOST_CATEGORIES = 100
+
+_EMPTY = "the cell is empty. Fill it in or delete the row."
 
 
 def _distinct(cells: np.ndarray) -> dict[str, int]:
@@ -29,6 +31,22 @@ def holds_numbers(cells: np.ndarray) -> bool:
         return True
     known = [cell for cell in cells[:1000] if not is_missing(cell)]
     return 2 * sum(map(is_quantity, known)) >= len(known) or any(map(is_number, set(cells)))
+
+
+def too_many_labels(count: int, rows: int) -> bool:
+    return count > min(MOST_CATEGORIES, max(rows / 2, 2))
+
+
+def missing(cells: np.ndarray, *, labels: bool = False, as_written: bool = False) -> np.ndarray:
+    """Which cells hold no value. Among `labels`, `none` is one, and so is `-` beside `+`."""
+    if cells.dtype != object:
+        return np.isnan(cells)
+    distinct = set(cells)
+    meant = ({"none", "-"} if "+" in distinct else {"none"}) if labels else set()
+    marks = (
+        {""} if as_written else {c for c in distinct if is_missing(c) and c.lower() not in meant}
+    )
+    return np.array([cell in marks for cell in cells], bool)
 
 
 def find_decimal(
@@ -113,11 +131,12 @@ def categories_of(sheet: Sheet, name: str, *, as_written: bool) -> tuple[str, ..
 
     Unless they are to be taken `as_written`, likely slips among them are refused.
     """
-    first = _distinct(np.array(labels_of(sheet, name), dtype=object))
+    cells = np.array(labels_of(sheet, name), dtype=object)
+    first, absent = _distinct(cells), missing(cells, labels=True)
     spellings: dict[str, str] = {}
     for label, at in () if as_written else first.items():
         advice = "list the column in categorical to take its labels as they are."
-        if is_missing(label) and label.lower() != "none":
+        if absent[at]:
             raise sheet.error(
                 name, at, f"{label!r} looks like a missing value. Fill it in, or {advice}"
             )
@@ -130,6 +149,15 @@ def categories_of(sheet: Sheet, name: str, *, as_written: bool) -> tuple[str, ..
         return math.inf if value is None else value, fold(label)
 
     return tuple(sorted(sorted(first), key=order))
+
+
+def is_among(sheet: Sheet, name: str, categories: Sequence[str]) -> np.ndarray:
+    """Which cells `codes_of` can find."""
+    found, known = ~missing(sheet.columns[name], as_written=True), set(map(fold, categories))
+    labels = labels_of(sheet.only(name, found), name)
+    among = {label: fold(label) in known for label in set(labels)}
+    found[found.copy()] = [among[label] for label in labels]
+    return found
 
 
 def codes_of(sheet: Sheet, name: str, categories: Sequence[str]) -> np.ndarray:

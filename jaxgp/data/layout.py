@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxgp.data.columns import codes_of, find_decimal, numbers_of
+from jaxgp.data.columns import codes_of, find_decimal, is_among, missing, numbers_of
+from jaxgp.data.dates import DateOrder, find_order, years_of
 from jaxgp.data.numbers import Decimal
-from jaxgp.data.sheet import Sheet, listing
+from jaxgp.data.sheet import Problems, Sheet, listing
 from jaxgp.errors import InputError
 
 
@@ -24,6 +25,8 @@ class Layout:
         named: whether a later file must have these names, rather than these positions.
         categories: the labels of each text input, which becomes one 0/1 column a label.
         decimal: the decimal mark, if it was given or the file showed it.
+        dates: the inputs that are dates, each with its order if that was given or shown.
+        gaps: the inputs that are followed by a 0/1 column for where they are missing.
     """
 
     columns: Sequence[str]
@@ -32,6 +35,8 @@ class Layout:
     named: bool
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
     decimal: Decimal | None = None
+    dates: Mapping[str, DateOrder | None] = field(default_factory=dict)
+    gaps: Sequence[str] = ()
 
     def features(self) -> tuple[str, ...]:
         """A name for each column of `encode`'s result."""
@@ -39,25 +44,51 @@ class Layout:
         for name in self.inputs:
             labels = self.categories.get(name)
             names += [name] if labels is None else [f"{name}={label}" for label in labels]
+            names += [f"{name} missing"] * (name in self.gaps)
         return tuple(names)
 
-    def encode(self, sheet: Sheet, decimal: Decimal | None, advice: str = "") -> np.ndarray:
-        """The `(n, d)` inputs that `sheet` holds; `advice` ends a message about stray text."""
-        source = self._match(sheet)
-        numeric = [source[name] for name in self.inputs if name not in self.categories]
+    def encode(
+        self,
+        sheet: Sheet,
+        decimal: Decimal | None,
+        advice: str = "",
+        *,
+        order: DateOrder | None = None,
+        notes: list[str] | None = None,
+    ) -> np.ndarray:
+        """The `(n, d)` inputs that `sheet` holds; `advice` ends a message about stray text.
+
+        Given `notes` to add to, it has NaN for a missing value or a new label, and refuses neither.
+        """
+        source, worded = self._match(sheet), self.categories.keys() | self.dates.keys()
+        numeric = [source[name] for name in self.inputs if name not in worded]
         if decimal is None and self.decimal == sheet.separator == "," and not sheet.named:
             raise InputError(
                 f"{sheet.path}: its commas could separate columns, or be decimal marks as in the "
                 'training file. Set decimal to "." if they separate, or else separator to ";".'
             )
         decimal = decimal or find_decimal(sheet, numeric, self.decimal)
-        blocks = []
+        blocks, problems = [], Problems()
         for name in self.inputs:
-            if (labels := self.categories.get(name)) is None:
-                blocks.append(numbers_of(sheet, source[name], decimal, advice))
-            else:
-                blocks.append(np.eye(len(labels))[codes_of(sheet, source[name], labels)])
-        return np.column_stack(blocks)
+            own, labels = source[name], self.categories.get(name)
+            known = (
+                np.ones(len(sheet.rows), bool)
+                if notes is None
+                else _known(sheet, own, labels, notes)
+            )
+            part = sheet.only(own, known)
+            blocks.append(block := np.full((len(known), len(labels or [name])), np.nan))
+            with problems:
+                if labels is not None:
+                    block[known] = np.eye(len(labels))[codes_of(part, own, labels)]
+                elif name in self.dates:
+                    found = order or find_order(part, own, self.dates[name])
+                    block[known, 0] = years_of(part, own, found)
+                else:
+                    block[known, 0] = numbers_of(part, own, decimal, advice)
+            blocks += [~known[:, None]] * (name in self.gaps)
+        problems.refuse()
+        return np.hstack(blocks)
 
     def _match(self, sheet: Sheet) -> dict[str, str]:
         """The sheet's column for each input."""
@@ -83,3 +114,19 @@ class Layout:
             )
         names = self.columns if len(sheet.columns) == len(self.columns) else untargeted
         return dict(zip(names, sheet.columns, strict=True))
+
+
+def _known(sheet: Sheet, name: str, labels: Sequence[str] | None, notes: list[str]) -> np.ndarray:
+    """Which cells of a column can be used. The others are noted."""
+    cells = sheet.columns[name]
+    absent = missing(cells, labels=labels is not None)
+    known = ~absent if labels is None else is_among(sheet, name, labels)
+    if (absent := absent & ~known).any():
+        notes.append(f"{name!r} is missing in {sheet.numbered(absent)}.")
+    if (new := ~known & ~absent).any():
+        found = listing(list(dict.fromkeys(map(str, cells[new]))), 6)
+        notes.append(
+            f"{name!r} is taken as missing in {sheet.numbered(new)}: "
+            f"the training data had no {found}."
+        )
+    return known

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,29 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def listing(names: tuple[str, ...] | list[str], most: int = 12) -> str:
+def listing(names: Sequence[str | int], most: int = 12) -> str:
     """Names for a message, cut short if there are many."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
+
+
+class Problems:
+    """Gathers what each `with` block refuses, so that one message can list it all."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, InputError):
+            self.messages += str(error).splitlines()
+        return isinstance(error, InputError)
+
+    def refuse(self) -> None:
+        if self.messages:
+            raise InputError("\n".join(dict.fromkeys(self.messages)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +97,20 @@ class Sheet:
         else:
             hint = f"Its columns are {listing(names)}."
         raise InputError(f"{self.path} has no column {column!r} ({role}). {hint}")
+
+    def take(self, rows: np.ndarray, note: str) -> Sheet:
+        """The rows that a mask picks, with a note of why."""
+        columns = {name: cells[rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[rows], notes=(*self.notes, note))
+
+    def only(self, name: str, rows: np.ndarray) -> Sheet:
+        """The cells of one column that a mask picks."""
+        return replace(self, columns={name: self.columns[name][rows]}, rows=self.rows[rows])
+
+    def numbered(self, rows: np.ndarray) -> str:
+        """The rows that a mask picks, for a message."""
+        numbers = self.rows[rows].tolist()
+        return f"row{'s' * (len(numbers) > 1)} {listing(numbers, 6)}"
 
     def place(self, name: str, at: int) -> str:
         """Where the `at`-th cell of a column is, in the user's terms."""

@@ -33,7 +33,13 @@ def read_text(
     """The table in a text file, which may be gzipped. Options that are None are worked out."""
     text = _decode(path, encoding)
     separator = separator or _find_separator(path, text)
-    cells = _split(path, text, separator)
+    return find_table(path, _split(path, text, separator), separator, header)
+
+
+def find_table(
+    path: Path, cells: np.ndarray, separator: str | None, header: bool | int | None
+) -> Sheet:
+    """The named columns in a grid of text."""
     comments = _find_comments(cells, separator)
     numbers = np.flatnonzero((cells != "").any(axis=1)) + 1
     rows = cells[numbers - 1]
@@ -152,7 +158,7 @@ def _refuse_merged_rows(path: Path, cells: np.ndarray, separator: str, usual: fl
             )
 
 
-def _find_comments(cells: np.ndarray, separator: str) -> set[int]:
+def _find_comments(cells: np.ndarray, separator: str | None) -> set[int]:
     """The numbers of the rows that start with `# `. Where the mark became a cell, it is removed."""
     if separator != WHITESPACE:
         return {number for number, cell in enumerate(cells[:, 0], 1) if cell.startswith("# ")}

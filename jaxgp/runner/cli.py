@@ -71,8 +71,12 @@ def _run(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     from jaxgp.runner.supervised.predict import predict_file
 
-    options = {name: getattr(arguments, name) for name in ("separator", "header", "encoding")}
-    table, notes = predict_file(arguments.run, arguments.file, arguments.decimal, options)
+    options = {
+        name: getattr(arguments, name) for name in ("separator", "header", "encoding", "sheet")
+    }
+    table, notes = predict_file(
+        arguments.run, arguments.file, arguments.decimal, arguments.date_order, options
+    )
     for note in notes:
         print(f"jaxgp: note: {note}", file=sys.stderr)
     content = memoryview(table.csv().encode())
@@ -132,6 +136,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--decimal", choices=(".", ","), metavar="MARK", help='"." or "," (default: worked out)')
     add("--header", type=_header, metavar="ROW", help="true, false or the header's row number")
     add("--encoding", default="utf-8", help="of a text file (default: utf-8)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first that is not empty)")
+    add("--date-order", choices=("DMY", "MDY"), help="day or month first (default: worked out)")
 
     add = command("examples", _examples, "write out the example configs")
     add("folder", type=Path, nargs="?", default="configs", metavar="DIR", help="default: configs")

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationInfo,
+    model_serializer,
     model_validator,
 )
 
@@ -107,6 +108,10 @@ class Data(Section):
     decimal: Literal[".", ","] | None = None
     header: bool | Count | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    date_order: Literal["DMY", "MDY"] | None = None
+    strict: bool | None = None
+    """Refuse missing values, dates and free text, in the file and in those to predict."""
     test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     split: Annotated[int, Field(ge=0, le=10_000)] | None = None
     """Which random split to use; by default, the one numbered by the seed."""
@@ -118,6 +123,12 @@ class Data(Section):
         """The arguments of `read_table` that were given."""
         others = {"name", "path", "test_fraction", "split", "train_rows", "standardize"}
         return self.model_dump(exclude=others, exclude_none=True)
+
+    @model_serializer(mode="wrap")
+    def _as_in_format_1(self, dump_fn: Any) -> dict[str, Any]:
+        """Keys that it lacked are left out unless set, so that its unfinished runs resume."""
+        later = ("sheet", "date_order", "strict")
+        return {k: v for k, v in dump_fn(self).items() if v is not None or k not in later}
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

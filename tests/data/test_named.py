@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxgp import InputError
-from jaxgp.data import Standardizer, catalog, load_dataset, standard_split
+from jaxgp.data import Standardizer, catalog, downloads, load_dataset, standard_split
 from jaxgp.data.downloads import Resource
 
 TABLE = b"1 2 3\n4 5 6\n"
@@ -49,6 +49,8 @@ def server(tmp_path):
 
         def do_GET(self):
             requests.append(self.path)
+            if "busy" in self.path and len(requests) < int(self.path[-1]):
+                return self.send_error(503)
             super().do_GET()
 
     (tmp_path / "served").mkdir()
@@ -65,6 +67,7 @@ def serve_yacht(data_root, monkeypatch):
         resource = Resource("data.txt", url, hashlib.sha256(content).hexdigest())
         monkeypatch.setitem(catalog.TABLES, "yacht", catalog.TableSource(resource))
 
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     return serve_yacht
 
@@ -100,6 +103,19 @@ def test_without_a_network_the_message_says_what_to_put_where(server, serve_yach
             serve_yacht(url)
             with pytest.raises(InputError, match=rf"Get {url} .*\$JAXGP_DATA/yacht/data\.txt"):
                 load_dataset("yacht")
+
+
+def test_a_busy_server_is_tried_three_times_and_a_refusal_once(server, serve_yacht, capsys):
+    address, requests = server
+    for path, status, attempts in (("gone", 404, 1), ("data.txt?busy=9", 503, 3)):
+        serve_yacht(f"{address}/{path}")
+        with pytest.raises(InputError, match=f"HTTP status {status}"):
+            load_dataset("yacht")
+        assert len(requests) == attempts
+        requests.clear()
+    serve_yacht(url := f"{address}/data.txt?busy=3")
+    assert len(load_dataset("yacht")) == len(TABLE.splitlines())
+    assert f"Downloading {url}" in capsys.readouterr().err
 
 
 def test_idx_files(data_root):

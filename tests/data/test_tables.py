@@ -226,6 +226,8 @@ def test_bad_numpy_files(tmp_path, arrays, message):
 
 def test_other_formats_and_oversized_files_are_refused(write, monkeypatch):
     with pytest.raises(InputError, match="save the table as CSV"):
+        read_table(write(b"PK", "table.zip"))
+    with pytest.raises(InputError, match="cannot be read as a workbook"):
         read_table(write(b"PK", "book.xlsx"))
     monkeypatch.setattr(text, "MOST_CHARACTERS", 20)
     with pytest.raises(InputError, match="over 20 characters"):

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import html
 import io
 import json
 import subprocess
@@ -104,6 +105,40 @@ def test_results_are_those_of_a_gp_standardised_on_the_training_rows(houses, cap
     printed = columns(capsys.readouterr().out)
     for name, values in expected.items():
         np.testing.assert_allclose(printed[name].astype(float), values, rtol=1e-9)
+
+
+def test_gaps_are_filled_from_the_training_rows_and_marked(houses, capsys):
+    (x, y), towns = houses, np.array(["Ely", "Rye", "Rye"] * 20)
+    area = np.where(np.arange(60) % 7, x[:, 0], np.nan)
+    lines = [f"{k + 1},{area[k]},{towns[k]},{y[k]}".replace("nan", "?") for k in range(60)]
+    Path("houses.csv").write_text("\n".join(["Id,area,town,price", *lines, "61,50,Ely,"]))
+    assert main(arguments("out", *FIXED_RBF, "data.strict=true")) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 2
+    assert main(arguments("out", *FIXED_RBF)) == 0
+    report = html.unescape(Path("out/report.html").read_text())
+    assert all(
+        text in report for text in ("'Id' is left out", "target: row 62", "'area' is missing")
+    )
+
+    written = columns(Path("out/predictions.csv").read_text())
+    train = np.setdiff1d(np.arange(60), written["row"].astype(int) - 2)
+    filled, share = np.nanmean(area[train]), np.mean(towns[train] == "Ely")
+    inputs = [np.nan_to_num(area, nan=filled), np.isnan(area), towns == "Ely", towns == "Rye"]
+    scaler = StandardScaler().fit(inputs := np.column_stack(inputs)[train])
+    alpha = (NOISE_STD / y[train].std()) ** 2
+    oracle = GaussianProcessRegressor(RBF(2.0), alpha=alpha, optimizer=None, normalize_y=True)
+    oracle.fit(scaler.transform(inputs), y[train])
+    Path("new.csv").write_text("town,area\nRye,\nHull,90\n")
+    capsys.readouterr()
+    assert main(["predict", "out", "new.csv"]) == 0
+    printed = capsys.readouterr()
+    expected = oracle.predict(scaler.transform([[filled, 1, 0, 1], [90, 0, share, 1 - share]]))
+    np.testing.assert_allclose(columns(printed.out)["mean"].astype(float), expected, rtol=1e-9)
+    assert "row 3: the training data had no 'Hull'" in printed.err
+
+    mean, std, observed = (written[name].astype(float) for name in ("mean", "std", "observed"))
+    error = float(columns(Path("out/scores.csv").read_text())["nll_se"][0])
+    assert error == pytest.approx(stats.sem(stats.norm(mean, std).logpdf(observed)))
 
 
 @pytest.mark.slow

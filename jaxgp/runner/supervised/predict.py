@@ -7,29 +7,47 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import jaxgp
+from jaxgp.data.dates import DateOrder
+from jaxgp.data.mending import without_units
 from jaxgp.data.numbers import Decimal
 from jaxgp.data.tables import read_sheet
 from jaxgp.errors import InputError
 from jaxgp.runner.lazy import jax
 from jaxgp.runner.manifest import read_manifest
 from jaxgp.runner.supervised.forecast import columns, forecast
-from jaxgp.runner.supervised.problem import ENCODING_VERSION, Encoding
+from jaxgp.runner.supervised.problem import ENCODING_VERSION, FILLED, Encoding
 from jaxgp.runner.tables import Table
 
 ENCODING_FILE = "encoding.json"
 
 
 def predict_file(
-    folder: Path, path: Path, decimal: Decimal | None, options: Mapping[str, Any]
+    folder: Path,
+    path: Path,
+    decimal: Decimal | None,
+    order: DateOrder | None,
+    options: Mapping[str, Any],
 ) -> tuple[Table, tuple[str, ...]]:
-    """One row of predictions for each row of the file, and what the reader passed over."""
+    """One row of predictions for each row of the file, and what was passed over or filled in."""
     encoding, precision = _read_encoding(folder)
     sheet = read_sheet(path, **options)
-    x = encoding.layout.encode(sheet, decimal)
+    notes: list[str] = []
+    if encoding.fill is None:
+        x = encoding.layout.encode(sheet, decimal, order=order)
+    else:
+        sheet = without_units(sheet)
+        x = encoding.layout.encode(sheet, decimal, order=order, notes=notes)
+        x = np.where(np.isnan(x), encoding.fill, x)
+        notes += [f"{FILLED}."] * bool(notes)
     with jax.enable_x64(precision == "float64"):
         result = forecast(jaxgp.load(folder / "posterior.safetensors"), encoding, x, precision)
-    return Table.from_columns({"row": sheet.rows} | columns(result, encoding)), sheet.notes
+    return Table.from_columns({"row": sheet.rows} | columns(result, encoding)), (
+        *sheet.notes,
+        *notes,
+    )
 
 
 def _read_encoding(folder: Path) -> tuple[Encoding, str]:

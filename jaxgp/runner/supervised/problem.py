@@ -19,17 +19,23 @@ from jaxgp.runner.schema import Data
 
 FEWEST_ROWS = 3
 INITIAL_NOISE_SHARE = 0.5
-ENCODING_VERSION = 1
+ENCODING_VERSION = 2
+FILLED = "Missing inputs are filled with the means of the training rows"
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Everything between a user's table and a model: columns, units and class labels."""
+    """Everything between a user's table and a model: columns, units and class labels.
+
+    Attributes:
+        fill: What stands for each input where it is missing. None if that is refused.
+    """
 
     layout: Layout
     inputs: Standardizer
     targets: Standardizer
     classes: tuple[str, ...] | None
+    fill: np.ndarray | None = None
 
     @property
     def outputs(self) -> int:
@@ -51,7 +57,8 @@ class Encoding:
             for side in ("inputs", "targets")
         )
         classes = document["classes"] and tuple(document["classes"])
-        return cls(Layout(**document["layout"]), inputs, targets, classes)
+        fill = np.array(document["fill"], float) if document.get("fill") else None
+        return cls(Layout(**document["layout"]), inputs, targets, classes, fill)
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Observed:
 
 
 def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
-    """Read and split the data, and fit the standardisation to the training rows alone."""
+    """Read and split the data, and fill and standardise it by the training rows alone."""
     split = seed % 10_000 if data.split is None else data.split
     test: Dataset | None
     if data.name in IMAGE_SETS:
@@ -112,6 +119,10 @@ def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
     if data.train_rows is not None and data.train_rows < len(train):
         train = train.take(np.random.RandomState(split).permutation(len(train))[: data.train_rows])
     _require_something_to_learn(train)
+    fill = None
+    if not data.strict and data.name not in IMAGE_SETS:
+        fill = np.ma.masked_invalid(train.x).mean(0).filled(0)
+        train, test = _filled(train, fill), None if test is None else _filled(test, fill)
     identity = Standardizer(np.zeros(()), np.ones(()))
     # Pixels share their units already, and a pixel that is nearly always black would explode.
     scale_inputs = data.standardize and data.name not in IMAGE_SETS
@@ -121,14 +132,22 @@ def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
         Standardizer.fit(train.x) if scale_inputs else identity,
         Standardizer.fit(train.y.reshape(len(train), -1)) if scale_targets else identity,
         train.classes,
+        fill,
     )
     return Problem(train, train if test is None else test, test is not None, encoding)
 
 
 def _read(data: Data, classification: bool) -> Dataset:
     if data.path is not None:
-        return read_table(data.path, classification=classification, **data.file_options())
+        options = {"strict": False} | data.file_options()
+        return read_table(data.path, classification=classification, **options)
     return _numbered(load_dataset(str(data.name)))
+
+
+def _filled(data: Dataset, fill: np.ndarray) -> Dataset:
+    marked = data._layout is not None and bool(data._layout.gaps)
+    notes = [f"{FILLED}, and marked by a further input."] * marked
+    return replace(data, x=np.where(np.isnan(data.x), fill, data.x), notes=(*data.notes, *notes))
 
 
 def _split(data: Dataset, split: int, fraction: float) -> tuple[Dataset, Dataset | None]:

@@ -32,21 +32,38 @@ def baseline(problem: Problem) -> Forecast:
 
 def score(result: Forecast, y: np.ndarray) -> dict[str, float]:
     """Error, negative log likelihood an example, and calibration."""
+    means = {name: float(values.mean()) for name, values in _by_row(result, y).items()}
+    if "probabilities" in result:
+        return means | {"ece": float(analysis.metrics.ece(result["probabilities"], y))}
+    return means | {"rmse": math.sqrt(means["rmse"])}
+
+
+def standard_errors(result: Forecast, y: np.ndarray) -> dict[str, float]:
+    """Of the scores that are means over the rows, and of the RMSE to first order."""
+    if len(y) < 2:
+        return {}
+    errors = {k: float(v.std(ddof=1)) / len(y) ** 0.5 for k, v in _by_row(result, y).items()}
+    if errors.get("rmse"):
+        errors["rmse"] /= 2 * score(result, y)["rmse"]
+    return errors
+
+
+def _by_row(result: Forecast, y: np.ndarray) -> dict[str, np.ndarray]:
+    """What the scores are means of; for the RMSE, its square."""
     if (chances := result.get("probabilities")) is not None:
-        observed = np.maximum(chances[np.arange(len(y)), y], np.finfo(float).tiny)
+        observed = np.arange(chances.shape[1])[None] == y[:, None]
         return {
-            "accuracy": float(analysis.metrics.accuracy(chances, y)),
-            "nll": float(-np.log(observed).mean()),
-            "brier": float(analysis.metrics.brier(chances, y)),
-            "ece": float(analysis.metrics.ece(chances, y)),
+            "accuracy": chances.argmax(axis=1) == y,
+            "nll": -np.log(np.maximum(chances[observed], np.finfo(float).tiny)),
+            "brier": ((chances - observed) ** 2).sum(axis=1) / (2 if chances.shape[1] == 2 else 1),
         }
     errors = y.reshape(len(y), -1) - result["mean"]
     surprise = errors / result["std"]
     nll = 0.5 * surprise**2 + np.log(result["std"]) + 0.5 * math.log(2 * math.pi)
     return {
-        "rmse": float(np.sqrt(np.mean(errors**2))),
-        "nll": float(nll.sum(axis=1).mean()),
-        "coverage": float(np.mean(np.abs(surprise) <= _DEVIATIONS)),
+        "rmse": (errors**2).mean(axis=1),
+        "nll": nll.sum(axis=1),
+        "coverage": (np.abs(surprise) <= _DEVIATIONS).mean(axis=1),
     }
 
 

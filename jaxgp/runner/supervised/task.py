@@ -126,8 +126,14 @@ def _report(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) 
     metrics["baseline"] = scores.score(scores.baseline(problem), data.y)
     run.metrics(metrics)
     rows = "held-out rows" if problem.held_out else "training rows, which flatter every method"
-    records = [{"method": method} | values for method, values in metrics.items()]
-    run.table("scores", records, f"Scores on the {rows}. The baseline ignores the inputs.")
+    records: list[dict[str, Any]] = []
+    for method, result in (results | {"baseline": scores.baseline(problem)}).items():
+        errors = scores.standard_errors(result, data.y)
+        records.append({"method": method})
+        for name, value in metrics[method].items():
+            records[-1] |= {name: value} | ({f"{name}_se": errors[name]} if name in errors else {})
+    caption = f"Scores on the {rows}, with standard errors (se). The baseline ignores the inputs."
+    run.table("scores", records, caption)
     if encoding.classes is not None:
         scores.draw_confusion(run, data, results)
     elif scores.curve_inputs(problem) is None:
