@@ -5,6 +5,7 @@ it is compiled without. That choice follows from the shapes alone, and changes n
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -41,7 +42,10 @@ def compiled(fn: F, **options: Any) -> F:
             return jitted(*arguments, **keywords)
         key = hash((structure, *map(_kind, leaves)))
         if key not in chosen:
-            needed = work(jitted.trace(*arguments, **keywords).jaxpr)
+            traced = jitted.trace(*arguments, **keywords)
+            # A tracer that a user's function closes over becomes a further input.
+            nested = len(traced.jaxpr.in_avals) > len(jax.tree.leaves(traced.args_info))
+            needed = math.inf if nested else work(traced.jaxpr)
             chosen[key] = next((one for most, one in versions.items() if needed < most), jitted)
         return chosen[key](*arguments, **keywords)
 

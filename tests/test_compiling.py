@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxgp
 from jaxgp.compiling import compiled, work
 from tests.networks import normal
 
@@ -26,3 +27,17 @@ def test_every_effort_compiles_once_and_gives_numpy_s_result(rounds, compilation
     for scale in (1, 2):
         assert_allclose(fn(scale * x), scale * x * (2 - 0.5**rounds))
     assert len(compilations) == 1
+
+
+def test_a_user_s_function_may_close_over_what_is_differentiated():
+    x, y, noise = normal(0, 5, 1), normal(1, 5), jaxgp.Gaussian(0.1)
+
+    def evidence(t):
+        gp = jaxgp.condition(jaxgp.RBF(), x, y, noise, mean=lambda x: t * x[:, 0])
+        network = jaxgp.dnn2gp(
+            lambda w, x: jnp.tanh(t * x) @ w, np.ones(1), x, y, noise, prior_precision=1.0
+        )
+        return gp.log_evidence() + network.log_evidence()
+
+    expected = (evidence(0.5 + 1e-6) - evidence(0.5 - 1e-6)) / 2e-6
+    assert_allclose(jax.grad(evidence)(0.5), expected, rtol=1e-6)

@@ -35,20 +35,20 @@ def nll(prediction: Any, y: ArrayLike) -> Array:
 
 
 def rmse(prediction: Any, y: ArrayLike) -> Array:
-    """Root mean squared error of the predictive mean, over all examples and outputs."""
+    """Root mean squared error of the latent mean, over all examples and outputs."""
     mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
     return jnp.sqrt(jnp.mean((mean - _shaped_like(mean, _aligned(prediction, y))) ** 2))
 
 
 def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
-    """Share of the targets inside the central predictive interval of probability `level`."""
+    """Share of y inside `prediction.interval(level)`, which is for y under Gaussian noise alone."""
     lower, upper = prediction.interval(level)
     y = _shaped_like(lower, _aligned(prediction, y))
     return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
 
 
 def accuracy(prediction: Any, y: ArrayLike) -> Array:
-    """Share of the labels that are the most probable class. Any class scores may be passed."""
+    """Share of the labels that are the most probable class. Logits will do, one for each class."""
     return _accuracy(*_class_table(prediction, y))
 
 
@@ -144,7 +144,8 @@ def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
     """Scores (m, classes), integer labels (m,), and whether each of those counts."""
     given = prediction.probabilities if _is_prediction(prediction) else prediction
     scores, y = _finite("prediction", given), _finite("y", _aligned(prediction, y))
-    if scores.size == y.size:
+    one_of_many = isinstance(getattr(prediction, "likelihood", None), Categorical)
+    if scores.size == y.size and not one_of_many:
         scores = _arrays(scores).stack([1 - scores, scores], axis=-1)
     labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]
     counted = _counted(prediction, labels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -48,7 +49,12 @@ def keep_compiled_code() -> None:
     """Have JAX, which is not imported yet, cache on disk, unless the user has set that up."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(user_cache_path("jaxgp") / "compiled")
+    folder = user_cache_path("jaxgp") / "compiled"
+    with contextlib.suppress(OSError):  # an entry whose writing was cut short blocks all new ones
+        for entry in folder.glob("*-cache"):
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # A cache that is damaged or cannot be written costs only the time to compile.

@@ -76,3 +76,9 @@ def test_regression_scores_of_a_gaussian_prediction():
 def test_bad_input_is_named(score, arguments, message):
     with pytest.raises(InputError, match=message):
         score(*arguments)
+
+
+def test_one_hot_labels_are_not_taken_for_several_binary_ones():
+    prediction = jaxgp.Prediction.certain(np.eye(3), jaxgp.Categorical())
+    with pytest.raises(jaxgp.InputError, match=r"y has shape \(3, 3\)"):
+        jaxgp.metrics.accuracy(prediction, np.eye(3))

@@ -99,6 +99,11 @@ def test_under_a_trace_it_can_be_updated_and_warns_of_what_it_cannot_know(monkey
         jax.jit(lambda one: one.leave_one_out())(posterior)
 
 
+def test_it_is_calibrated_alike(monkeypatch):
+    found, expected = (jaxgp.calibrate(one).calibration for one in grown("dense", monkeypatch))
+    assert_allclose(found.variance, expected.variance)
+
+
 def test_rows_may_bring_their_own_noise():
     noise, y = 0.1 + normal(2, 12) ** 2, normal(3, 12)
     posterior = gp()(X[:8], y[:8], jaxgp.Gaussian(noise[:8]))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -43,7 +44,9 @@ def test_a_run_is_the_same_whatever_state_the_cache_is_in(tmp_path, arguments):
     assert entries() == kept
     for path in kept:
         path.write_bytes(b"cut short")
+    Path(str(kept[0]).removesuffix("cache") + "atime").unlink()
     assert run(tmp_path) == expected
+    assert kept[0].read_bytes() != b"cut short"
     assert run(tmp_path / "config.toml") == expected  # a file, where no folder can be made
 
 

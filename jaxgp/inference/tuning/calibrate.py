@@ -33,8 +33,8 @@ def calibrate(
     Gaussian noise, and keeps them as `calibration`. This is a host-side driver.
 
     Familiar rows can hardly tell those two apart, but only the covariance grows on unfamiliar ones.
-    So of the fits within 2 nats and 1% of the best, it takes the one whose temperature, or for a
-    regression whose covariance, is changed least.
+    So of the fits within 2 nats and 1% of the best loss, it takes the one whose temperature is
+    changed least. For a regression it is 0.01 nats a row, and the covariance.
 
     Args:
         x, y: Rows that the posterior and its network have not seen. A few hundred will do.
@@ -48,7 +48,7 @@ def calibrate(
         raise InputError("calibrate runs on the host: call it outside jit, vmap and grad.")
     posterior = replace(posterior, calibration=None)
     if left_out := x is None and y is None and likelihood is None:
-        prediction, y = posterior.leave_one_out(), posterior.observations(None).whole().y
+        prediction, y = posterior.leave_one_out(), posterior.compact().observations(None).whole().y
     elif x is None or y is None:
         raise InputError("calibrate needs both x and y of the held-out rows, or no other argument.")
     else:
