@@ -5,7 +5,6 @@ it is compiled without. That choice follows from the shapes alone, and changes n
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -42,12 +41,15 @@ def compiled(fn: F, **options: Any) -> F:
             return jitted(*arguments, **keywords)
         key = hash((structure, *map(_kind, leaves)))
         if key not in chosen:
-            traced = jitted.trace(*arguments, **keywords)
-            # A tracer that a user's function closes over becomes a further input.
-            nested = len(traced.jaxpr.in_avals) > len(jax.tree.leaves(traced.args_info))
-            needed = math.inf if nested else work(traced.jaxpr)
+            needed = work(jitted.trace(*arguments, **keywords).jaxpr)
             chosen[key] = next((one for most, one in versions.items() if needed < most), jitted)
-        return chosen[key](*arguments, **keywords)
+        try:
+            return chosen[key](*arguments, **keywords)
+        except ValueError as error:
+            # JAX takes no options under a trace, and only this shows a tracer in a closure.
+            if "compiler_options" not in str(error):
+                raise
+        return jitted(*arguments, **keywords)
 
     return cast(F, call)
 

@@ -139,7 +139,7 @@ def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
 
 def _read(data: Data, classification: bool) -> Dataset:
     if data.path is not None:
-        options = {"strict": False} | data.file_options()
+        options: dict[str, Any] = {"strict": False} | data.file_options()
         return read_table(data.path, classification=classification, **options)
     return _numbered(load_dataset(str(data.name)))
 
