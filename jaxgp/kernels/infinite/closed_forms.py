@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import erf, ndtr
+from jax.scipy.special import erf, erfc
 from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxgp.kernels.infinite.moments import (
@@ -153,7 +153,7 @@ class Gelu(Moments):
     """x Φ(x), with Φ the normal distribution function. E[φ'φ'] is the derivative of E[φφ] in k."""
 
     def __call__(self, h: Array) -> Array:
-        return h * ndtr(h)
+        return h * erfc(-h / math.sqrt(2)) / 2  # `ndtr` has operations that cannot be read
 
     def moments(
         self, q1: Array, q2: Array, k: Array, pairs: Pairs = NO_POSITIONS
