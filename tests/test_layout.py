@@ -8,8 +8,8 @@ import jaxgp
 
 PACKAGE = Path(jaxgp.__file__).parent
 LAYERS = [
-    {"checks", "compiling", "errors", "files", "frames", "inputs", "pytrees", "version"},
-    {"archive", "linalg"},
+    {"checks", "errors", "files", "frames", "inputs", "pytrees", "version"},
+    {"archive", "compiling", "linalg"},
     {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},
     {"observations", "kernels"},
