@@ -97,7 +97,8 @@ def test_the_gradient_is_that_of_the_plain_calls(name):
     def total(x):
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(calls(thing, x)))
 
-    step = BATCHES[1] * 1e-4
+    # That specimen's variances are in the hundreds, so the sines of its results turn quickly.
+    step = BATCHES[1] * (1e-6 if name.endswith("calibrated") else 1e-4)
     slope = np.vdot(jax.jit(jax.grad(total))(NEW), step)
     # A sketch is differentiated with its random basis held fixed.
     rtol = 1e-2 if name in ("changed:lowrank", "changed:matrix-free") else 1e-4
