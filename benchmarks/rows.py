@@ -215,7 +215,7 @@ ROWS = [
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
     Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
-    Row("myrtle-5", "myrtle", "ntk", 8, depth=4, target=10, settings=_tangents(2, 4)),
+    Row("myrtle-5", "myrtle", "ntk", 16, depth=4, target=10, settings=_tangents(2, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
     *(
         Row(f"{name}-blocks-float64", name, "blocks", 500, "float64", target=4,
@@ -239,7 +239,7 @@ ROWS = [
     *_phases("lenet", "diagonal", 2000,
              fit=(1, _torch("BackPackGGN", 100, 250)),
              predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 40))),
-    *_phases("resnet", "kronecker", 100, m=4,
+    *_phases("resnet", "kronecker", 300, m=24,
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
              fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),

@@ -132,7 +132,7 @@ def acquisition_slope(x, fitted):
 def loop(row: Row) -> measure.Work:
     x, y, candidates = row.growing_data()
     counts, memory = [], []
-    warnings.simplefilter("ignore", jaxgp.InputWarning)  # that random weights fit the rows badly
+    warnings.filterwarnings("ignore", "update keeps")  # as random weights fit the rows badly
 
     def run():
         fitted = regression(row, x[:-ROUNDS], y[:-ROUNDS])
