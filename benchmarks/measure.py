@@ -76,7 +76,8 @@ def main(prepare: Callable[..., Work], device_fn: Callable[[], Device] = jax_dev
     """Measure `prepare(row, **setting)`, for the row's name and the JSON on the command line."""
     row = next(row for row in ROWS if row.name == sys.argv[1])
     work = prepare(row, **json.loads(sys.argv[2] if sys.argv[2:] else "{}"))
-    COMPILATIONS.clear()
+    if work.compiling is None:
+        COMPILATIONS.clear()
     call, result = timed(work.run)
     notes = {"compilations": len(COMPILATIONS), "note": work.note(result)}
     values = {name: np.asarray(value).tolist() for name, value in work.values(result).items()}
