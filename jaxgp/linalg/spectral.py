@@ -45,6 +45,15 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     return (values, vectors), (jnp.diagonal(rotated), turn)
 
 
+def after(earlier: Array, matrix: Array) -> Array:
+    """`matrix`, which is not ready until `earlier` is, and is NaN if that is not finite.
+
+    XLA starts independent eigendecompositions together. On a CPU each then asks LAPACK for every
+    core, and they take several times as long as one after another.
+    """
+    return matrix + 0 * jax.lax.stop_gradient(earlier.ravel()[0])
+
+
 def rayleigh_errors(matrix: Array, values: Array, vectors: Array) -> Array:
     """What `eigh_psd` lost of each eigenvalue, as a share of the largest, by Rayleigh quotients."""
     matrix, values, vectors = jax.lax.stop_gradient((matrix, values, vectors))

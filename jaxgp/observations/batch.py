@@ -176,7 +176,7 @@ def scanned_sum(term_fn: Term, size: int, batch: Batch, args: Any) -> PyTree:
     return sum_rows(tile_fn, jnp.arange(batch.rows), size)
 
 
-@compiled
+@jax.jit  # it runs for every tile, so it is worth optimising however small it is
 def _add(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, a, b)
 

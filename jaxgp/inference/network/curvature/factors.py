@@ -15,7 +15,7 @@ from jaxgp.jacobians.blocks import Layer, Piecewise
 from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.factor import inner_square, matmul, outer_square
-from jaxgp.linalg.spectral import eigh_psd, rayleigh_errors, without_repeats
+from jaxgp.linalg.spectral import after, eigh_psd, rayleigh_errors, without_repeats
 from jaxgp.pytrees import pytree, static, under_trace
 from jaxgp.tracing.discovery import Layout
 
@@ -105,7 +105,8 @@ class Basis:
         if plan.rows:
             span, triangle = jnp.linalg.qr(inputs.T)
             inputs = outer_square(triangle)
-        (a, left, of_a), (g, right, of_g) = _decomposed(inputs / rows), _decomposed(units)
+        a, left, of_a = _decomposed(inputs / rows)
+        g, right, of_g = _decomposed(after(a, units))
         a = a if left is None else without_repeats(a)
         left = left if span is None else _times(span, left)
         errors = None if of_a is None or of_g is None else (of_a, of_g)

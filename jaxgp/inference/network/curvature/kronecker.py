@@ -23,6 +23,7 @@ from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.factor import LARGEST_DOUBT
+from jaxgp.linalg.spectral import after
 from jaxgp.observations import Batch, Observations
 from jaxgp.pytrees import PyTree, Static, is_traced, pytree, under_trace
 from jaxgp.tracing.discovery import Piece
@@ -202,5 +203,10 @@ def _with_old(
 def _diagonalise(
     plans: tuple[Plan, ...], sums: _Sums, rows: Any
 ) -> tuple[Array, tuple[Basis, ...]]:
-    found = [Basis.of(plan, *pair, rows) for plan, pair in zip(plans, sums.factors, strict=True)]
+    found: list[tuple[Basis, Piecewise]] = []
+    for plan, (inputs, units) in zip(plans, sums.factors, strict=True):
+        if found:
+            last, values = found[-1]
+            inputs = after(values[last.layout.weights], inputs)
+        found.append(Basis.of(plan, inputs, units, rows))
     return joined([sums.others, *(values for _, values in found)]), tuple(b for b, _ in found)
