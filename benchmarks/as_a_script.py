@@ -1,4 +1,4 @@
-"""The rows that time a whole process: the README's example and the command, imports included."""
+"""The rows that time a whole process: a short script or the command, imports included."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ from pathlib import Path
 import measure
 from rows import Row
 
-README = Path(__file__).resolve().parents[1] / "README.md"
+HERE = Path(__file__).resolve().parent
 WRITE_TABLES = """
 from sklearn.datasets import load_wine
 table = load_wine(as_frame=True).frame
@@ -23,8 +23,8 @@ table.to_csv("other.csv", index=False)
 """
 
 
-def readme() -> measure.Work:
-    code, names = re.findall("```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL)[0], {}
+def script(code: str) -> measure.Work:
+    names = {}
 
     def run():
         measure.count_compilations()
@@ -57,7 +57,12 @@ def wine(*, again: bool) -> measure.Work:
 
 
 def prepare(row: Row) -> measure.Work:
-    return readme() if row.name == "readme" else wine(again=row.name == "wine-again")
+    if row.name == "readme":
+        text = (HERE.parent / "README.md").read_text("utf-8")
+        return script(re.findall("```python\n(.*?)```", text, re.DOTALL)[0])
+    if row.name == "three-gps":
+        return script((HERE / "three_gps.py").read_text("utf-8"))
+    return wine(again=row.name == "wine-again")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Row:
     @property
     def released(self) -> bool:
         """Whether `RELEASE` is run too. It lacks some models, and takes minutes over a loop."""
-        lacked = self.network in ("myrtle", *PRETRAINED) or self.use == "loop"
+        lacked = self.network in ("myrtle", *PRETRAINED) or self.use in ("loop", "script")
         return not lacked or bool(self.gain)
 
     def inputs(self) -> np.ndarray:
@@ -181,7 +181,8 @@ _LOOP = {"n": 200 + ROUNDS, "m": 200, "dtype": "float64", "use": "loop"}
 
 # fmt: off
 ROWS = [
-    Row("readme", "script", "", 0, "float64", use="script", gain=2),
+    Row("readme", "script", "", 0, "float64", use="script"),
+    Row("three-gps", "script", "", 0, "float64", use="script", gain=2),
     Row("wine", "script", "", 0, "float64", use="script", gain=2),
     Row("wine-again", "script", "", 0, "float64", use="script", gain=4),
     Row("loop-dnn2gp", "regressor", "function", **_LOOP, gain=10),
@@ -215,7 +216,7 @@ ROWS = [
     ),
     Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
     Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
-    Row("myrtle-5", "myrtle", "ntk", 16, depth=4, target=10, settings=_tangents(2, 4)),
+    Row("myrtle-5", "myrtle", "ntk", 8, depth=4, target=10, settings=_tangents(2, 4)),
     Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
     *(
         Row(f"{name}-blocks-float64", name, "blocks", 500, "float64", target=4,
@@ -239,7 +240,7 @@ ROWS = [
     *_phases("lenet", "diagonal", 2000,
              fit=(1, _torch("BackPackGGN", 100, 250)),
              predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 40))),
-    *_phases("resnet", "kronecker", 300, m=24,
+    *_phases("resnet", "kronecker", 100, m=6,
              fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
              fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
