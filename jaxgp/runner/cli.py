@@ -57,6 +57,9 @@ def keep_compiled_code() -> None:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # With AVX-512, XLA logs an error for each entry that it loads: it takes its own tuning hints
+    # for features that the CPU lacks. Its real failures are exceptions.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # A cache that is damaged or cannot be written costs only the time to compile.
     warnings.filterwarnings("ignore", "Error .* compilation cache|Cache value for key")
 
