@@ -80,6 +80,7 @@ def test_one_module_touches_jax_internals():
 
 def test_the_api_page_names_every_export():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [
-        name for name in jaxgp.__all__ if f"`{name}" not in page and f"`jaxgp.{name}`" not in page
-    ] == []
+    listed = {line.rpartition(".")[2] for line in page.splitlines() if line.startswith(":::")}
+    by_name = {"analysis": jaxgp.analysis, "data": jaxgp.data, "training": jaxgp.training}
+    exports = {name for module in (jaxgp, *by_name.values()) for name in module.__all__}
+    assert exports - listed == {"__version__", *by_name}

@@ -57,6 +57,11 @@ def evidence_sweep(sweeps: Sweep | Sequence[Sweep], *, ax: Axes | None = None) -
     ax.axvline(best, color=GUIDE_COLOR, linestyle=":")
     ax.set(xscale="log", xlabel=runs[0].over.replace("_", " "), ylabel="−log evidence")
     twin.set(ylabel="error")
+    if len(runs) > 1:
+        note = f"bands: one standard error of {len(runs)} sweeps"
+        ax.annotate(
+            note, (0.5, 0.98), xycoords="axes fraction", ha="center", va="top", size="small"
+        )
     twin.spines["right"].set_visible(True)
     twin.legend(
         handles=lines, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=1

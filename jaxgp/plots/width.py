@@ -146,7 +146,8 @@ def phase_diagram(
     mesh = ax.pcolormesh(weights, biases, values, shading="nearest", cmap=SEQUENTIAL)
     if limits is not None:
         mesh.set_clim(*limits)
-    ax.figure.colorbar(mesh, ax=ax, label=label)
+    clipped = limits is not None and values.min() < limits[0]
+    ax.figure.colorbar(mesh, ax=ax, label=label, extend="min" if clipped else "neither")
     if critical is not None:
         outline = [patheffects.withStroke(linewidth=3, foreground=DATA_COLOR)]
         ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # the line may leave the map

@@ -126,5 +126,6 @@ def _draw(run: Run, data: Dataset, grid: Any, curves: dict[str, Any]) -> None:
             plots.band(grid, mean, std, data=(data.x, data.y), deviations=1, color=colour, ax=ax)
             ax.set(title=name, ylim=(data.y.min() - 2, data.y.max() + 2))
         axes.flat[-1].set_axis_off()
+        axes.flat[0].figure.suptitle(caption, size="medium")
         axes.flat[0].figure.supxlabel("x", size="medium")
         axes.flat[0].figure.supylabel("y", size="medium")
