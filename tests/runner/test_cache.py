@@ -24,7 +24,8 @@ def arguments(tmp_path):
 @pytest.mark.slow
 def test_a_run_is_the_same_whatever_state_the_cache_is_in(tmp_path, arguments):
     def run(home, **settings):
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+        # Importing JAX has set TF_CPP_MIN_LOG_LEVEL here, which a user's shell would lack.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "TF_"))}
         environment |= {"XDG_CACHE_HOME": str(home), "MPLCONFIGDIR": str(tmp_path)} | settings
         command = [sys.executable, "-m", "jaxgp", *arguments]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
