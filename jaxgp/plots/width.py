@@ -146,8 +146,7 @@ def phase_diagram(
     mesh = ax.pcolormesh(weights, biases, values, shading="nearest", cmap=SEQUENTIAL)
     if limits is not None:
         mesh.set_clim(*limits)
-    clipped = limits is not None and values.min() < limits[0]
-    ax.figure.colorbar(mesh, ax=ax, label=label, extend="min" if clipped else "neither")
+    ax.figure.colorbar(mesh, ax=ax, label=label)
     if critical is not None:
         outline = [patheffects.withStroke(linewidth=3, foreground=DATA_COLOR)]
         ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # the line may leave the map

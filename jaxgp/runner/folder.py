@@ -116,7 +116,8 @@ class Run:
     ) -> Iterator[Any]:
         """Yield axes as `pyplot.subplots` would, then write `<name>.png` and put it in the report.
 
-        `size=(width, height)` is the whole figure in inches; other options go to `subplots`.
+        `size=(width, height)` is the whole figure in inches, and `title=` is drawn above it. Other
+        options go to `subplots`.
         """
         from matplotlib.figure import Figure
 
@@ -126,6 +127,8 @@ class Run:
         size = options.pop("size", (max(width * columns, 5.5), max(height * rows, 3.6)))
         with style():
             figure = Figure(figsize=size)
+            if title := options.pop("title", None):
+                figure.suptitle(title, size="medium")
             yield figure.subplots(rows, columns, **options)
             buffer = io.BytesIO()
             figure.savefig(buffer, format="png")

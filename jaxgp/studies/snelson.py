@@ -119,13 +119,14 @@ def _curve(prediction: Any, **facts: Any) -> dict[str, Any]:
 
 def _draw(run: Run, data: Dataset, grid: Any, curves: dict[str, Any]) -> None:
     caption = "Predictive means, with one standard deviation of y either side."
-    with run.figure("predictions", caption, 2, 4, size=(12, 5.2), sharex=True, sharey=True) as axes:
+    with run.figure(
+        "predictions", caption, 2, 4, title=caption, size=(12, 5.2), sharex=True, sharey=True
+    ) as axes:
         for index, (ax, (name, curve)) in enumerate(zip(axes.flat, curves.items(), strict=False)):
             mean, std = curve["mean"][: len(grid)], curve["std"][: len(grid)]
             colour = plots.COLORS[min(index // 2, 2)]
             plots.band(grid, mean, std, data=(data.x, data.y), deviations=1, color=colour, ax=ax)
             ax.set(title=name, ylim=(data.y.min() - 2, data.y.max() + 2))
         axes.flat[-1].set_axis_off()
-        axes.flat[0].figure.suptitle(caption, size="medium")
         axes.flat[0].figure.supxlabel("x", size="medium")
         axes.flat[0].figure.supylabel("y", size="medium")

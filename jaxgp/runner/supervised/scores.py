@@ -85,8 +85,10 @@ def draw_curves(run: Run, problem: Problem, curves: Mapping[str, Forecast]) -> N
     caption = "Predictive means with 95% intervals for a new observation; dots are training rows."
     shape = (2, 2) if (len(targets), len(curves)) == (1, 4) else (len(targets), len(curves))
     shared = "all" if len(targets) == 1 else "row"
-    with run.figure("predictions", caption, *shape, squeeze=False, sharey=shared) as axes:
-        axes.flat[0].figure.suptitle("Bands: 95% of new observations", size="medium")
+    title = "Bands: 95% of new observations"
+    with run.figure(
+        "predictions", caption, *shape, title=title, squeeze=False, sharey=shared
+    ) as axes:
         for at, row in enumerate(axes.reshape(len(targets), -1)):
             y = train.y.reshape(len(train), -1)[:, at]
             for ax, (method, result), color in zip(row, curves.items(), plots.COLORS, strict=False):
@@ -108,8 +110,10 @@ def draw_parity(run: Run, data: Dataset, results: Mapping[str, Forecast]) -> Non
     )
     caption = "Predictions with 95% intervals against the observations; the dotted line is perfect."
     shape = (len(targets), len(results))
-    with run.figure("predictions", caption, *shape, squeeze=False, sharey="row") as axes:
-        axes.flat[0].figure.suptitle("Bars: 95% of new observations", size="medium")
+    title = "Bars: 95% of new observations"
+    with run.figure(
+        "predictions", caption, *shape, title=title, squeeze=False, sharey="row"
+    ) as axes:
         for at, (row, target) in enumerate(zip(axes, map(literal, targets), strict=True)):
             y = data.y.reshape(len(data), -1)[some, at]
             for ax, (method, result), color in zip(
