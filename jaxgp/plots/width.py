@@ -134,7 +134,7 @@ def phase_diagram(
     """`values`, shaped (bias variances, weight variances), as a map over σw² and σb².
 
     `critical` is a line `(weight variances, bias variances)` to draw on top, and `limits` are the
-    ends of the colour scale.
+    ends of the colour scale. An arrow on the scale shows that some values lie below it.
     """
     weights, biases, values = (np.asarray(a) for a in (weight_variances, bias_variances, values))
     if values.shape != (biases.size, weights.size):
@@ -146,7 +146,8 @@ def phase_diagram(
     mesh = ax.pcolormesh(weights, biases, values, shading="nearest", cmap=SEQUENTIAL)
     if limits is not None:
         mesh.set_clim(*limits)
-    ax.figure.colorbar(mesh, ax=ax, label=label)
+    below = values.min() < mesh.get_clim()[0]
+    ax.figure.colorbar(mesh, ax=ax, label=label, extend="min" if below else "neither")
     if critical is not None:
         outline = [patheffects.withStroke(linewidth=3, foreground=DATA_COLOR)]
         ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # the line may leave the map

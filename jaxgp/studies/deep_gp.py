@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from itertools import combinations
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from jaxgp.runner.schema import Count, Counts, Index, Model, Positive, Study
 
 _SHOWN = 6  # draws in a panel
 _COMPARED = 9  # inputs at which distributions are compared
+_REPEATS = 10  # further samples of the deep GP, whose distances apart are the sampling noise
 
 
 class Config(Study):
@@ -31,10 +34,8 @@ def run(config: Config, run: Run) -> None:
     limit = partial(analysis.sample_deep_gp, config.model.build(1))
     samplers["deep GP"] = partial(limit, bottlenecks=config.bottlenecks)
     samplers["NNGP"] = partial(limit, bottlenecks=())
-    samplers["deep GP again"] = samplers["deep GP"]
-    keys = dict(
-        zip(samplers, jax.random.split(jax.random.key(config.seed), len(samplers)), strict=True)
-    )
+    *each, noise_key = jax.random.split(jax.random.key(config.seed), len(samplers) + 1)
+    keys = dict(zip(samplers, each, strict=True))
 
     x = jnp.linspace(-config.reach, config.reach, _COMPARED)[:, None]
     draws = {
@@ -45,13 +46,15 @@ def run(config: Config, run: Run) -> None:
         target: [_distance(draws[f"width {width}"], draws[target]) for width in config.widths]
         for target in ("deep GP", "NNGP")
     }
-    floor = _distance(draws["deep GP again"], draws["deep GP"])
+    noise = run.step("noise", partial(_noise, samplers["deep GP"], noise_key, x, config.draws))
+    floor, spread = noise.mean(), noise.std(ddof=1)
     run.metrics({"distance": {k: v[-1] for k, v in distances.items()} | {"sampling noise": floor}})
     rows = [
         {"width": width} | {f"to the {k}": v[i] for k, v in distances.items()}
         for i, width in enumerate(config.widths)
     ]
-    run.table("distance", rows, f"Wasserstein distance of the increments (noise {floor:.2g})")
+    title = f"Wasserstein distance of the increments (sampling noise {floor:.2g} ± {spread:.1g})"
+    run.table("distance", rows, title)
 
     shown = [f"width {config.widths[i]}" for i in (0, len(config.widths) // 2, -1)]
     grid = jnp.linspace(-config.reach, config.reach, 200)[:, None]
@@ -67,7 +70,9 @@ def run(config: Config, run: Run) -> None:
         panels[0].autoscale()
         for name, values in distances.items():
             plots.width_curve(config.widths, values, label=f"to the {name}", ax=last)
-        last.axhline(floor, color="grey", linestyle=":", label="sampling noise")
+        last.axhline(floor, color="grey", linestyle=":")
+        label = "sampling noise ± 1 s.d."
+        last.axhspan(floor - spread, floor + spread, color="grey", alpha=0.2, lw=0, label=label)
         last.set(ylabel="Wasserstein distance")
         last.legend()
 
@@ -80,6 +85,12 @@ def _finite(config: Config, width: int, key: Any, x: Any, count: int) -> Any:
     model = config.model.build(1, hidden=hidden)
     keys = jax.random.split(key, count)
     return jax.lax.map(lambda key: model.init_with_output(key, x)[0], keys, batch_size=20)
+
+
+def _noise(sample_fn: Callable[..., Any], key: Any, x: Any, count: int) -> np.ndarray:
+    """The distance between each pair of samples of one distribution."""
+    samples = [sample_fn(each, x, count) for each in jax.random.split(key, _REPEATS)]
+    return np.array([_distance(a, b) for a, b in combinations(samples, 2)])
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:

@@ -80,22 +80,23 @@ def run(config: Config, run: Run) -> None:
     run.metrics({f"{m} {w}" if w else m: values for (m, w), values in summary.items()})
     rows = [{"method": m, "width": w or "∞"} | values for (m, w), values in summary.items()]
     run.table("scores", rows, f"Means and standard errors over {config.data.splits} splits")
-    caption = "Test scores under one prior. DNN2GP's mean is the network's, so their errors agree."
-    with run.figure("scores", caption, 1, 2) as axes:
+    caption = "Test scores. DNN2GP's mean is the network's, so their errors agree."
+    title = f"Means over {config.data.splits} splits; bars and bands are one standard error"
+    with run.figure("scores", caption, 1, 2, title=title) as axes:
         for ax, name in zip(axes, _SCORES, strict=True):
             _draw(summary, config.widths, name, ax)
         axes[0].legend()
 
 
 def _limits(config: Config, split: _Split) -> tuple[dict[str, float], dict[str, Any]]:
-    """The prior and noise that maximise the NNGP's evidence, and both limits' scores under them."""
+    """The NNGP's prior and noise, and both limits' scores. Each is tuned by its own evidence."""
     model, data = config.model.build(1), (split.x, split.y)
     likelihood = jaxgp.Gaussian(config.noise_variance)
     nngp: Any = jaxgp.tune(jaxgp.condition(jaxgp.nngp_kernel(model), *data, likelihood))
     prior: dict[str, Any] = {
         name: float(getattr(nngp.kernel, name)) for name in ("weight_variance", "bias_variance")
     }
-    ntk = jaxgp.condition(jaxgp.ntk_kernel(model, **prior), *data, nngp.likelihood)
+    ntk = jaxgp.tune(jaxgp.condition(jaxgp.ntk_kernel(model), *data, likelihood))
     scores = {
         "NNGP": split.score(nngp.predict(split.x_test)),
         "NTK": split.score(ntk.predict(split.x_test)),

@@ -16,6 +16,7 @@ from jaxgp.runner.schema import Activation, Counts, NonNegative, Positive, Secti
 from jaxgp.studies import _lee
 
 _NEAR_BEST = 0.02  # the band is the settings whose accuracy is within this of the best
+_COLOURED = 0.1  # the colours span this much below the best accuracy, or the ridge would not show
 
 
 class Grid(Section):
@@ -71,13 +72,14 @@ def run(config: Config, run: Run) -> None:
     run.table("accuracy", rows, "Test accuracy at every setting", show=False)
 
     fine = biases[0] + np.ptp(biases) * np.linspace(0, 1, 60) ** 3  # the line bends sharply at zero
-    limits = 0.1, max(values.max() for values in maps.values())
+    best = max(values.max() for values in maps.values())
+    scale: dict[str, Any] = {"limits": (best - _COLOURED, best), "label": "test accuracy"}
     shape = len(config.activations), len(config.depths)
-    caption = "Test accuracy, and the critical line between order and chaos."
-    with run.figure("phase_diagram", caption, *shape, squeeze=False) as axes:
+    caption = "Test accuracy, and the critical line between order (left) and chaos (right)"
+    with run.figure("phase_diagram", caption, *shape, squeeze=False, title=caption) as axes:
         for ax, ((name, depth), values) in zip(axes.flat, maps.items(), strict=True):
             critical = analysis.critical_weight_variance(name, fine), fine
-            plots.phase_diagram(weights, biases, values, critical=critical, limits=limits, ax=ax)
+            plots.phase_diagram(weights, biases, values, critical=critical, **scale, ax=ax)
             ax.set_title(f"{name}, depth {depth}")
 
 

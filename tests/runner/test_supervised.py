@@ -21,6 +21,7 @@ from sklearn.preprocessing import StandardScaler
 import jaxgp
 from jaxgp.inference.tuning import retraining
 from jaxgp.runner.cli import main
+from jaxgp.runner.supervised.scores import standard_errors
 
 ROOT = Path(__file__).parents[2]
 NOISE_STD = 40.0
@@ -139,6 +140,11 @@ def test_gaps_are_filled_from_the_training_rows_and_marked(houses, capsys):
     mean, std, observed = (written[name].astype(float) for name in ("mean", "std", "observed"))
     error = float(columns(Path("out/scores.csv").read_text())["nll_se"][0])
     assert error == pytest.approx(stats.sem(stats.norm(mean, std).logpdf(observed)))
+
+
+def test_a_share_of_rows_that_are_all_right_has_a_standard_error():
+    errors = standard_errors({"probabilities": np.tile([0.9, 0.1], (4, 1))}, np.zeros(4, int))
+    assert errors["accuracy"] == pytest.approx(stats.sem([1, 1, 1, 1, 1, 0]))
 
 
 @pytest.mark.slow

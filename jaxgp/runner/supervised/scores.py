@@ -39,10 +39,17 @@ def score(result: Forecast, y: np.ndarray) -> dict[str, float]:
 
 
 def standard_errors(result: Forecast, y: np.ndarray) -> dict[str, float]:
-    """Of the scores that are means over the rows, and of the RMSE to first order."""
+    """Of the scores that are means over the rows, and of the RMSE to first order.
+
+    A share counts one more hit and one more miss, or a few rows that all hit would have no error.
+    """
     if len(y) < 2:
         return {}
-    errors = {k: float(v.std(ddof=1)) / len(y) ** 0.5 for k, v in _by_row(result, y).items()}
+    errors = {}
+    for name, values in _by_row(result, y).items():
+        if name in ("accuracy", "coverage"):
+            values = np.append(values, [0, 1])
+        errors[name] = float(values.std(ddof=1)) / len(values) ** 0.5
     if errors.get("rmse"):
         errors["rmse"] /= 2 * score(result, y)["rmse"]
     return errors
