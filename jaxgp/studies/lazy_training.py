@@ -51,7 +51,7 @@ def run(config: Config, run: Run) -> None:
         return values.mean(-1), values.std(-1) / np.sqrt(max(config.seeds - 1, 1))
 
     caption = "The tangent kernel in training: means over seeds, with standard errors."
-    with run.figure("movement", caption, 1, 3) as (final, moving, aligning):
+    with run.figure("movement", caption, 1, 3, title=caption) as (final, moving, aligning):
         for name, result in results.items():
             label = _SCALINGS[name]
             ends = spread(result.movement[..., -1])

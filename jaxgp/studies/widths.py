@@ -117,20 +117,21 @@ def _show_kernels(comparison: WidthComparison, run: Run) -> None:
             run.table(stage, rows, f"The {stage} kernels against their limits: means over seeds")
 
     caption = "Finite kernels at initialisation against their limits, and their spectra."
-    with run.figure("kernels", caption, 1, 3) as axes:
+    title = "Points are means over seeds, and bars one standard error"
+    with run.figure("kernels", caption, 1, 3, title=title) as axes:
         plots.width_comparison(comparison, stage="initial", ax=axes[0])
         plots.width_spectra(comparison, "nngp", ax=axes[1])
         plots.width_spectra(comparison, "ntk", ax=axes[2])
     if comparison.initial["ntk"].mean_distance is not None:
         caption = "Root mean square distances between the finite and infinite posteriors."
-        with run.figure("posteriors", caption, 1, 2) as axes:
+        with run.figure("posteriors", caption, 1, 2, title=title) as axes:
             plots.width_comparison(comparison, "mean_distance", ax=axes[0])
             plots.width_comparison(comparison, "std_distance", ax=axes[1])
     if comparison.trained:
         caption = (
             "How far training moves the kernels, and how well they then align with the limits."
         )
-        with run.figure("training", caption, 1, 2) as axes:
+        with run.figure("training", caption, 1, 2, title=title) as axes:
             plots.width_comparison(comparison, "movement", ax=axes[0])
             plots.width_comparison(comparison, "alignment", ax=axes[1])
 
