@@ -148,4 +148,5 @@ def uncertainty_parts(
     ends = [across.min(), across.max()]
     ax.plot(ends, ends, color=GUIDE_COLOR, linestyle=":")
     ax.set(xscale="log", yscale="log", xlabel="aleatoric variance", ylabel="epistemic variance")
+    ax.set_xlim(left=min(ax.get_xlim()[0], across.max() / 100))  # or the ticks' labels overlap
     return ax
