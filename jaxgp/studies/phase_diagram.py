@@ -73,13 +73,13 @@ def run(config: Config, run: Run) -> None:
 
     fine = biases[0] + np.ptp(biases) * np.linspace(0, 1, 60) ** 3  # the line bends sharply at zero
     best = max(values.max() for values in maps.values())
-    scale: dict[str, Any] = {"limits": (best - _COLOURED, best), "label": "test accuracy"}
+    draw = partial(plots.phase_diagram, limits=(best - _COLOURED, best), label="test accuracy")
     shape = len(config.activations), len(config.depths)
     caption = "Test accuracy, and the critical line between order (left) and chaos (right)"
     with run.figure("phase_diagram", caption, *shape, squeeze=False, title=caption) as axes:
         for ax, ((name, depth), values) in zip(axes.flat, maps.items(), strict=True):
             critical = analysis.critical_weight_variance(name, fine), fine
-            plots.phase_diagram(weights, biases, values, critical=critical, **scale, ax=ax)
+            draw(weights, biases, values, critical=critical, ax=ax)
             ax.set_title(f"{name}, depth {depth}")
 
 
