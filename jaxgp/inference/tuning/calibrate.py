@@ -114,7 +114,7 @@ def _nearest_zero(
 def _minimum(fn: Callable[[float], float], scan: np.ndarray) -> tuple[float, float]:
     """Its place and value. A scan comes first, as the loss has plateaus and may have two dips."""
     values = [fn(place) for place in scan.tolist()]
-    at = int(np.lexsort((np.abs(scan), values))[0])
+    at = int(np.lexsort((np.abs(scan), np.array(values)))[0])
     bounds = scan[max(at - 1, 0)], scan[min(at + 1, len(scan) - 1)]
     with np.errstate(invalid="ignore"):
         found = scipy.optimize.minimize_scalar(fn, bounds=bounds, options={"xatol": 1e-3})
