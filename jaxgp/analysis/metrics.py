@@ -9,6 +9,7 @@ runs over the classes and the targets are integer labels. With a label for each 
 score is over all the labels but those that the prediction's likelihood ignores.
 """
 
+import warnings
 from typing import Any
 
 import jax
@@ -19,9 +20,9 @@ from jax.typing import ArrayLike
 
 from jaxgp import checks, frames
 from jaxgp.compiling import compiled, compiled_with
-from jaxgp.errors import InputError
-from jaxgp.likelihoods import Categorical
-from jaxgp.pytrees import is_local
+from jaxgp.errors import InputError, InputWarning
+from jaxgp.likelihoods import Bernoulli, Categorical, Poisson
+from jaxgp.pytrees import is_local, is_traced
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 
@@ -37,13 +38,16 @@ def nll(prediction: Any, y: ArrayLike) -> Array:
 def rmse(prediction: Any, y: ArrayLike) -> Array:
     """Root mean squared error of the latent mean, over all examples and outputs."""
     mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
-    return jnp.sqrt(jnp.mean((mean - _shaped_like(mean, _aligned(prediction, y))) ** 2))
+    y = _shaped_like(mean, _aligned(prediction, y))
+    _warn_of_whole_targets(prediction, y, "rmse scores the mean of the logit or log rate")
+    return jnp.sqrt(jnp.mean((mean - y) ** 2))
 
 
 def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
     """Share of y inside `prediction.interval(level)`, which is for y under Gaussian noise alone."""
     lower, upper = prediction.interval(level)
     y = _shaped_like(lower, _aligned(prediction, y))
+    _warn_of_whole_targets(prediction, y, "coverage scores the interval of the probability or rate")
     return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
 
 
@@ -106,6 +110,14 @@ def _auroc(low: Array, high: Array) -> Array:
 
 def _is_prediction(value: Any) -> bool:
     return hasattr(value, "log_prob")
+
+
+def _warn_of_whole_targets(prediction: Any, y: Array, scored: str) -> None:
+    """A simulation's true rates or logits can be scored, but labels and counts cannot."""
+    likelihood = getattr(prediction, "likelihood", None)
+    if isinstance(likelihood, Bernoulli | Poisson) and not is_traced(y) and not (y % 1).any():
+        message = f"{scored}, but y seems to hold labels or counts. Score those with nll."
+        warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def _aligned(prediction: Any, y: Any) -> Any:

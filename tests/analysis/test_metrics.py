@@ -8,7 +8,7 @@ from sklearn import metrics as reference
 
 import jaxgp
 from jaxgp.analysis import metrics
-from jaxgp.errors import InputError
+from jaxgp.errors import InputError, InputWarning
 
 rng = np.random.default_rng(0)
 PROBABILITIES = special.softmax(2 * rng.normal(size=(200, 4)), axis=1)
@@ -60,6 +60,17 @@ def test_regression_scores_of_a_gaussian_prediction():
     inside = np.abs(y - mean) <= stats.norm.ppf(0.9) * std
     assert 0 < inside.mean() < 1
     assert metrics.coverage(prediction, y, 0.8) == pytest.approx(inside.mean())
+
+
+@pytest.mark.parametrize("likelihood", [jaxgp.Bernoulli(), jaxgp.Poisson()])
+def test_regression_scores_warn_of_labels_and_counts_but_take_true_latents(likelihood):
+    f = np.array([-0.5, 0.2, 1.1])
+    prediction = jaxgp.Prediction.certain(f, likelihood)
+    for score in (metrics.rmse, metrics.coverage):
+        with pytest.warns(InputWarning, match="labels or counts"):
+            score(prediction, [0, 1, 1])
+    assert metrics.rmse(prediction, f + 0.3) == pytest.approx(0.3)
+    assert jax.jit(metrics.rmse)(prediction, f + 0.3) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(
