@@ -45,6 +45,15 @@ def test_a_limit_s_mixed_derivative_at_equal_inputs(name):
     assert_allclose(jax.jit(jax.jacfwd(jax.grad(k), 1))(0.0, 0.0), expected, rtol=2e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.grad])
+def test_a_series_has_second_derivatives_in_either_mode(outer):
+    kernel, h = jaxgp.nngp_kernel(jaxgp.MLP((4,), activation="tanh")), 1e-3
+    fn = lambda t: (kernel(X + t * normal(3, 6, 2)) ** 2).mean()
+    expected = (fn(h) - 2 * fn(0.0) + fn(-h)) / h**2
+    assert_allclose(jax.jit(outer(jax.grad(fn)))(0.0), expected, rtol=2e-5)
+
+
 def gp(likelihood, y, **options):
     return lambda t: jaxgp.condition(jaxgp.RBF(t, 3.0), X, y, likelihood, **options).log_evidence()
 

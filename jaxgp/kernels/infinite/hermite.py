@@ -159,15 +159,30 @@ def _product_mean_jvp(family: Integrand, pairs: Pairs, primals: Any, tangents: A
         slope = pairs.spread(f.mean_square_slope(lax.stop_gradient(f.deviation(q1))), 0)
         return _sum_series(f, pairs, q1, q2, k) + jnp.where(same, slope * gap, 0)
 
-    # Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers
-    # and the parameters only, so a forward pass for each gives every partial derivative.
-    def along(direction: Array) -> tuple[Array, Array]:
-        seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
-        return jax.jvp(with_slope_at_one, primals, seeds)
+    return _by_forward_passes(with_slope_at_one, pairs, primals, tangents)
 
-    values, partials = lax.map(along, jnp.eye(len(primals), dtype=primals[2].dtype))
+
+def _by_forward_passes(fn: Callable[..., Array], pairs: Pairs, primals: Any, tangents: Any) -> Any:
+    """`jax.jvp` of `fn(q1, q2, k, *parameters)`, in a form that any mode can differentiate again.
+
+    Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers and
+    the parameters only, so a forward pass for each gives every partial derivative.
+    """
+
+    def stacked_fn(*primals: Array) -> Array:
+        def along(direction: Array) -> tuple[Array, Array]:
+            seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
+            return jax.jvp(fn, primals, seeds)
+
+        values, partials = lax.map(along, jnp.eye(len(primals), dtype=primals[2].dtype))
+        return jnp.concatenate([values[:1], partials])
+
+    guarded_fn = jax.custom_jvp(stacked_fn)
+    guarded_fn.defjvp(lambda *arguments: _by_forward_passes(stacked_fn, pairs, *arguments))
+    value, *partials = guarded_fn(*primals)
     moves = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), *tangents[2:]
-    return values[0], sum(part * move for part, move in zip(partials, moves, strict=True))
+    terms = zip(partials, moves, strict=True)
+    return value, sum(part * jnp.broadcast_to(move, part.shape) for part, move in terms)
 
 
 def _deviations(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array) -> tuple[Array, ...]:
