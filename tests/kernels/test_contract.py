@@ -139,3 +139,13 @@ def test_large_integers_neither_wrap_nor_merge_silently():
 def test_float32_distances_survive_an_unscaled_column():
     x = np.float32(normal(0, 6, 20) * np.r_[3000, np.ones(19)])
     assert_allclose(np.diag(jaxgp.RBF()(x)), 1, rtol=1e-6)
+
+
+def test_64_bit_mode_may_be_turned_on_after_a_call():
+    kernel = jaxgp.nngp_kernel(jaxgp.MLP((4,) * 5, activation="relu"))
+    x = np.random.default_rng(0).normal(size=(3, 7))
+    with jax.enable_x64(False):
+        narrow = np.asarray(kernel(x.astype(np.float32)))
+    wide = kernel(x)
+    assert wide.dtype == np.float64
+    assert_allclose(narrow, wide, rtol=1e-5)
