@@ -14,12 +14,9 @@ from jaxgp.linalg import backend
 from jaxgp.pytrees import F, under_trace
 
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_HASTY = _OLDER_GENERATOR | {
-    "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_llvm_disable_expensive_passes": True,
-}
+_HASTY = _OLDER_GENERATOR | {"xla_llvm_disable_expensive_passes": True}
 _EFFORTS = {
-    1e6: _HASTY | {"xla_backend_optimization_level": 0},
+    1e6: _HASTY | {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1},
     5e8: _HASTY | {"xla_backend_optimization_level": 1},
 }
 """XLA's options for less than so many operations. The first takes a millisecond or two."""

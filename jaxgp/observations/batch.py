@@ -137,8 +137,9 @@ class Batch:
             return _term(term_fn, self, args)
         if under_trace(self, args):
             return scanned_sum(term_fn, size, self, args)
-        places = enumerate(starts.tolist())
-        return total(_tile_term(term_fn, size, self, at, k * size, args) for k, at in places)
+        # As NumPy's integers, since `compiled` counts the work again for each value of Python's.
+        places = zip(starts, size * np.arange(len(starts)), strict=True)
+        return total(_tile_term(term_fn, size, self, *place, args) for place in places)
 
 
 _joined = compiled(join_rows)
@@ -163,7 +164,7 @@ def _rows_term(term_fn: Term, batch: Batch, rows: Array, fresh: Array, args: Any
 
 @compiled_with(static_argnums=(0, 1))
 def _tile_term(
-    term_fn: Term, size: int, batch: Batch, start: int, first_new: int, args: Any
+    term_fn: Term, size: int, batch: Batch, start: Any, first_new: Any, args: Any
 ) -> PyTree:
     rows = start + jnp.arange(size)
     return _rows_term(term_fn, batch, rows, rows >= first_new, args)
