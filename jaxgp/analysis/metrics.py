@@ -22,7 +22,7 @@ from jaxgp import checks, frames
 from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.likelihoods import Bernoulli, Categorical, Poisson
-from jaxgp.pytrees import is_local, is_traced
+from jaxgp.pytrees import is_local
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 
@@ -115,7 +115,7 @@ def _is_prediction(value: Any) -> bool:
 def _warn_of_whole_targets(prediction: Any, y: Array, scored: str) -> None:
     """A simulation's true rates or logits can be scored, but labels and counts cannot."""
     likelihood = getattr(prediction, "likelihood", None)
-    if isinstance(likelihood, Bernoulli | Poisson) and not is_traced(y) and not (y % 1).any():
+    if isinstance(likelihood, Bernoulli | Poisson) and checks.known_false((y % 1).any()):
         message = f"{scored}, but y seems to hold labels or counts. Score those with nll."
         warnings.warn(message, InputWarning, stacklevel=3)
 

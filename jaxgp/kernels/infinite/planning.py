@@ -172,5 +172,6 @@ def _loop(
         own = tuple(range(len(slots), len(slots) + len(one.slots)))
         slots += zip(*(instructions[k].slots for k in rounds(one.key, count)), strict=True)
         body.append(one._replace(inputs=tuple(inputs), slots=own))
+    # Plans are cached, and JAX remembers how it narrowed an int64 array before 64-bit mode was on.
     table = np.array(slots, np.int32).reshape(-1, count).T
     return Loop(tuple(body), tuple(carries), tuple(each), table, read_later(count))
