@@ -1,10 +1,12 @@
-"""Excel's and OpenDocument's workbooks, which pandas reads by way of calamine."""
+"""Excel's and OpenDocument's workbooks, read by calamine as a spreadsheet shows them."""
 
 from __future__ import annotations
 
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -17,31 +19,65 @@ MOST_BYTES = 2**25
 
 
 def read_workbook(path: Path, *, sheet: str | None, header: bool | int | None) -> Sheet:
-    """The table on the named sheet, or else on the first that is not empty."""
-    import pandas
-    from python_calamine import CalamineError
+    """The table on the named sheet, or else on the first that is visible and not empty."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} has over {MOST_BYTES:,} bytes; save its table as CSV.")
+    merges = path.suffix.lower() != ".ods"  # in which calamine cannot find them
     try:
-        frames = pandas.read_excel(
-            path, None, header=None, dtype=object, na_filter=False, engine="calamine"
-        )
+        with CalamineWorkbook.from_path(path) as book:
+            pages = (book.get_sheet_by_name(n, load_merged_cells=merges) for n in book.sheet_names)
+            filled = {page.name: page for page in pages if page.height}
+            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
     except CalamineError as error:
         raise InputError(f"{path} cannot be read as a workbook: {error}") from error
-    filled = [name for name, frame in frames.items() if frame.size]
     if not filled:
         raise InputError(f"{path} is empty.")
-    chosen = [name for name in filled if sheet is None or fold(name) == fold(sheet)]
+    chosen = [n for n in filled if (n in shown if sheet is None else fold(n) == fold(sheet))]
     if not chosen:
-        raise InputError(f"{path} has no table on a sheet {sheet!r}, but on {listing(filled)}.")
-    cells = np.frompyfunc(_as_text, 1, 1)(frames[chosen[0]].to_numpy())
+        wanted = "a visible sheet" if sheet is None else f"a sheet {sheet!r}"
+        raise InputError(f"{path} has no table on {wanted}, but on {listing(list(filled))}.")
+    page = filled[chosen[0]]
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        _refuse_uncalculated(path, page.name)
+    cells = np.frompyfunc(_as_text, 1, 1)(np.array(page.to_python(skip_empty_area=False), object))
+    # Downwards only: a title that is merged across the table must not become a row of names.
+    for (top, left), (bottom, _) in page.merged_cell_ranges if merges else ():
+        cells[top : bottom + 1, left : left + 1] = cells[top : top + 1, left : left + 1]
     table = find_table(path, cells, None, header)
     note = f"The sheet {chosen[0]!r} is read. Set sheet for another: {listing(chosen[1:])}."
     return replace(table, notes=(note, *table.notes)) if chosen[1:] else table
 
 
 def _as_text(cell: Any) -> str:
-    text = str(cell).strip()
+    if not isinstance(cell, float):
+        return str(cell).strip()
+    text = str(cell).removesuffix(".0")
     # With exactly three decimals, the point could pass for a mark between thousands.
-    return text + "0" * (isinstance(cell, float) and text[-4:-3] == ".")
+    return text + "0" * (text[-4:-3] == ".")
+
+
+def _refuse_uncalculated(path: Path, sheet: str) -> None:
+    """Refuse a formula without a result, which calamine cannot tell from an empty cell.
+
+    Programs that write formulas leave the result out. Some put 0 in its place, and mark the
+    workbook to be calculated when it is opened.
+    """
+    with zipfile.ZipFile(path) as archive:
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        [entry] = (entry for entry in book.iterfind(".//{*}sheet") if entry.get("name") == sheet)
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        keys = [value for name, value in entry.items() if name.endswith("}id")]
+        [part] = (link.attrib["Target"] for link in links if link.get("Id") in keys)
+        pending = any(e.get("fullCalcOnLoad") in ("1", "true") for e in book.iterfind("{*}calcPr"))
+        with archive.open(part[1:] if part.startswith("/") else f"xl/{part}") as file:
+            for row in (e for _, e in ElementTree.iterparse(file) if e.tag.endswith("}row")):
+                for cell in (formula for formula in row if formula.find("{*}f") is not None):
+                    result = cell.findtext("{*}v")
+                    if (not result and cell.get("t") != "str") or (pending and result == "0"):
+                        raise InputError(
+                            f"{path}, sheet {sheet!r}: the formula in {cell.get('r')} was never "
+                            "calculated. Open the workbook in a spreadsheet, calculate and save it."
+                        )
+                row.clear()
