@@ -56,6 +56,8 @@ def keep_compiled_code() -> None:
                 entry.unlink()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
+    # JAX would add XLA's cache of autotuning results, which that limit does not count or trim.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # With AVX-512, XLA logs an error for each entry that it loads: it takes its own tuning hints
     # for features that the CPU lacks. Its real failures are exceptions.

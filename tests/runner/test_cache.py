@@ -55,3 +55,14 @@ def test_a_program_that_calls_the_command_keeps_its_settings(arguments):
     before = dict(os.environ)
     assert main(arguments) == 0
     assert os.environ == before
+
+
+def test_xla_keeps_no_cache_of_its_own_beyond_the_limit(tmp_path):
+    program = (
+        "from jaxgp.runner.cli import keep_compiled_code; keep_compiled_code(); import jax; "
+        "print(jax.config.jax_persistent_cache_enable_xla_caches)"
+    )
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.strip() == "none"
