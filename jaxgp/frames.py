@@ -3,13 +3,12 @@
 Nothing here imports a table library: a frame is whatever has `columns` and converts to an array.
 """
 
-import warnings
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxgp.errors import InputError, InputWarning
+from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree
 
 Columns: TypeAlias = tuple[tuple[str, ...] | None, ...] | None
@@ -78,15 +77,8 @@ def _picked(name: str, frame: Any, wanted: tuple[str, ...]) -> Any:
     names = _names(frame)
     if names == wanted:
         return frame
-    if set(names).isdisjoint(wanted):
-        unnamed = tuple(map(str, range(len(names)))) in (names, wanted)
-        if not unnamed and len(names) == len(wanted):
-            warnings.warn(
-                f"{name} has the columns {list(names)} where {list(wanted)} were expected, so they "
-                "are taken in order. Rename them, or pass an array.",
-                InputWarning,
-                stacklevel=2,
-            )
+    unnamed = any(side == tuple(map(str, range(len(side)))) for side in (names, wanted))
+    if unnamed and set(names).isdisjoint(wanted):  # pandas numbers the columns of a plain array
         return frame
     for label in wanted:
         if names.count(label) != 1 or wanted.count(label) != 1:

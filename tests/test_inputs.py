@@ -52,7 +52,7 @@ def test_columns_are_matched_by_name_after_saving_and_updating_too(fit_fn, tmp_p
     assert_allclose(posterior.predict(rows).mean, expected.mean)
     with pytest.raises(jaxgp.InputError, match="lacks the column 'c'"):
         posterior.predict(FRAME.rename(columns={"c": "z"}))
-    with pytest.warns(jaxgp.InputWarning, match="taken in order"):
+    with pytest.raises(jaxgp.InputError, match=r"lacks the column 'a'.* pass an array"):
         posterior.predict(FRAME.rename(columns=str.upper))
 
 
