@@ -9,6 +9,7 @@ it is compared by its traced graph too, which shows changes that lie out of the 
 import dis
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, Self
 
@@ -20,6 +21,8 @@ from jaxgp.pytrees import PyTree, array_digest, owned
 from jaxgp.tracing.program import LIBRARIES, Program
 
 _JITTED = type(jax.jit(abs))
+# JAX's `Partial` holds a `functools.partial` in a stand-in with the same attributes.
+_PARTIALS = (functools.partial, type(jax.tree_util.Partial(functools.partial(abs)).func))
 # Settings of JAX that change a function's graph, but not what it computes.
 _GRAPH_SETTINGS = (
     "eager_constant_folding",
@@ -138,7 +141,15 @@ def _settings() -> dict[str, Any]:
 
 def _is_the_users(fn: Any) -> bool:
     """Whether it is a plain function from outside the installed libraries, which do not change."""
-    return isinstance(fn, FunctionType) and not fn.__code__.co_filename.startswith(LIBRARIES)
+    return isinstance(fn, FunctionType) and not _is_installed(fn.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_installed(file: str) -> bool:
+    """Whether it lies in this environment, or in another that it sees, as with `pip --user`."""
+    path = PurePath(file)
+    packaged = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return packaged or any(map(path.is_relative_to, LIBRARIES))
 
 
 def _wraps_the_users(fn: Any, depth: int = 3) -> bool:
@@ -154,9 +165,7 @@ def _is_filled(cell: CellType) -> bool:
 
 
 def _is_partial(fn: Any) -> bool:
-    """JAX's `Partial` holds a `functools.partial` in a stand-in with the same attributes."""
-    stand_in = callable(fn) and {"func", "args", "keywords"} <= set(getattr(fn, "__dict__", ()))
-    return stand_in or isinstance(fn, functools.partial)
+    return isinstance(fn, _PARTIALS)
 
 
 class _Identity:
@@ -205,7 +214,7 @@ def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, An
         attributes, key = each(vars(value))
         vars(copied := object.__new__(kind)).update(attributes)
         result = copied, (kind, key)
-    elif _is_partial(value) and not isinstance(value, jax.tree_util.Partial):
+    elif kind in _PARTIALS:  # but no subclass, which may be called in its own way
         (fn, a), (arguments, b), (keywords, c) = map(each, (value.func, value.args, value.keywords))
         result = functools.partial(fn, *arguments, **keywords), (functools.partial, a, b, c)
     elif kind is MethodType:
