@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,8 +13,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgp import checks, inputs
-from jaxgp.compiling import compiled_with
-from jaxgp.errors import InputError, InputWarning
+from jaxgp.compiling import compiled, compiled_with
+from jaxgp.errors import InputError
 from jaxgp.jacobians.graph import Graph
 from jaxgp.jacobians.view import View, plain
 from jaxgp.jacobians.weights import Leafwise, check_params, select
@@ -37,7 +36,7 @@ from jaxgp.tracing.discovery import PRODUCTS
 from jaxgp.tracing.program import Program, run_quickly
 from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot
 
-_PROBE_ROWS = 4
+_PROBE_ROWS = 3
 
 
 @pytree
@@ -102,12 +101,12 @@ class Network(Fixed):
     def _calling(self, fn: Snapshot) -> Partial:
         return Partial(fn, *self.apply_fn.args, **self.apply_fn.keywords)
 
-    def _pinned(self, x: PyTree) -> Snapshot:
+    def _pinned(self, x: PyTree, rows: int = inspection.BATCH) -> Snapshot:
         def used(leaf: Any) -> Any:
             floating = checks.is_floating(leaf) and self.precision is not None
             return jax.ShapeDtypeStruct(np.shape(leaf), self.precision) if floating else leaf
 
-        rows, x, (fn, params) = inspection.BATCH, plain(x), (self.apply_fn, self.params)
+        x, fn, params = plain(x), self.apply_fn, self.params
         arguments, keywords = jax.tree.map(used, ((*fn.args, params), fn.keywords))
         batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
         try:
@@ -234,26 +233,22 @@ class Network(Fixed):
     def check(self, x: PyTree) -> Array:
         """Raise unless each example's outputs depend on that example alone; traced, a flag."""
         self.output_shape(x := plain(x))
-        program = self._pinned(x).program
-        suspect, eps = inspection.mixing_operation(program), inspection.coarsest_rounding(program)
-        independent = _independent(self, x, eps, provoke=suspect is not None)
+        independent, cause = _independent(self, x)
         if checks.known_false(independent):
-            where = "" if suspect is None else f" (see {suspect})"
+            where = "" if cause.value is None else f" (see {cause.value})"
             raise InputError(
                 f"The network's output for one example depends on the rest of the batch{where}, as "
                 "with batch normalisation or dropout in training mode. Pass apply_fn in evaluation "
-                "mode, and scale inputs by fixed numbers."
+                "mode, and scale by fixed numbers."
             )
         return independent
 
-    def warn_of_link(self, x: PyTree, likelihood: Any) -> None:
-        """Warn if the network ends in a link function, which `likelihood` would apply again."""
+    def refuse_link(self, x: PyTree, likelihood: Any) -> None:
+        """Raise if the network ends in a link function, and `likelihood` applies one as well."""
         if likelihood.link and (link := inspection.final_link(self._pinned(x).program)):
-            warnings.warn(
+            raise InputError(
                 f"The network already ends in {link}, and {type(likelihood).__name__} applies "
-                f"{likelihood.link} to its outputs again. Pass the network without that last step.",
-                InputWarning,
-                stacklevel=4,
+                f"{likelihood.link} to its outputs again. Pass the network without that last step."
             )
 
     # The structure.
@@ -295,29 +290,57 @@ def _from_known(network: Network, view: View) -> Array:
 @in_full_precision
 def _outputs(network: Network, x: PyTree) -> Array:
     apply_fn, params = checks.cast((network.apply_fn, network.params), network.dtype)
-    outputs = jax.tree.leaves(apply_fn(params, x))
-    flat = [leaf.reshape(row_count(x), -1) for leaf in outputs]
-    return jnp.concatenate(flat, axis=1).astype(network.dtype)
+    return _joined(jax.tree.leaves(apply_fn(params, x)), row_count(x), network.dtype)
 
 
-@compiled_with(static_argnames="provoke")
-def _independent(network: Network, x: PyTree, eps: float, *, provoke: bool) -> Array:
-    """Whether a few rows give the same outputs together as alone.
+def _joined(outputs: list[Array], rows: int, dtype: Any) -> Array:
+    return jnp.concatenate([leaf.reshape(rows, -1) for leaf in outputs], axis=1).astype(dtype)
 
-    Zero weights, or rows that are alike, can hide a dependence. `provoke` takes both away.
+
+@compiled
+def _independent(network: Network, x: PyTree) -> tuple[Array, Static]:
+    """Whether each example's outputs are its own, and the operation to blame if they are not.
+
+    The graph settles what it can, and a trial on a few rows the rest. Zero weights, or rows that
+    are alike, can hide a dependence from a trial, so both are taken away if there is a suspect.
     """
+    many, few = (network._pinned(x, rows).program for rows in (inspection.BATCH, _PROBE_ROWS))
+    if cause := inspection.batch_dependence(many, few):
+        return jnp.array(False), Static(cause)
     network, x = jax.lax.stop_gradient((network, inputs.spread_rows(x, _PROBE_ROWS)))
-    if provoke:
+    if suspect := inspection.mixing_operation(many):
         network = replace(network, params=jax.tree.map(_awakened, network.params))
-        x = inputs.varied_rows(x)
-    together = _outputs(network, x)
-    alone = jax.vmap(_outputs, (None, 0))(network, each_row(x))[:, 0]
-    spread = jnp.nanmax(together, 0, keepdims=True) - jnp.nanmin(together, 0, keepdims=True)
-    spread = spread if provoke else spread.max()  # a suspect must not hide beside a large output
+        x = inputs.spread_rows(inputs.varied_rows(x), _PROBE_ROWS)
+    kept = np.array([1, 2] if suspect else [1])  # one of them may hold the batch's maximum
+    return _passes_trial(network, few, x, kept), Static(suspect and str(suspect))
+
+
+def _passes_trial(network: Network, program: Program, x: PyTree, kept: np.ndarray) -> Array:
+    """Whether rows give the same outputs together as alone, and the `kept` in other company.
+
+    Alone, they are rounded differently, so the first comparison must allow for the largest output.
+    The second runs the very same code twice, and so can hold each output to its own size.
+    """
+    fn, params = checks.cast((network.apply_fn, network.params), network.dtype)
+
+    def batch_fn(x: PyTree) -> Array:
+        places = [(value,) for value in program.results]
+        values = program.run(jax.tree.leaves((fn.args, params, x, fn.keywords)), {}, places, True)
+        return _joined([values[place] for place in places], _PROBE_ROWS, network.dtype)
+
+    def batches(own: Array, other: Array) -> Array:
+        return jnp.stack([own, *(other[:0:-1].at[row].set(own[row]) for row in kept)])
+
+    outputs = jax.lax.map(batch_fn, jax.tree.map(batches, x, inputs.varied_rows(x)))
+    together, beside_others = outputs[0], outputs[1 + np.arange(len(kept)), kept]
+    alone = jax.vmap(_outputs, (None, 0))(network, each_row(take_rows(x, np.s_[::2])))[:, 0]
+    spread, size = jnp.nanmax(together, 0) - jnp.nanmin(together, 0), jnp.nanmax(abs(together), 0)
     # Far above the rounding. Equal rows have no spread, and go by their size alone.
+    eps = inspection.coarsest_rounding(program)
     share = jnp.maximum(jnp.where(spread.max() > 0, 3e-5, 0.01), 4 * eps)
-    tolerance = 0.01 * spread + share * jnp.nanmax(jnp.abs(together))
-    return ~(jnp.abs(together - alone) > tolerance).any()
+    differs = abs(together[::2] - alone) > 0.01 * spread.max() + share * size.max()
+    moved = abs(together[kept] - beside_others) > (0.01 * spread + share * size)[None]
+    return ~(differs.any() | moved.any())
 
 
 def _awakened(weights: Array) -> Array:

@@ -32,7 +32,7 @@ def observe(
     dtype = checks.common_dtype(network, first)
     example = checks.cast(first_row(first), dtype)
     network = checks.cast(network, dtype).at(example)
-    network.warn_of_link(example, likelihood)
+    network.refuse_link(example, likelihood)
     shape, rows = network.output_shape(example), row_count(first)
     likelihood, targets = likelihood.prepare(targets, (rows, *shape), dtype, sum(sizes or [rows]))
     if sizes is None:

@@ -1,7 +1,13 @@
 """What a network's graph shows that its outputs on a few examples may hide."""
 
-import jax.numpy as jnp
+import math
+from collections.abc import Iterable, Iterator
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgp.pytrees import is_traced
 from jaxgp.tracing.discovery import PRODUCTS
 from jaxgp.tracing.program import Operation, Program
 
@@ -9,7 +15,84 @@ BATCH = 37
 """The rows with which a network is traced. Few layers have a multiple of this prime as a size."""
 
 _ALONG_AN_AXIS = ("cum", "sort", "rev", "reduce_window")
-_RESHAPING = ("reshape", "squeeze", "transpose", "convert_element_type", "copy")
+_PASSING_ON = (
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
+    *("slice", "dynamic_slice", "gather", "max", "min"),
+)
+
+
+def batch_dependence(many: Program, few: Program) -> str | None:
+    """What makes one example's outputs depend on its batch, however slightly, if the graphs show.
+
+    They are the graphs of one network for `BATCH` rows and for fewer. Whatever differs between
+    them comes from the batch: the length of a sum over its rows, or a number made from its size.
+    """
+    steps, others = list(_live(many, many.results)), list(_live(few, few.results))
+    spans = {(operation.name, _span(operation)) for _, operation in others}
+    for program, operation in steps:
+        span = _span(operation)
+        if span % BATCH or (operation.name, span) in spans:
+            continue
+        # With a second axis of rows, a mask may pick out each row's own. A maximum may only
+        # steady a softmax, and cancel. Those are left to a trial.
+        masked = any(shape and math.prod(shape) % BATCH**2 == 0 for shape in operation.shapes[0])
+        if not masked and not (operation.name == "reduce_max" and _feeds_exp(program, operation)):
+            return str(operation)
+    ours, theirs = _numbers(steps), _numbers(others)
+    changed = (
+        use for value, use in (ours | theirs).items() if (value in ours) != (value in theirs)
+    )
+    return next((f"{use}, which uses the number of rows" for use in changed if use), None)
+
+
+def _live(program: Program, results: Iterable[int]) -> Iterator[tuple[Program, Operation]]:
+    """The operations that surely lead to `results`, with those inside loops and calls, in order."""
+    needed, steps = set(results), list[tuple[Program, Operation]]()
+    for operation in reversed(program.operations):
+        if used := [k for k, value in enumerate(operation.outputs) if value in needed]:
+            needed.update(operation.inputs)
+            steps.append((program, operation))
+            for body in () if operation.name == "cond" else operation.bodies():
+                steps += reversed(list(_live(body, [body.results[k] for k in used])))
+    return reversed(steps)
+
+
+def _span(operation: Operation) -> int:
+    """How many floating values it sums, compares or reorders along its axes; 1 for other kinds."""
+    name, params = operation.name, operation.params
+    if name == "dot_general":
+        axes = params["dimension_numbers"][0][0]
+    elif name.startswith(("reduce_", "cum", "sort", "rev")):
+        axes = params.get("axes", params.get("dimensions", ()))
+        axes = (*axes, *(params[key] for key in ("axis", "dimension") if key in params))
+    else:
+        return 1
+    floating = jnp.issubdtype(operation.types[0][0], jnp.floating)
+    return math.prod(operation.shapes[0][0][axis] for axis in axes) if floating else 1
+
+
+def _feeds_exp(program: Program, operation: Operation) -> bool:
+    reached = program.downstream(operation.outputs)
+    later = (one for one in program.operations if reached.intersection(one.inputs))
+    return any(op.name == "exp" for one in later for op in (one, *one.inner()))
+
+
+def _numbers(steps: list[tuple[Program, Operation]]) -> dict[str, Operation | None]:
+    """Each constant number, with an operation that makes a floating value of it if one does.
+
+    Whole numbers alone say nothing, since an index or a loop's bound may well be the batch's size.
+    """
+    numbers: dict[str, Operation | None] = {}
+    for program, operation in steps:
+        for constant in (program.constants.get(value) for value in operation.inputs):
+            if constant is None or np.shape(constant) or is_traced(constant):
+                continue
+            if jnp.issubdtype(kind := jax.typeof(constant).dtype, jnp.number):
+                converted = operation.name == "convert_element_type"
+                real = jnp.issubdtype(operation.types[1][0] if converted else kind, jnp.floating)
+                text = str(np.asarray(constant, complex))
+                numbers[text] = numbers.get(text) or (operation if real else None)
+    return numbers
 
 
 def mixing_operation(program: Program, rows: int = BATCH) -> Operation | None:
@@ -54,20 +137,29 @@ def coarsest_rounding(program: Program) -> float:
 
 
 def final_link(program: Program) -> str | None:
-    """The function that the outputs last went through, if it is "sigmoid", "softmax" or "exp"."""
+    """The function that the outputs last went through, if it is "sigmoid", "softmax" or "exp".
 
-    def maker(value: int, skipped: tuple[str, ...] = _RESHAPING) -> Operation | None:
-        while (operation := program.maker(value)) and operation.name in skipped:
-            value = next((v for v in operation.inputs if v not in program.constants), -1)
+    They may since have been reshaped, picked from or clipped.
+    """
+    varying = program.downstream(range(program.arguments))
+
+    def maker(value: int, *also: str) -> Operation | None:
+        while (operation := program.maker(value)) and operation.name in (*_PASSING_ON, *also):
+            sources = varying.intersection(operation.inputs)
+            if len(sources) != 1:
+                break
+            (value,) = sources
         return operation
 
+    def is_exp(value: int, *also: str) -> bool:
+        return getattr(maker(value, *also), "name", None) == "exp"
+
     last = maker(program.results[0]) if len(program.results) == 1 else None
-    if last is not None and last.name == "custom_jvp_call":  # as softmax is from JAX 0.12
+    if last is not None and last.name in ("custom_jvp_call", "scan"):  # softmax, or lax.map
         return final_link(last.bodies()[0])
     if last is None or last.name != "div":
         return last and {"logistic": "sigmoid", "exp": "exp"}.get(last.name)
-    summing = (*_RESHAPING, "broadcast_in_dim", "reduce_sum", "add")
-    below = maker(last.inputs[1], summing)
-    if below is None or below.name != "exp":
-        return None
-    return "sigmoid" if last.inputs[0] in program.constants else "softmax"
+    above, below = last.inputs
+    if is_exp(below, "add") and (above not in varying or is_exp(above)):
+        return "sigmoid"
+    return "softmax" if is_exp(above) and is_exp(below, "add", "reduce_sum") else None

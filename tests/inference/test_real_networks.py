@@ -154,7 +154,7 @@ def test_a_frozen_backbone_runs_once_for_each_example(method):
     y = np.argmax(np.tanh(x @ params["backbone"]) @ params["head"] + normal(2, 40, 2) / 4, 1)
     posterior = fit(apply_fn, params, x, y, method=method, subset="last_layer")
     jaxgp.tune(posterior)
-    assert 40 <= len(seen) <= 40 + 8  # four rows are also tried, together and alone
+    assert 40 <= len(seen) <= 40 + 8  # a few rows are also tried, together and alone
     seen.clear()
     jax.block_until_ready(posterior.predict(new))
     assert_allclose(seen, (new @ params["backbone"])[:, 0])
