@@ -3,11 +3,13 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from jax.sharding import AxisType
+
+from jaxgp.errors import InputError
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
@@ -19,6 +21,12 @@ def static(*, saved: bool = True, **options: Any) -> Any:
     return dataclasses.field(metadata={"static": True, "saved": saved}, **options)
 
 
+def _frozen(cls: type) -> Any:
+    """`cls` as a frozen dataclass, unless its author has made it a dataclass already."""
+    made = "__dataclass_fields__" in vars(cls)
+    return cls if made else dataclasses.dataclass(frozen=True, eq=False)(cls)
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and register it with JAX.
@@ -26,7 +34,7 @@ def pytree(cls: type[T]) -> type[T]:
     `jax.tree_util.register_dataclass` is not used because on JAX 0.10 it gives classes with the
     same fields equal structures, so `jit` now and then runs one's code for the other.
     """
-    fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
+    fields = dataclasses.fields(_frozen(cls))
     fixed = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in fixed]
     keys = [jax.tree_util.GetAttrKey(name) for name in traced]
@@ -116,6 +124,40 @@ class Owner:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if field.init and not field.metadata.get("static"):
                 object.__setattr__(self, field.name, owned(vars(self)[field.name]))
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+class Extensible(Owner):
+    """A base that users derive from. A subclass becomes a `pytree` with no decorator.
+
+    That happens when its first instance is made, and not when it is defined, because JAX refuses
+    a second registration and its author may apply `register_dataclass`.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Put a user's class into its own structure, which `register_dataclass` does not do."""
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("jaxgp."):
+            cls.__annotations__["_class"] = type
+            cls._class = static(default=cls, kw_only=True, repr=False)  # type: ignore[attr-defined]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        node = super().__new__(cls)
+        if jax.tree_util.all_leaves([node]):
+            for base in reversed(cls.__mro__):
+                if issubclass(base, Extensible) and base is not Extensible:
+                    _require_fields(base)
+                    _frozen(base)
+            pytree(cls)
+        return node
+
+
+def _require_fields(cls: type) -> None:
+    if "__init__" in vars(cls) and "__dataclass_fields__" not in vars(cls):
+        raise InputError(
+            f"{cls.__name__} has an __init__ of its own, so JAX cannot find its hyperparameters. "
+            "Remove that, and declare each as a field of the class, such as `variance: float`."
+        )
 
 
 def array_digest(array: Any) -> str:

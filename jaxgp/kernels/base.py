@@ -8,7 +8,7 @@ contract, since every kernel makes them.
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,7 +22,7 @@ from jaxgp.kernels import evaluation
 from jaxgp.linalg import backend, memory
 from jaxgp.linalg.factor import einsum, matmul
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET, map_rows, pairwise
-from jaxgp.pytrees import Owner, PyTree, one_row, pytree, row_count, static, take_rows
+from jaxgp.pytrees import Extensible, PyTree, one_row, pytree, row_count, static, take_rows
 
 
 class Footprint(NamedTuple):
@@ -35,12 +35,13 @@ class Footprint(NamedTuple):
 
 
 @pytree
-class Kernel(Owner):
+class Kernel(Extensible):
     """A covariance function: an immutable pytree whose hyperparameters are differentiable leaves.
 
-    Users call `kernel(x1, x2)`, `diag`, `blocks` and `sample`. A subclass gives `cross` and
-    `diagonal`, and `features` for work that is done once a point. One whose outputs are correlated
-    sets `scalar` false and gives `cross_blocks` and `diagonal_blocks` too.
+    Users call `kernel(x1, x2)`, `diag`, `blocks` and `sample`. A subclass declares its
+    hyperparameters as a dataclass does, but needs no decorator. It gives `cross` and `diagonal`,
+    and `features` for work that is done once a point. One whose outputs are correlated sets
+    `scalar` false and gives `cross_blocks` and `diagonal_blocks` too.
 
     Attributes:
         memory_budget: Bytes of working memory beside the result. Any value gives the same answer.
@@ -217,8 +218,14 @@ class Kernel(Owner):
         return self
 
     def with_real_hyperparameters(self) -> Self:
-        """`RBF(1, 2)` and `RBF([1.0, 2.0])` as they were meant: floating arrays."""
-        return self
+        """`RBF(1, 2)` and `RBF([1.0, 2.0])` as they were meant: floating arrays.
+
+        Here, that is a whole number in a field which is declared `float`, so that `tune` finds it.
+        """
+        declared = (field.name for field in fields(self) if field.type in (float, "float"))
+        whole = [name for name in declared if isinstance(getattr(self, name), numbers.Integral)]
+        reals: Any = {name: float(getattr(self, name)) for name in whole}
+        return replace(self, **reals) if reals else self
 
     def checked(self, x: PyTree) -> Self:
         """This kernel after `check`. One whose check may be traced turns itself to NaN here."""

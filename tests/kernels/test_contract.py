@@ -1,5 +1,6 @@
 """What every kernel must do."""
 
+import dataclasses
 import functools
 
 import jax
@@ -127,6 +128,60 @@ def test_float64_data_warns_when_64_bit_mode_is_off():
 def test_classes_with_the_same_fields_never_share_compiled_code():
     assert jax.tree.structure(jaxgp.Bernoulli()) != jax.tree.structure(jaxgp.Poisson())
     assert jax.tree.structure(jaxgp.RBF() + 1) != jax.tree.structure(jaxgp.RBF() * 1)
+
+
+def by_decorators(cls):
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+@pytest.mark.parametrize(
+    "recipe", [lambda cls: cls, dataclasses.dataclass(frozen=True), by_decorators]
+)
+def test_sixty_users_kernels_with_the_same_fields_each_give_their_own_matrix(recipe):
+    def kernel_of(offset):
+        @recipe
+        class Shifted(jaxgp.Kernel):
+            variance: float
+
+            def cross(self, a, b):
+                return self.variance * a @ b.T + offset
+
+        return Shifted(2.0)
+
+    kernels = [kernel_of(offset) for offset in range(60)]
+    first, *others = map(jax.tree.structure, kernels)
+    assert all(first != other for other in others)
+    for offset, kernel in enumerate(kernels if recipe is by_decorators else kernels[:3]):
+        assert_allclose(kernel(X), 2 * X @ X.T + offset)
+
+
+@pytest.mark.filterwarnings("ignore::jaxgp.ConvergenceWarning")  # one row looks like noise
+def test_a_plain_subclass_inherits_fields_and_is_tuned_and_saved(tmp_path):
+    class Scaled(jaxgp.Kernel):
+        variance: float
+
+        def diagonal(self, a):
+            return self.cross(a, a).diagonal()
+
+    class Power(Scaled):
+        power: int = dataclasses.field(default=1, metadata={"static": True})
+
+        def cross(self, a, b):
+            return self.variance * (a @ b.T) ** self.power
+
+    assert jax.tree.leaves(Power(3.0, 2)) == [3.0]
+    posterior = jaxgp.condition(Power(1, power=2), [[1.0]], [3.0], jaxgp.Gaussian(1.0))
+    jaxgp.save(path := tmp_path / "own.safetensors", jaxgp.tune(posterior, over="variance"))
+    assert_allclose(jaxgp.load(path, like=Power(1.0, 2)).kernel.variance, 3**2 - 1, rtol=1e-3)
+
+
+def test_a_subclass_that_hides_its_numbers_in_an_init_is_refused():
+    class Hidden(jaxgp.Kernel):
+        def __init__(self, variance):
+            self.variance = variance
+
+    with pytest.raises(jaxgp.InputError, match="declare each as a field"):
+        Hidden(1.0)
 
 
 def test_large_integers_neither_wrap_nor_merge_silently():
