@@ -170,8 +170,6 @@ class Posterior:
         return self.finite(_influence(self, x, batch, self._removal(batch).weights))
 
     def _removable(self, data: Any) -> tuple[Self, Batch]:
-        if is_traced(self.fresh):
-            raise InputError(f"{room.UNKNOWN_COUNT} Call this outside, or close over it.")
         self = self.compact()
         batch, c = self.observations(data).whole(), math.prod(self.output_shape)
         what = f"Leaving out each of {batch.rows:,} rows of {c:,} outputs"
@@ -238,9 +236,7 @@ class Posterior:
         """Without spare rows."""
         if self.fresh is None:
             return self
-        if is_traced(self.fresh):
-            room.warn_of_spare_rows()
-            return self
+        room.require_known_count(self.fresh)
         with jax.ensure_compile_time_eval():
             rows = np.arange(room.real_count(self.fresh), dtype=np.int32)
             return self.rearranged(rows, padded=False)

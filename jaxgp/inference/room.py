@@ -6,7 +6,6 @@ example has a method `rearranged(rows)`, which picks those rows, and makes spare
 beyond its own.
 """
 
-import warnings
 from typing import Any
 
 import jax
@@ -15,13 +14,9 @@ import numpy as np
 from jax import Array
 
 from jaxgp.compiling import compiled
-from jaxgp.errors import InputWarning
+from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree, is_traced, take_rows
 
-UNKNOWN_COUNT = (
-    "A posterior that is updated repeatedly keeps spare rows, and as an argument of a traced "
-    "function it cannot tell how many."
-)
 _SPARE = 128
 _SPARE_VALUES = 1024  # rows of a factor
 _LARGEST_FACTOR = 8192  # beyond which compiling is not what an update costs
@@ -55,19 +50,18 @@ def real_rows(tree: PyTree, fresh: Array | None) -> PyTree:
     """Without its spare rows. They are dropped on the host, where that compiles nothing."""
     if fresh is None:
         return tree
-    if is_traced(fresh):
-        warn_of_spare_rows()
-        return tree
+    require_known_count(fresh)
     rows = slice(real_count(fresh))
     if is_traced(tree):
         return take_rows(tree, rows)
     return jax.device_put(take_rows(jax.device_get(tree), rows))
 
 
-def warn_of_spare_rows() -> None:
-    warnings.warn(
-        f"{UNKNOWN_COUNT} So its rows come with repeats here, which leave a minimum as it is but "
-        "not a mean. Read them outside and pass them in, or close over the posterior.",
-        InputWarning,
-        stacklevel=4,
-    )
+def require_known_count(fresh: Array) -> None:
+    """Refuse to drop the spare rows where their number is traced, since a shape cannot be."""
+    if is_traced(fresh):
+        raise InputError(
+            "A posterior that is updated repeatedly keeps spare rows, and as an argument of a "
+            "traced function it cannot tell which are its training rows. Read them outside and "
+            "pass them in, close over the posterior, or pass posterior.compact()."
+        )

@@ -86,17 +86,17 @@ def test_it_is_tuned_and_drawn_from_alike(name, monkeypatch):
     assert_allclose(*(jaxgp.tune(one).log_evidence() for one in both), rtol=1e-5)
 
 
-def test_under_a_trace_it_can_be_updated_and_warns_of_what_it_cannot_know(monkeypatch):
+def test_under_a_trace_it_can_be_updated_and_refuses_what_it_cannot_know(monkeypatch):
     posterior, whole = grown("dense", monkeypatch)
     twice_fn = lambda one: one.update(NEW, normal(2, 3, 3)).update(NEW + 1, normal(3, 3, 3))
     for updated in (jax.jit(twice_fn)(posterior), jax.jit(lambda: twice_fn(posterior))()):
         assert_allclose(updated.x, twice_fn(whole).x)
         assert_allclose(updated.covariance(X), twice_fn(whole).covariance(X), atol=1e-12)
     assert_allclose(jax.jit(lambda: posterior.y.mean())(), whole.y.mean())
-    with pytest.warns(jaxgp.InputWarning, match="spare rows"):
-        assert jax.jit(lambda one: one.y.min())(posterior) == whole.y.min()
-    with pytest.raises(jaxgp.InputError, match="spare rows"):
-        jax.jit(lambda one: one.leave_one_out())(posterior)
+    assert_allclose(jax.jit(lambda one: one.y.mean())(posterior.compact()), whole.y.mean())
+    for read_fn in (lambda one: one.x, lambda one: one.y, lambda one: one.leave_one_out()):
+        with pytest.raises(jaxgp.InputError, match="spare rows"):
+            jax.jit(read_fn)(posterior)
 
 
 def test_it_is_calibrated_alike(monkeypatch):
