@@ -8,9 +8,17 @@ import jax
 _assumed = jax.make_user_context(None)  # part of jit's key, so each value compiles its own code
 
 
+def device() -> Any:
+    """Where new arrays go: the device of `jax.default_device`, or else the default backend's."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    by_name = chosen is None or isinstance(chosen, str)
+    return jax.local_devices(backend=chosen)[0] if by_name else chosen
+
+
 def platform() -> str:
-    """ "cpu", "gpu" or "tpu": JAX's default backend, unless another is assumed."""
-    return _assumed.value or jax.default_backend()
+    """ "cpu", "gpu" or "tpu": that of `device`, unless another is assumed."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _assumed.value or getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
 def on_cpu() -> bool:

@@ -4,22 +4,15 @@ import contextvars
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import psutil
 
 from jaxgp import checks
 from jaxgp.errors import BudgetError
-from jaxgp.linalg import backend
+from jaxgp.linalg import backend, host
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 
-CONTAINER_LIMITS = (
-    Path("/sys/fs/cgroup/memory.max"),
-    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-)
 _SURELY_FITS = 2**24  # bytes, below which a call does not stop to ask
 _default_budget = contextvars.ContextVar[float | None]("memory_budget", default=None)
 
@@ -35,19 +28,18 @@ def budgeted(memory_budget: float | None) -> Iterator[None]:
 
 
 def available(memory_budget: float | None) -> float:
-    """The bytes that may be used: the stated budget, or else the memory of one device."""
+    """The bytes that may be used: the stated budget, or else what one device has free."""
     memory_budget = _default_budget.get() if memory_budget is None else memory_budget
     checks.require_positive("memory_budget", memory_budget)
     return device_memory() if memory_budget is None else memory_budget
 
 
 def device_memory() -> float:
-    """What an accelerator has free; or what the machine has, or its container allows."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
+    """The bytes that this process can still have, on the device where its arrays go."""
+    statistics = backend.device().memory_stats() or {}
     if statistics.get("bytes_limit"):
         return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
-    texts = (path.read_text().strip() for path in CONTAINER_LIMITS if path.exists())
-    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
+    return host.free_memory()
 
 
 class Account(NamedTuple):
@@ -72,19 +64,20 @@ class Account(NamedTuple):
         The refusal names the `choices` that would. One for which `held_fn` is None does not apply.
         """
         limit, size = available(self.budget), np.dtype(self.dtype).itemsize
+        stated = self.budget is not None or _default_budget.get() is not None
         if (held := held_fn(method) * size) <= limit:
-            # A CPU gains nothing from large tiles. An accelerator needs them to stay busy, and gets
-            # a power of two, so that a little more free memory does not compile everything again.
+            # A CPU gains nothing from large tiles, but an accelerator needs them to stay busy. Free
+            # memory counts in powers of two, so that a little more does not compile everything.
             spare = max(1, limit - held)
-            largest = 0 if backend.on_cpu() else 2 ** int(math.log2(spare) - 1)
-            return int(min(spare, max(DEFAULT_MEMORY_BUDGET, largest)))
+            rounded = 2 ** int(math.log2(spare))
+            largest = max(DEFAULT_MEMORY_BUDGET, 0 if backend.on_cpu() else rounded // 2)
+            return int(min(spare if stated else rounded, largest))
         needs = {name: (held_fn(name) or math.inf) * size for name in choices}
         fit = ", ".join(f'"{name}" ({describe(n)})' for name, n in needs.items() if n <= limit)
         others = f"These methods fit: {fit}." if fit else "No method fits in that."
-        stated = self.budget is not None or _default_budget.get() is not None
+        room = f"memory_budget is {describe(limit)}" if stated else _free(limit)
         raise BudgetError(
-            f'{what} needs {describe(held)} with method="{method}", but '
-            f"{'memory_budget is' if stated else 'this device has'} {describe(limit)}. "
+            f'{what} needs {describe(held)} with method="{method}", but {room}. '
             + (others if len(needs) > 1 else "Fit it anew with another method.")
         )
 
@@ -93,9 +86,11 @@ def require_room(what: str, elements: float, dtype: Any, remedy: str, devices: i
     """Raise if a result, with the arrays that it is made from, is too large for the device."""
     size = elements * np.dtype(dtype).itemsize / devices
     if size > _SURELY_FITS and size > (limit := device_memory()):
-        raise BudgetError(
-            f"{what} needs {describe(size)}, but this device has {describe(limit)}. {remedy}"
-        )
+        raise BudgetError(f"{what} needs {describe(size)}, but {_free(limit)}. {remedy}")
+
+
+def _free(size: float) -> str:
+    return f"this device has {describe(size)} free for this process"
 
 
 def describe(size: float) -> str:

@@ -14,15 +14,26 @@ from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
 
 LARGEST_EIGENPROBLEM = 32_766
-"""Beyond this size, the workspace of LAPACK's and cuSOLVER's `syevd` overflows a 32-bit count."""
+"""Beyond this size, LAPACK's workspace of 2n² numbers overflows a 32-bit count."""
+
+
+def largest_eigenproblem() -> int:
+    """The most rows that can be decomposed. cuSOLVER's workspace overflows near 23,000."""
+    return 22_000 if backend.platform() == "gpu" else LARGEST_EIGENPROBLEM
 
 
 def require_eigenproblem(what: str, size: int, dtype: Any) -> None:
     """Refuse a matrix that is too large to decompose."""
-    remedy = "Take fewer rows."
-    if size > LARGEST_EIGENPROBLEM:
-        raise BudgetError(f"{what} is more than an eigendecomposition can take. {remedy}")
-    memory.require_room(what, 6.0 * size**2, dtype, remedy)
+    _require_size(what, size)
+    memory.require_room(what, 6.0 * size**2, dtype, "Take fewer rows.")
+
+
+def _require_size(what: str, size: int) -> None:
+    if size > largest_eigenproblem():
+        raise BudgetError(
+            f"{what} is more than an eigendecomposition can take, which on a "
+            f"{backend.platform().upper()} is {largest_eigenproblem():,} rows. Take fewer points."
+        )
 
 
 @jax.custom_jvp
@@ -32,6 +43,7 @@ def eigh_psd(matrix: Array) -> tuple[Array, Array]:
     Its derivative does not turn the eigenvectors within a repeated eigenvalue, where that of
     `jnp.linalg.eigh` is NaN. Dead units and constant inputs make such repeats common.
     """
+    _require_size(f"A matrix of {matrix.shape[-1]:,} rows", matrix.shape[-1])
     values, vectors = jnp.linalg.eigh(matrix)
     return jnp.maximum(values, 0), vectors
 
@@ -76,7 +88,7 @@ def _without_repeats_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
 
 def eigenvalues(matrix: Array) -> Array:
     """Of a symmetric matrix, outside a trace. On a CPU, JAX would find the vectors as well."""
-    if not backend.on_cpu():
+    if not backend.on_cpu() and len(matrix) <= largest_eigenproblem():
         return jnp.linalg.eigvalsh(matrix)
     return jnp.asarray(scipy.linalg.eigvalsh(np.asarray(matrix).T, check_finite=False))
 

@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxgp
 from jaxgp.inference.tuning import network as network_tuning
-from jaxgp.linalg import backend, memory
+from jaxgp.linalg import backend, host, memory, spectral
 from tests.inference.test_dnn2gp import model_l
 from tests.networks import normal
 
@@ -79,22 +80,100 @@ def test_tuning_takes_another_route_where_no_eigendecomposition_is_possible(monk
     assert_allclose(jaxgp.tune(model_l(), over="prior_precision").prior_precision, 1.25, rtol=1e-5)
 
 
-def test_a_container_s_limit_and_a_default_budget_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(memory_stats=dict)])
-    monkeypatch.setattr(memory, "CONTAINER_LIMITS", [tmp_path / "limit", tmp_path / "absent"])
-    (tmp_path / "limit").write_text("max\n")
-    assert memory.available(None) > 1e9
-    (tmp_path / "limit").write_text("123456789\n")
-    assert memory.available(None) == 123456789
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """One of 64 GB with 8 GB free, and a function that writes its system files."""
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(backend, "device", lambda: SimpleNamespace(memory_stats=dict))
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(total=64e9, available=8e9)
+    )
+    for name in ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"):
+        monkeypatch.delenv(name, raising=False)
+    return write
+
+
+def test_a_busy_machine_offers_what_is_free_unless_a_budget_is_stated(machine):
+    assert memory.available(None) == 8e9
     with memory.budgeted(5e6):
         assert (memory.available(None), memory.available(7e6)) == (5e6, 7e6)
+    x = np.zeros(40_000)
+    with pytest.raises(jaxgp.BudgetError, match="8 GB free"):
+        jaxgp.condition(jaxgp.RBF(), x, x, NOISE, method="dense")
+
+
+GROUPS = {
+    "a job, limited above its own group": {
+        "proc/self/cgroup": "0::/slurm/job_7/step_0",
+        "sys/fs/cgroup/slurm/job_7/step_0/memory.max": "max",
+        "sys/fs/cgroup/slurm/job_7/memory.max": 4000,
+        "sys/fs/cgroup/slurm/job_7/memory.current": 1500,
+        "sys/fs/cgroup/slurm/job_7/memory.stat": "anon 1000\ninactive_file 500",
+    },
+    "an older container, which sees its own group as the root": {
+        "proc/self/cgroup": "5:cpu:/docker/a\n4:memory:/docker/a",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 4000,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 1500,
+        "sys/fs/cgroup/memory/memory.stat": "inactive_file 0\ntotal_inactive_file 500",
+    },
+}
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_a_control_group_offers_what_is_left_of_its_limit(name, machine):
+    machine(GROUPS[name])
+    assert memory.available(None) == 3000
+
+
+def test_a_slurm_job_without_a_group_offers_what_is_left_of_its_grant(machine, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1024")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=2**29, vms=0))
+    assert memory.available(None) == 2**31 - 2**29
+
+
+def test_tiles_stay_the_same_while_free_memory_wavers(monkeypatch):
+    def tiles(free):
+        monkeypatch.setattr(memory, "device_memory", lambda: free)
+        return memory.Account(None, np.float32).reserve("A fit", "dense", lambda _: 1e6)
+
+    assert tiles(6e8) == tiles(7e8) == 2**29
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_default_device_decides_the_branch_and_the_budget(by_name, monkeypatch):
+    cpu = jax.local_devices(backend="cpu")[0]
+    gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 80e9})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [cpu if backend else gpu])
+    monkeypatch.setattr(host, "free_memory", lambda: 5e9)
+    assert (backend.platform(), memory.available(None)) == ("gpu", 80e9)
+    with jax.default_device("cpu" if by_name else cpu):
+        assert (backend.platform(), memory.available(None)) == ("cpu", 5e9)
+
+
+def test_a_gpu_refuses_an_eigendecomposition_that_a_cpu_can_make(monkeypatch):
+    monkeypatch.setattr(memory, "device_memory", lambda: 80e9)
+    x = jax.ShapeDtypeStruct((24_000, 1), np.float32)
+    draw_fn = lambda x: jaxgp.RBF().sample(KEY, x)
+    with backend.assuming("cpu"):
+        assert jax.eval_shape(draw_fn, x).shape == (1, 24_000, 1)
+    with backend.assuming("gpu"):
+        with pytest.raises(jaxgp.BudgetError, match=r"24,000 rows .* on a GPU"):
+            jax.eval_shape(draw_fn, x)
+        with pytest.raises(jaxgp.BudgetError, match="on a GPU"):
+            spectral.require_eigenproblem("A spectrum", 24_000, np.float32)
 
 
 def test_an_accelerator_gets_large_tiles_from_what_it_has_free(monkeypatch):
     statistics = {"bytes_limit": 80e9, "bytes_in_use": 60e9}
-    monkeypatch.setattr(
-        jax, "local_devices", lambda: [SimpleNamespace(memory_stats=statistics.copy)]
-    )
+    monkeypatch.setattr(backend, "device", lambda: SimpleNamespace(memory_stats=statistics.copy))
 
     def tiles(budget):
         return memory.Account(budget, np.float32).reserve("A fit", "dense", lambda _: 2.5e8)
