@@ -2,15 +2,20 @@
 
 On a CPU, optimising takes two thirds of the time that compiling does. So a call with little work in
 it is compiled without. That choice follows from the shapes alone, and changes no setting of JAX.
+
+Compiled code is never freed, and each piece takes memory maps. Linux allows a process some 65,000,
+which a few hundred fits of different sizes use up, and XLA then crashes. So once they run short,
+the next call empties JAX's caches, and whatever is still in use compiles again.
 """
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import jax
 
-from jaxgp.linalg import backend
+from jaxgp.linalg import backend, host
 from jaxgp.pytrees import F, under_trace
 
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -25,6 +30,34 @@ _ROUNDS = 10  # that a loop of unknown length is taken to make
 _FREE = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "stop_gradient")
 
 
+class _MapKeeper:
+    """Frees compiled code before the process runs out of memory maps.
+
+    Counting the maps takes milliseconds, so it waits until JAX has compiled a few more functions.
+    """
+
+    def __init__(self) -> None:
+        self.compilations = 0
+        self.most = 0.6  # of the limit
+        jax.monitoring.register_event_duration_secs_listener(self._note)
+
+    def _note(self, event: str, duration: float, **_: Any) -> None:
+        self.compilations += event.endswith("backend_compile_duration")
+
+    def make_room(self) -> None:
+        if self.compilations < 10:
+            return
+        self.compilations = 0
+        if host.share_of_maps() > self.most:
+            jax.clear_caches()
+            gc.collect()
+            # What is left is not JAX's, and must not make every later call compile again.
+            self.most = max(self.most, (1 + host.share_of_maps()) / 2)
+
+
+maps = _MapKeeper()
+
+
 def compiled(fn: F, **options: Any) -> F:
     """`jax.jit(fn, **options)`."""
     jitted = jax.jit(fn, **options)
@@ -33,6 +66,7 @@ def compiled(fn: F, **options: Any) -> F:
 
     @functools.wraps(fn)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        maps.make_room()
         leaves, structure = jax.tree.flatten((arguments, keywords))
         if under_trace(leaves) or not backend.on_cpu():
             return jitted(*arguments, **keywords)

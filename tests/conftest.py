@@ -1,8 +1,6 @@
 """Settings for every test: 64-bit mode, no implicit rank promotion, and seeded property tests."""
 
-import gc
 import os
-from pathlib import Path
 
 import jax
 import pytest
@@ -40,18 +38,10 @@ def pytest_configure(config):
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
-@pytest.fixture(autouse=True)
-def room_for_compiled_code():
-    """Linux gives a process 65,530 memory maps, and XLA crashes once its code has used them up."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
-        gc.collect()
-
-
 @pytest.fixture
-def compilations():
-    """A list that grows by one whenever JAX compiles something."""
+def compilations(monkeypatch):
+    """A list that grows by one whenever JAX compiles something. Meanwhile no code is freed."""
+    monkeypatch.setattr("jaxgp.compiling.maps.most", 1.0)
     events = []
 
     def listener(event, duration, **_):

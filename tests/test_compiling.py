@@ -7,7 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgp
+from jaxgp import compiling
 from jaxgp.compiling import compiled, work
+from jaxgp.linalg import host
 from tests.networks import normal
 
 
@@ -41,3 +43,21 @@ def test_a_user_s_function_may_close_over_what_is_differentiated():
 
     expected = (evidence(0.5 + 1e-6) - evidence(0.5 - 1e-6)) / 2e-6
     assert_allclose(jax.grad(evidence)(0.5), expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not host.share_of_maps(), reason="only Linux limits memory maps")
+def test_fits_of_many_sizes_stay_within_the_limit_on_memory_maps(monkeypatch):
+    def maps_after(rows):
+        x = normal(rows, rows, 1)
+        posterior = jaxgp.condition(jaxgp.Linear(), x, x[:, 0], jaxgp.Gaussian(1.0))
+        assert_allclose(posterior.predict([[1.0]]).mean, 1 - 1 / (1 + (x**2).sum()))
+        return share_fn()
+
+    share_fn = host.share_of_maps
+    jax.clear_caches()
+    first, second = maps_after(301), maps_after(302)
+    room = 20 * (second - first)  # as if the system's limit left room for twenty more fits
+    monkeypatch.setattr(host, "share_of_maps", lambda: max(0, share_fn() - second) / room)
+    monkeypatch.setattr(compiling.maps, "most", 0.6)
+    assert max(map(maps_after, range(303, 333))) < second + room
