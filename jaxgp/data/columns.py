@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from jaxgp.data.numbers import Decimal, is_missing, is_number, is_quantity, parse_number
+from jaxgp.data.numbers import Decimal, is_missing, is_number, parse_number, split_unit
 from jaxgp.data.sheet import Sheet, fold, listing
 from jaxgp.errors import InputError
 
@@ -25,14 +26,6 @@ def _distinct(cells: np.ndarray) -> dict[str, int]:
     return first
 
 
-def holds_numbers(cells: np.ndarray) -> bool:
-    """Whether a column is meant as numbers, even if some cells are damaged or carry units."""
-    if cells.dtype != object:
-        return True
-    known = [cell for cell in cells[:1000] if not is_missing(cell)]
-    return 2 * sum(map(is_quantity, known)) >= len(known) or any(map(is_number, set(cells)))
-
-
 def too_many_labels(count: int, rows: int) -> bool:
     return count > min(MOST_CATEGORIES, max(rows / 2, 2))
 
@@ -47,6 +40,21 @@ def missing(cells: np.ndarray, *, labels: bool = False, as_written: bool = False
         {""} if as_written else {c for c in distinct if is_missing(c) and c.lower() not in meant}
     )
     return np.array([cell in marks for cell in cells], bool)
+
+
+def without_units(sheet: Sheet, units: Mapping[str, str]) -> Sheet:
+    """With each column's unit taken off its cells. Any other unit stays, and is refused later."""
+    columns = dict(sheet.columns)
+    for name in (name for name in units if columns[name].dtype == object):
+        bare = {}
+        for cell, at in _distinct(columns[name]).items():
+            number, unit = split_unit(cell) or (cell, None)
+            if units[name] == "%" and unit == "" and cell != "0":
+                problem = f"{cell!r} could be a percentage or a share of 1; write it with a %."
+                raise sheet.error(name, at, problem)
+            bare[cell] = number if unit == units[name] else cell
+        columns[name] = np.array([bare[cell] for cell in columns[name]], object)
+    return replace(sheet, columns=columns)
 
 
 def find_decimal(
@@ -105,7 +113,8 @@ def numbers_of(sheet: Sheet, name: str, decimal: Decimal | None, advice: str = "
     elif is_number(cell):
         problem = f"{cell!r} is not a number when decimal is {decimal!r}."
     else:
-        problem = f"{cell!r} is not a number. {advice}".strip()
+        units = "A column's cells need one unit, or none. " * bool(split_unit(cell))
+        problem = f"{cell!r} is not a number. {units}{advice}".strip()
     if bad.size > 1:
         problem += f" ({bad.size} cells of this column are not numbers.)"
     if bad[0] == 0 and cell and not sheet.named and sheet.separator:

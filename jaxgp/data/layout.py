@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxgp.data.columns import codes_of, find_decimal, is_among, missing, numbers_of
-from jaxgp.data.dates import DateOrder, find_order, years_of
-from jaxgp.data.numbers import Decimal
-from jaxgp.data.sheet import Problems, Sheet, listing
+from jaxgp.data.columns import codes_of, find_decimal, is_among, missing, numbers_of, without_units
+from jaxgp.data.dates import DateOrder, find_order, hours_of, years_of
+from jaxgp.data.header import find_units_row, is_value, without_first_row, without_units_row
+from jaxgp.data.numbers import Decimal, is_missing
+from jaxgp.data.sheet import Problems, Sheet, fold, listing
 from jaxgp.errors import InputError
+
+_CENTURY_OF_FORMAT_2 = 1976  # its runs, made in 2026, took a year to be within 50 of that
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Layout:
         decimal: the decimal mark, if it was given or the file showed it.
         dates: the inputs that are dates, each with its order if that was given or shown.
         gaps: the inputs that are followed by a 0/1 column for where they are missing.
+        centuries: for each date, the first of the hundred years in which short years lie.
+        times: the inputs that are times of day.
+        units: the unit in the cells of each column that has one.
+        units_row: the cells of a row of units under the header; None if that was not recorded.
     """
 
     columns: Sequence[str]
@@ -37,6 +44,10 @@ class Layout:
     decimal: Decimal | None = None
     dates: Mapping[str, DateOrder | None] = field(default_factory=dict)
     gaps: Sequence[str] = ()
+    centuries: Mapping[str, int] = field(default_factory=dict)
+    times: Sequence[str] = ()
+    units: Mapping[str, str] = field(default_factory=dict)
+    units_row: Mapping[str, str] | None = None
 
     def features(self) -> tuple[str, ...]:
         """A name for each column of `encode`'s result."""
@@ -46,6 +57,20 @@ class Layout:
             names += [name] if labels is None else [f"{name}={label}" for label in labels]
             names += [f"{name} missing"] * (name in self.gaps)
         return tuple(names)
+
+    def examples(self, sheet: Sheet) -> Sheet:
+        """A later file without a first row of units or, if names do not matter, of names.
+
+        The units must be the training file's. Names must all be words that were not its labels.
+        """
+        if sheet.named:
+            units = find_units_row(sheet) if self.units_row is None else self.units_row
+            return without_units_row(sheet, units)
+        labels = {fold(label) for labels in self.categories.values() for label in labels}
+        first = [str(cells[0]) for cells in sheet.columns.values()]
+        if any(is_value(c) or is_missing(c) or fold(c) in labels for c in first):
+            return sheet
+        return without_first_row(sheet, "names")
 
     def encode(
         self,
@@ -60,8 +85,11 @@ class Layout:
 
         Given `notes` to add to, it has NaN for a missing value or a new label, and refuses neither.
         """
-        source, worded = self._match(sheet), self.categories.keys() | self.dates.keys()
+        source, worded = self._match(sheet), {*self.categories, *self.dates, *self.times}
         numeric = [source[name] for name in self.inputs if name not in worded]
+        sheet = without_units(
+            sheet, {source[n]: self.units[n] for n in self.inputs if n in self.units}
+        )
         if decimal is None and self.decimal == sheet.separator == "," and not sheet.named:
             raise InputError(
                 f"{sheet.path}: its commas could separate columns, or be decimal marks as in the "
@@ -82,8 +110,11 @@ class Layout:
                 if labels is not None:
                     block[known] = np.eye(len(labels))[codes_of(part, own, labels)]
                 elif name in self.dates:
-                    found = order or find_order(part, own, self.dates[name])
-                    block[known, 0] = years_of(part, own, found)
+                    found = order or self.dates[name] or find_order(part, own)
+                    century = self.centuries.get(name, _CENTURY_OF_FORMAT_2)
+                    block[known, 0] = years_of(part, own, found, century)
+                elif name in self.times:
+                    block[known, 0] = hours_of(part, own)
                 else:
                     block[known, 0] = numbers_of(part, own, decimal, advice)
             blocks += [~known[:, None]] * (name in self.gaps)
@@ -94,8 +125,8 @@ class Layout:
         """The sheet's column for each input."""
         if self.named and not sheet.named:
             raise InputError(
-                f"{sheet.path} has no header, but columns are matched by name. "
-                f"Add a first row of names, such as {self.inputs[0]!r}."
+                f"{sheet.path} has no header with the model's inputs, but columns are matched by "
+                f"name. Add a first row of names: {listing(list(self.inputs))}."
             )
         if self.named or (sheet.named and all(map(sheet.matches, self.inputs))):
             return {name: sheet.find(name, "an input of the model") for name in self.inputs}

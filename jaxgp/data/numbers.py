@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, grouped digits, and markers for "missing"."""
+"""Numbers as people write them: either decimal mark, grouped digits, units, and "missing"."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _TO_PYTHON = {
     mark: str.maketrans({mark: ".", grouper: None, "−": "-"} | dict.fromkeys(_SPACERS))
     for mark, grouper in (".,", ",.")
 }
-_QUANTITY = re.compile(r"[-+−(<>~$€£¥ ]*[.,]?\d")
+_QUANTITY = re.compile(r"[-+−(<>~$€£¥₹ ]*[.,]?\d")
+_AMOUNT = re.compile(
+    r"([-+−]?)(?:([A-Z]{0,2}[$€£¥₹])\s?)?(.*?\d)\s?((?:[^\W\d_]|[%‰°$€£¥₹])(?:[^\W\d_]|/)*[23.]?)?"
+)
 
 
 def parse_number(cell: str, decimal: Decimal) -> float | None:
@@ -33,7 +36,15 @@ def parse_number(cell: str, decimal: Decimal) -> float | None:
 
 def is_number(cell: str) -> bool:
     """Whether `cell` is a number under either decimal mark."""
-    return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+    return bool(_PATTERNS["."].fullmatch(cell) or _PATTERNS[","].fullmatch(cell))
+
+
+def split_unit(cell: str) -> tuple[str, str] | None:
+    """The number and the unit of `-$5`, `12%`, `3 kg` or a bare `7`; None for any other text."""
+    match = _AMOUNT.fullmatch(cell)
+    if match is None or not is_number(number := match[1] + match[3]):
+        return None
+    return number, (match[2] or "") + (match[4] or "")
 
 
 def is_missing(cell: str) -> bool:

@@ -18,6 +18,11 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def fold_name(name: str) -> str:
+    """`fold`, also without the `# ` behind which NumPy writes a header."""
+    return fold(name).removeprefix("# ")
+
+
 def listing(names: Sequence[str | int], most: int = 12) -> str:
     """Names for a message, cut short if there are many."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
@@ -71,9 +76,7 @@ class Sheet:
         """The column called exactly `name`, or else those that differ in case, spacing or `# `."""
         if name in self.columns:
             return [name]
-        # NumPy writes its header behind this mark, but it may also belong to the name.
-        wanted = fold(name).removeprefix("# ")
-        return [other for other in self.columns if fold(other).removeprefix("# ") == wanted]
+        return [other for other in self.columns if fold_name(other) == fold_name(name)]
 
     def find(self, column: str | int, role: str) -> str:
         """The column with this name or number (from 1); `role` says who is asking."""

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from jaxgp.data import mending, workbooks
+from jaxgp.data import workbooks
 from jaxgp.data.arrays import read_arrays
 from jaxgp.data.columns import (
     MOST_CATEGORIES,
     categories_of,
     codes_of,
     find_decimal,
-    holds_numbers,
     missing,
     numbers_of,
-    too_many_labels,
+    without_units,
 )
 from jaxgp.data.dataset import Dataset
-from jaxgp.data.dates import DateOrder, find_order
+from jaxgp.data.dates import DateOrder, find_century, find_order, refuse_days_without_years
+from jaxgp.data.header import Header, find_units_row, without_units_row
+from jaxgp.data.kinds import USABLE, Kind, doubts, kind_of, unit_of
 from jaxgp.data.layout import Layout
 from jaxgp.data.numbers import Decimal, is_number
 from jaxgp.data.sheet import Problems, Sheet, listing
@@ -44,7 +46,7 @@ def read_sheet(
     path: Path,
     *,
     separator: str | None = None,
-    header: bool | int | None = None,
+    header: Header = None,
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> Sheet:
@@ -84,12 +86,13 @@ def read_table(
 
     Columns are given by name, in any letter case, or by number from 1. Options left at None are
     worked out from the file. What is ambiguous raises `InputError`, with a line for each problem.
+    The result's `notes` say how each column was read, and which were left out.
 
     Args:
         path: the file.
         target: the column or columns to predict; by default the last.
         classification: whether the target holds class labels.
-        features: the inputs; by default every other column.
+        features: the inputs; by default every other column but identifiers and free text.
         ignore: columns to leave out.
         categorical: columns of labels, even if they look like numbers. Each becomes one 0/1 input
             a label, as any column of text does.
@@ -97,138 +100,144 @@ def read_table(
         decimal: the decimal mark.
         header: whether there is a row of names, or its row number.
         encoding: that of a text file.
-        sheet: the name of a workbook's sheet; by default the first that is not empty.
-        strict: whether to refuse missing values, dates and free text. If not, a missing input is
-            NaN, a date is in years, and `notes` says which rows and columns were left out.
-        date_order: whether dates such as 01/02/2024 have the day or the month first.
+        sheet: the name of a workbook's sheet; by default the first visible one with content.
+        strict: whether to refuse missing values. If not, a missing input is NaN, and a row without
+            a target is left out.
+        date_order: whether dates such as 01/02/24 have the day, the month or the year first.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", got {decimal!r}.')
-    if date_order not in (None, "DMY", "MDY"):
-        raise InputError(f'date_order must be "DMY" or "MDY", got {date_order!r}.')
+    if date_order not in (None, *get_args(DateOrder)):
+        raise InputError(f'date_order must be "DMY", "MDY" or "YMD", got {date_order!r}.')
     table = read_sheet(
         Path(path), separator=separator, header=header, encoding=encoding, sheet=sheet
     )
+    table = without_units_row(table, units_row := find_units_row(table))
     targets = table.last if target is None else _find(table, target, "the target")
-    inputs = _inputs(table, targets, features, ignore)
     declared = _find(table, categorical, "in categorical")
-    reading = _Reading(inputs, targets, declared, classification, decimal, date_order)
+    inputs = _inputs(table, targets, features, ignore)
+    kinds: dict[str, Kind] = {n: "labels" if n in declared else kind_of(table, n) for n in inputs}
+    table, kinds = _usable(table, kinds, chosen=features is not None)
+    if not strict:
+        table = _with_targets(table, targets, declared, labels=classification)
+
+    problems, classes, gap_notes = Problems(), None, list[str]()
+    with problems:
+        _refuse_summaries(table, declared)
+    layout = _layout(table, kinds, targets, declared, date_order, problems, gaps=not strict)
+    numeric = [name for name in kinds if kinds[name] == "numbers"]
+    numeric += [] if classification else targets
+    units = {name: unit for name in numeric if (unit := unit_of(table.columns[name]))}
+    bare = without_units(table, units)
     try:
-        data = reading.as_it_stands(table)
-    except InputError:
-        if strict:
-            raise
-    else:
-        doubted = () if strict or features is not None else set(inputs).difference(declared)
-        serial = [name for name in inputs if name in doubted and mending.is_serial(table, name)]
-        notes = (
-            f"{name!r} is an input. If it is a serial number, list it in ignore." for name in serial
+        decimal = decimal or find_decimal(bare, numeric)
+    except InputError as error:  # and then no number can be judged
+        raise InputError("\n".join([*problems.messages, str(error)])) from None
+    layout = replace(layout, decimal=decimal, units=units, units_row=units_row)
+    advice = "If the column holds labels, list it in categorical; to leave it out, in ignore."
+    with problems:
+        if layout.inputs:
+            x = layout.encode(table, decimal, advice, notes=None if strict else gap_notes)
+    advice = "If another column is to be predicted, set target; for labels, use classification."
+    with problems:
+        if classification:
+            classes = _classes(table, targets, declared=targets[0] in declared)
+            y = codes_of(table, targets[0], classes)
+        else:
+            y = np.column_stack([numbers_of(bare, name, decimal, advice) for name in targets])
+    problems.refuse()
+
+    values = dict(zip(layout.features(), x.T, strict=True))
+    values |= {} if classification else dict(zip(targets, y.T, strict=True))
+    notes = [*table.notes, *gap_notes, *_readings(layout, values)]
+    notes += [note for name in numeric for note in doubts(table, name, values[name])]
+    y = y.ravel() if len(targets) == 1 else y
+    return Dataset(x, y, layout.features(), targets, classes, table.rows, tuple(notes), layout)
+
+
+def _usable(sheet: Sheet, kinds: dict[str, Kind], *, chosen: bool) -> tuple[Sheet, dict[str, Kind]]:
+    """The inputs to learn from, with notes on the rest. None is left out if they were `chosen`."""
+    if chosen:
+        kinds = {name: "numbers" if kind == "identifiers" else kind for name, kind in kinds.items()}
+    usable = {name: kind for name, kind in kinds.items() if kind in USABLE}
+    others = {name: kind for name, kind in kinds.items() if kind not in USABLE}
+    if others and (chosen or not usable):
+        held = ", and ".join(f"{name!r} holds {kind}" for name, kind in others.items())
+        raise InputError(
+            f"{sheet.path}: {held}, which cannot be learnt from. To use identifiers as numbers, "
+            f"list them in features; to use up to {MOST_CATEGORIES} labels, in categorical."
         )
-        return replace(data, notes=(*data.notes, *notes))
-    return reading.mended(table, chosen=features is not None)
+    notes = [f"{name!r} is left out: it holds {kind}." for name, kind in others.items()]
+    return replace(sheet, notes=(*sheet.notes, *notes)), usable
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """What the user has said of a table's columns."""
+def _with_targets(
+    sheet: Sheet, targets: tuple[str, ...], declared: tuple[str, ...], *, labels: bool
+) -> Sheet:
+    """Without the rows that lack a target."""
+    gaps = (missing(sheet.columns[t], labels=labels, as_written=t in declared) for t in targets)
+    lacking = np.logical_or.reduce(list(gaps))
+    if lacking.all():
+        raise InputError(f"{sheet.path}: no row has a value of {targets[0]!r}; set target.")
+    note = f"Left out for lack of a target: {sheet.numbered(lacking)}."
+    return sheet.take(~lacking, note) if lacking.any() else sheet
 
-    inputs: tuple[str, ...]
-    targets: tuple[str, ...]
-    declared: tuple[str, ...]
-    classification: bool
-    decimal: Decimal | None
-    order: DateOrder | None
 
-    def as_it_stands(self, sheet: Sheet) -> Dataset:
-        return self._dataset(sheet, {name: self._plain_kind(sheet, name) for name in self.inputs})
-
-    def mended(self, sheet: Sheet, *, chosen: bool) -> Dataset:
-        """No input is left out if they were `chosen` by name."""
-        sheet = mending.without_units(sheet)
-        found = {n: mending.kind_of(sheet, n) for n in self.inputs if n not in self.declared}
-        unusable = {name: kind for name, kind in found.items() if kind not in mending.USABLE}
-        left_out = {} if chosen or len(unusable) == len(self.inputs) else unusable
-        kinds = {
-            name: found[name]
-            if found.get(name) in mending.USABLE
-            else self._plain_kind(sheet, name)
-            for name in self.inputs
-            if name not in left_out
-        }
-        sheet = mending.with_targets(sheet, self.targets, self.declared, labels=self.classification)
-        notes = [f"{name!r} is left out: it holds {kind}." for name, kind in left_out.items()]
-        return self._dataset(sheet, kinds, notes)
-
-    def _plain_kind(self, sheet: Sheet, name: str) -> mending.Kind:
-        numbers = name not in self.declared and holds_numbers(sheet.columns[name])
-        return "numbers" if numbers else "labels"
-
-    def _dataset(
-        self, sheet: Sheet, kinds: dict[str, mending.Kind], notes: list[str] | None = None
-    ) -> Dataset:
-        """Missing inputs are allowed if there are `notes` to tell of them."""
-        problems, targets, classes = Problems(), self.targets, None
+def _layout(
+    sheet: Sheet,
+    kinds: dict[str, Kind],
+    targets: tuple[str, ...],
+    declared: tuple[str, ...],
+    order: DateOrder | None,
+    problems: Problems,
+    *,
+    gaps: bool,
+) -> Layout:
+    """The labels, dates and gaps of the inputs. One that gives a problem here is not among them."""
+    inputs, categories, dates, centuries, lacking = [], {}, {}, {}, []
+    for name, kind in kinds.items():
+        own = name in declared
+        absent = gaps & missing(sheet.columns[name], labels=kind == "labels", as_written=own)
+        lacking += [name] * bool(absent.any())
+        part = sheet.only(name, ~absent)
         with problems:
-            _refuse_summaries(sheet, self.declared)
-        layout = self._layout(sheet, kinds, problems, gaps=notes is not None)
-        advice = "If the column holds labels, list it in categorical; to leave it out, in ignore."
-        with problems:
-            if layout.inputs:
-                x = layout.encode(sheet, layout.decimal, advice, order=self.order, notes=notes)
-        advice = "If another column is to be predicted, set target; for labels, use classification."
-        with problems:
-            if self.classification:
-                classes = _classes(sheet, targets, declared=targets[0] in self.declared)
-                y = codes_of(sheet, targets[0], classes)
-            elif layout.targets:
-                y = np.column_stack([numbers_of(sheet, t, layout.decimal, advice) for t in targets])
-                y = y[:, 0] if len(targets) == 1 else y
-        problems.refuse()
-        features, told = layout.features(), [*sheet.notes, *(notes or ())]
-        told += [f"{n!r} is read as labels: {listing(c)}." for n, c in layout.categories.items()]
-        for name, order in layout.dates.items():
-            years, first = (
-                x[:, features.index(name)],
-                {"DMY": "day", "MDY": "month"}.get(order or ""),
-            )
-            how = f", {first} first," if first else ""
-            told.append(
-                f"{name!r} is read as dates{how} and becomes time in years, from "
-                f"{np.nanmin(years):.2f} to {np.nanmax(years):.2f}."
-            )
-        return Dataset(x, y, features, targets, classes, sheet.rows, tuple(told), layout)
+            if absent.all():
+                raise InputError(f"{sheet.path}: {name!r} has no values; list it in ignore.")
+            if kind == "labels":
+                categories[name] = categories_of(part, name, as_written=own)
+                if len(categories[name]) > MOST_CATEGORIES:
+                    problem = f"{name!r} has over {MOST_CATEGORIES} labels; list it in ignore."
+                    raise InputError(f"{sheet.path}: {problem}")
+            elif kind == "dates":
+                refuse_days_without_years(part, name)
+                dates[name] = order or find_order(part, name)
+                centuries[name] = find_century(part.columns[name].tolist(), dates[name])
+            inputs.append(name)
+    return Layout(
+        tuple(sheet.columns),
+        inputs,
+        targets,
+        named=sheet.named and not sheet.stacked,
+        categories=categories,
+        dates=dates,
+        gaps=lacking,
+        centuries=centuries,
+        times=[name for name in inputs if kinds[name] == "times"],
+    )
 
-    def _layout(
-        self, sheet: Sheet, kinds: dict[str, mending.Kind], problems: Problems, *, gaps: bool
-    ) -> Layout:
-        """Of the columns that give no problem here."""
-        categories, dates, lacking, settled = {}, {}, [], set()
-        for name, kind in kinds.items():
-            own = name in self.declared
-            absent = gaps & missing(sheet.columns[name], labels=kind == "labels", as_written=own)
-            lacking += [name] * bool(absent.any())
-            with problems:
-                if gaps and absent.all():
-                    raise InputError(f"{sheet.path}: {name!r} has no values; list it in ignore.")
-                if kind == "labels":
-                    part = sheet.only(name, ~absent)
-                    categories[name] = _input_categories(part, name, len(absent), declared=own)
-                elif kind == "dates":
-                    dates[name] = self.order or find_order(sheet, name)
-                settled.add(name)
-        numeric = [name for name, kind in kinds.items() if kind == "numbers"]
-        decimal, targets = self.decimal, self.targets
-        try:
-            decimal = decimal or find_decimal(
-                sheet, numeric + [*targets] * (not self.classification)
-            )
-        except InputError as error:  # and then no number can be judged
-            problems.messages.append(str(error))
-            settled, targets = settled.difference(numeric), ()
-        inputs, named = tuple(n for n in kinds if n in settled), sheet.named and not sheet.stacked
-        return Layout(
-            tuple(sheet.columns), inputs, targets, named, categories, decimal, dates, lacking
+
+def _readings(layout: Layout, values: dict[str, np.ndarray]) -> list[str]:
+    """A note on each column that is not plain numbers."""
+    notes = [f"{name!r} is read as labels: {listing(c)}." for name, c in layout.categories.items()]
+    notes += [f"{name!r} is read as numbers, in {unit}." for name, unit in layout.units.items()]
+    notes += [f"{name!r} is read as times of day, in hours." for name in layout.times]
+    for name, order in layout.dates.items():
+        how = f" in the order {order}" if order else ""
+        notes.append(
+            f"{name!r} is read as dates{how} and becomes time in years, from "
+            f"{np.nanmin(values[name]):.2f} to {np.nanmax(values[name]):.2f}."
         )
+    return notes
 
 
 def _find(sheet: Sheet, columns: Columns, role: str) -> tuple[str, ...]:
@@ -265,18 +274,6 @@ def _inputs(
         f"{sheet.path} has no column left to predict {listing(targets)} from. "
         "If its columns were not told apart, set separator."
     )
-
-
-def _input_categories(sheet: Sheet, name: str, rows: int, *, declared: bool) -> tuple[str, ...]:
-    count = len(set(sheet.columns[name]))
-    if count > MOST_CATEGORIES or (not declared and too_many_labels(count, rows)):
-        keep = "" if count > MOST_CATEGORIES else ", or in categorical to encode it anyway"
-        raise InputError(
-            f"{sheet.path}: the text column {name!r} has {count} different values in {rows} rows, "
-            f"too many to learn from (the limit is {MOST_CATEGORIES}, and half the rows). "
-            f"List it in ignore{keep}."
-        )
-    return categories_of(sheet, name, as_written=declared)
 
 
 def _classes(sheet: Sheet, targets: tuple[str, ...], *, declared: bool) -> tuple[str, ...]:

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxgp.data.dataset import numbered_names
-from jaxgp.data.header import find_header
-from jaxgp.data.numbers import is_number
+from jaxgp.data.header import Header, find_header
+from jaxgp.data.numbers import is_number, split_unit
 from jaxgp.data.sheet import Sheet
 from jaxgp.errors import InputError
 
@@ -27,18 +27,14 @@ _SAMPLE_LINES = 100
 _QUOTED = re.compile(r'"[^"]*"')
 
 
-def read_text(
-    path: Path, *, separator: str | None, header: bool | int | None, encoding: str
-) -> Sheet:
+def read_text(path: Path, *, separator: str | None, header: Header, encoding: str) -> Sheet:
     """The table in a text file, which may be gzipped. Options that are None are worked out."""
     text = _decode(path, encoding)
     separator = separator or _find_separator(path, text)
     return find_table(path, _split(path, text, separator), separator, header)
 
 
-def find_table(
-    path: Path, cells: np.ndarray, separator: str | None, header: bool | int | None
-) -> Sheet:
+def find_table(path: Path, cells: np.ndarray, separator: str | None, header: Header) -> Sheet:
     """The named columns in a grid of text."""
     comments = _find_comments(cells, separator)
     numbers = np.flatnonzero((cells != "").any(axis=1)) + 1
@@ -96,7 +92,7 @@ def _find_separator(path: Path, text: str) -> str:
     def count(separator: str | None, *, numeric: bool) -> float:
         rows = ([cell.strip() for cell in line.split(separator)] for line in lines)
         return statistics.median(
-            sum(is_number(cell) == numeric for cell in row if cell) for row in rows
+            sum(bool(split_unit(cell)) == numeric for cell in row if cell) for row in rows
         )
 
     splitting = [mark for mark in _PUNCTUATION if 2 * sum(mark in x for x in lines) >= len(lines)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from jaxgp.data.header import Header
 from jaxgp.data.sheet import Sheet, fold, listing
 from jaxgp.data.text import find_table
 from jaxgp.errors import InputError
@@ -18,7 +20,7 @@ SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 MOST_BYTES = 2**25
 
 
-def read_workbook(path: Path, *, sheet: str | None, header: bool | int | None) -> Sheet:
+def read_workbook(path: Path, *, sheet: str | None, header: Header) -> Sheet:
     """The table on the named sheet, or else on the first that is visible and not empty."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -51,9 +53,11 @@ def read_workbook(path: Path, *, sheet: str | None, header: bool | int | None) -
 
 
 def _as_text(cell: Any) -> str:
+    if type(cell) is datetime.date:  # calamine drops a time of midnight, but a label must not vary
+        return f"{cell} 00:00:00"
     if not isinstance(cell, float):
         return str(cell).strip()
-    text = str(cell).removesuffix(".0")
+    text = str(int(cell) if cell.is_integer() else cell)
     # With exactly three decimals, the point could pass for a mark between thousands.
     return text + "0" * (text[-4:-3] == ".")
 

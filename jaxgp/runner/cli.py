@@ -82,12 +82,9 @@ def _run(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     from jaxgp.runner.supervised.predict import predict_file
 
-    options = {
-        name: getattr(arguments, name) for name in ("separator", "header", "encoding", "sheet")
-    }
-    table, notes = predict_file(
-        arguments.run, arguments.file, arguments.decimal, arguments.date_order, options
-    )
+    names = ("separator", "decimal", "header", "encoding", "sheet", "date_order")
+    flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    table, notes = predict_file(arguments.run, arguments.file, flags)
     for note in notes:
         print(f"jaxgp: note: {note}", file=sys.stderr)
     content = memoryview(table.csv().encode())
@@ -143,12 +140,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("predict", _predict, "apply a finished run to new rows and print CSV")
     add("run", type=Path, metavar="DIR", help="the folder of a regression or classification run")
     add("file", type=Path, metavar="FILE", help="the new rows; columns are matched by name")
-    add("--separator", metavar="CHARACTER", help="between cells (default: worked out)")
-    add("--decimal", choices=(".", ","), metavar="MARK", help='"." or "," (default: worked out)')
+    add("--separator", metavar="CHARACTER", help="between cells")
+    add("--decimal", choices=(".", ","), metavar="MARK", help='"." or ","')
     add("--header", type=_header, metavar="ROW", help="true, false or the header's row number")
-    add("--encoding", default="utf-8", help="of a text file (default: utf-8)")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the first that is not empty)")
-    add("--date-order", choices=("DMY", "MDY"), help="day or month first (default: worked out)")
+    add("--encoding", help="of a text file (default: the run's)")
+    add("--sheet", metavar="NAME", help="of a workbook")
+    add("--date-order", choices=("DMY", "MDY", "YMD"), help="of 01/02/24 (default: the run's)")
 
     add = command("examples", _examples, "write out the example configs")
     add("folder", type=Path, nargs="?", default="configs", metavar="DIR", help="default: configs")

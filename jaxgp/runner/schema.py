@@ -109,9 +109,9 @@ class Data(Section):
     header: bool | Count | None = None
     encoding: str | None = None
     sheet: str | None = None
-    date_order: Literal["DMY", "MDY"] | None = None
+    date_order: Literal["DMY", "MDY", "YMD"] | None = None
     strict: bool | None = None
-    """Refuse missing values, dates and free text, in the file and in those to predict."""
+    """Refuse missing values, in the file and in those to predict, and new labels in those."""
     test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     split: Annotated[int, Field(ge=0, le=10_000)] | None = None
     """Which random split to use; by default, the one numbered by the seed."""

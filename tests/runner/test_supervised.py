@@ -63,6 +63,65 @@ def test_a_run_folder_of_format_1_still_predicts_what_it_did(capsys):
         np.testing.assert_allclose(now[name][rows].astype(float), then[name].astype(float), 1e-6)
 
 
+def test_a_run_folder_of_format_2_still_predicts_what_it_did(capsys):
+    """It took 13/01/50 for 2050, and must go on doing so."""
+    folder = Path(__file__).parent / "format-2"
+    assert main(["predict", str(folder), str(folder / "table.csv")]) == 0
+    now, then = columns(capsys.readouterr().out), columns((folder / "predicted.csv").read_text())
+    for name in ("row", "mean", "std"):
+        np.testing.assert_allclose(now[name].astype(float), then[name].astype(float), 1e-6)
+
+
+@pytest.mark.parametrize("methods", [["rbf", "nngp"], ["nngp", "rbf"]])
+@pytest.mark.parametrize(("fraction", "merit", "sign"), [(0.1, "nll", 1), (0, "log_evidence", -1)])
+def test_the_best_method_is_saved_and_said_to_hold_the_data(
+    houses, capsys, methods, fraction, merit, sign
+):
+    settings = f"methods={json.dumps(methods)}", f"data.test_fraction={fraction}", *FIXED_RBF[1:]
+    assert main(arguments("out", *settings)) == 0
+    best = min(methods, key=lambda method: sign * metrics("out")[method][merit])
+    assert json.loads(Path("out/encoding.json").read_text())["method"] == best
+    saved = jaxgp.load("out/posterior.safetensors")
+    assert isinstance(saved.kernel, jaxgp.RBF) == (best == "rbf")
+    assert len(saved.x) == len(saved.y) == 60 * (1 - fraction)
+    assert "holds every training row and its target" in Path("out/report.html").read_text()
+    capsys.readouterr()
+    assert main(["predict", "out", "houses.csv"]) == 0
+    now, then = columns(capsys.readouterr().out), columns(Path("out/predictions.csv").read_text())
+    means = now["mean"][then["row"].astype(int) - 2]
+    np.testing.assert_allclose(means.astype(float), then["mean"].astype(float), 1e-9)
+
+
+def test_predict_reads_a_file_as_the_run_read_its_own(houses, capsys):
+    def train(header, *settings):
+        lines = [
+            f"{a},{['Ely', 'Río'][k % 2]},{y}"
+            for k, ((a, *_), y) in enumerate(zip(*houses, strict=True))
+        ]
+        Path("houses.csv").write_text("\n".join([*header, *lines]), "cp1252")
+        assert (
+            main([*arguments("out", *FIXED_RBF, "data.encoding=cp1252", *settings), "--overwrite"])
+            == 0
+        )
+
+    def predict(text):
+        Path("new.csv").write_text(text, "cp1252")
+        capsys.readouterr()
+        status, printed = main(["predict", "out", "new.csv"]), capsys.readouterr()
+        return printed.err if status else columns(printed.out)["row"].astype(int).tolist()
+
+    train(["area,town,price", ",,$"])
+    assert predict("area,town,price\n,,$\n50,Río,\n") == [3]
+    assert predict("area,town,price\n,,ask\n50,Río,1\n") == [2, 3]
+    assert "'unknown' is not a number" in predict("area,town,a,b\nunknown,Ely,,\n50,Río,,\n")
+    train(["400,410,420"], "data.header=true")
+    assert predict("400,410\n50,Río\n60,Ely\n") == [2, 3]
+    train([])
+    assert predict("50,Río\n60,Ely\n") == [1, 2]
+    assert predict("size,place\n60,Ely\n") == [2]
+    assert "'unknown' is not a number" in predict("unknown,Ely\n50,Río\n60,Río\n")
+
+
 @pytest.mark.slow
 def test_the_command_trains_as_train_and_tune_does(houses):
     settings = 'methods=["dnn2gp"]', "model.hidden=[3]", "training.steps=30", "data.test_fraction=0"

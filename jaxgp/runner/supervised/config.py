@@ -59,7 +59,7 @@ class Supervised(Study):
         "nngp",
         "rbf",
     ]
-    """The first is saved for `jaxgp predict`."""
+    """The best is saved for `jaxgp predict`."""
     prior_precision: Positive | None = None
     """Fixes one precision for all the network's weights."""
     data: Data

@@ -31,9 +31,8 @@ def fit_network(model: Any, data: Observed, config: Supervised, run: Run) -> Any
             "progress": run.show_progress,
         },
         curvature=config.posterior.model_dump(exclude={"kernel_rows"}),
-        step_fn=run.step,
-        # With the suffix of format 1, so that its unfinished runs resume.
-        checkpoint_fn=lambda name: run.step_file(f"{name} training").with_suffix(".npz"),
+        step_fn=lambda name, compute_fn: run.step(f"dnn2gp {name}", compute_fn),
+        checkpoint_fn=lambda name: run.step_file(f"dnn2gp {name} training"),
     )
     prior = config.prior_precision or jaxgp.matching_precision(model, params)
     posterior = recipe.fit(params, prior, tuning.prior_scales, 1 + tuning.rounds).posterior

@@ -10,9 +10,6 @@ from typing import Any
 import numpy as np
 
 import jaxgp
-from jaxgp.data.dates import DateOrder
-from jaxgp.data.mending import without_units
-from jaxgp.data.numbers import Decimal
 from jaxgp.data.tables import read_sheet
 from jaxgp.errors import InputError
 from jaxgp.runner.lazy import jax
@@ -22,32 +19,40 @@ from jaxgp.runner.supervised.problem import ENCODING_VERSION, FILLED, Encoding
 from jaxgp.runner.tables import Table
 
 ENCODING_FILE = "encoding.json"
+POSTERIOR_FILE = "posterior.safetensors"
 
 
 def predict_file(
-    folder: Path,
-    path: Path,
-    decimal: Decimal | None,
-    order: DateOrder | None,
-    options: Mapping[str, Any],
+    folder: Path, path: Path, flags: Mapping[str, Any]
 ) -> tuple[Table, tuple[str, ...]]:
-    """One row of predictions for each row of the file, and what was passed over or filled in."""
+    """One row of predictions for each row of the file, and what was passed over or filled in.
+
+    The file is read as the run read its own, but for the options in `flags`.
+    """
     encoding, precision = _read_encoding(folder)
-    sheet = read_sheet(path, **options)
-    notes: list[str] = []
-    if encoding.fill is None:
-        x = encoding.layout.encode(sheet, decimal, order=order)
-    else:
-        sheet = without_units(sheet)
-        x = encoding.layout.encode(sheet, decimal, order=order, notes=notes)
-        x = np.where(np.isnan(x), encoding.fill, x)
-        notes += [f"{FILLED}."] * bool(notes)
+    kept = {name: value for name, value in encoding.options.items() if name not in flags}
+    hints = [f"As in the run, {k} is {v!r}; --{k} overrides it." for k, v in kept.items()]
+    try:
+        rows, x, notes = _read_inputs(path, encoding, {**kept, **flags})
+    except InputError as error:
+        raise InputError("\n".join([str(error), *hints])) from error
     with jax.enable_x64(precision == "float64"):
-        result = forecast(jaxgp.load(folder / "posterior.safetensors"), encoding, x, precision)
-    return Table.from_columns({"row": sheet.rows} | columns(result, encoding)), (
-        *sheet.notes,
-        *notes,
-    )
+        result = forecast(jaxgp.load(folder / POSTERIOR_FILE), encoding, x, precision)
+    return Table.from_columns({"row": rows} | columns(result, encoding)), (*hints, *notes)
+
+
+def _read_inputs(
+    path: Path, encoding: Encoding, options: dict[str, Any]
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The numbers of the file's rows, their inputs, and notes on them."""
+    layout, gaps = encoding.layout, list[str]()
+    decimal, order = options.pop("decimal", None), options.pop("date_order", None)
+    options.setdefault("header", tuple(layout.inputs))
+    sheet = layout.examples(read_sheet(path, **options))
+    x = layout.encode(sheet, decimal, order=order, notes=None if encoding.fill is None else gaps)
+    if encoding.fill is not None:
+        x = np.where(np.isnan(x), encoding.fill, x)
+    return sheet.rows, x, [*sheet.notes, *gaps, *[f"{FILLED}."] * bool(gaps)]
 
 
 def _read_encoding(folder: Path) -> tuple[Encoding, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from jaxgp.runner.schema import Data
 
 FEWEST_ROWS = 3
 INITIAL_NOISE_SHARE = 0.5
-ENCODING_VERSION = 2
+ENCODING_VERSION = 3
 FILLED = "Missing inputs are filled with the means of the training rows"
 
 
@@ -29,6 +29,7 @@ class Encoding:
 
     Attributes:
         fill: What stands for each input where it is missing. None if that is refused.
+        options: What the config said of how files are written, which holds for later ones too.
     """
 
     layout: Layout
@@ -36,6 +37,7 @@ class Encoding:
     targets: Standardizer
     classes: tuple[str, ...] | None
     fill: np.ndarray | None = None
+    options: dict[str, str] = field(default_factory=dict)
 
     @property
     def outputs(self) -> int:
@@ -58,7 +60,8 @@ class Encoding:
         )
         classes = document["classes"] and tuple(document["classes"])
         fill = np.array(document["fill"], float) if document.get("fill") else None
-        return cls(Layout(**document["layout"]), inputs, targets, classes, fill)
+        options = document.get("options", {})
+        return cls(Layout(**document["layout"]), inputs, targets, classes, fill, options)
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ def load_problem(data: Data, seed: int, *, classification: bool) -> Problem:
         Standardizer.fit(train.y.reshape(len(train), -1)) if scale_targets else identity,
         train.classes,
         fill,
+        data.model_dump(include={"separator", "decimal", "encoding", "sheet"}, exclude_none=True),
     )
     return Problem(train, train if test is None else test, test is not None, encoding)
 

@@ -1,13 +1,15 @@
-"""Fit each method, score it, and write the run's files."""
+"""Fit each method, score it, save the best, and write the run's files."""
 
 from __future__ import annotations
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import jaxgp
 from jaxgp.errors import BudgetError, InputError, NumericalError
 from jaxgp.files import write_whole
 from jaxgp.runner.folder import Run
@@ -17,7 +19,7 @@ from jaxgp.runner.supervised.config import Method, Supervised
 from jaxgp.runner.supervised.forecast import columns, forecast
 from jaxgp.runner.supervised.kernels import fit_kernel
 from jaxgp.runner.supervised.network import fit_network
-from jaxgp.runner.supervised.predict import ENCODING_FILE
+from jaxgp.runner.supervised.predict import ENCODING_FILE, POSTERIOR_FILE
 from jaxgp.runner.supervised.problem import Observed, Problem, load_problem
 from jaxgp.runner.tables import Table
 
@@ -27,21 +29,25 @@ def run_supervised(config: Supervised, run: Run, noise_variance: float | None = 
     problem = load_problem(config.data, config.seed, classification=config.task == "classification")
     methods = _affordable(config, problem)
     run.note(_describe(config, problem, methods))
-    outcomes = {
-        method: run.step(method, lambda: _evaluate(method, config, problem, run, noise_variance))  # noqa: B023
-        for method in run.progress(methods, "methods")
-    }
-    for method in methods:
-        if "failure" in outcomes[method]:
-            run.note(f"{method} is left out. {outcomes.pop(method)['failure']}")
-    _report(run, problem, outcomes)
+    outcomes, failures = {}, {}
+    for method in run.progress(methods, "methods"):
+        evaluate_fn = functools.partial(_evaluate, method, config, problem, run, noise_variance)
+        try:
+            outcomes[method] = run.step(f"{method} outcome", evaluate_fn)
+        except (BudgetError, NumericalError) as error:
+            failures[method] = error.with_traceback(None)  # which would keep its arrays alive
+    if not outcomes:
+        raise failures[methods[0]]
+    for method, failure in failures.items():
+        run.note(f"{method} is left out. {failure}")
+    _report(run, problem, outcomes, _save_best(run, problem, outcomes))
 
 
 def _affordable(config: Supervised, problem: Problem) -> list[Method]:
     size = len(problem.train) * (problem.encoding.outputs if problem.encoding.classes else 1)
     if size <= config.posterior.kernel_rows:
         return config.methods
-    if config.methods[0] != "dnn2gp":
+    if "dnn2gp" not in config.methods:
         raise InputError(
             f"{config.methods[0]} needs a kernel matrix of {size:,} rows, but "
             f"posterior.kernel_rows is {config.posterior.kernel_rows:,}. Raise that, lower "
@@ -68,22 +74,15 @@ def _describe(config: Supervised, problem: Problem, methods: list[Method]) -> st
 def _evaluate(
     method: Method, config: Supervised, problem: Problem, run: Run, noise_variance: float | None
 ) -> dict[str, Any]:
-    """Fit and predict. The first method is saved, and only its failure is the run's failure."""
+    """Fit and predict. The posterior waits among the steps until the best is known."""
     encoding, dtype = problem.encoding, jnp.result_type(float).name
     data = Observed.of(problem, dtype, noise_variance, config.tuning.enabled)
     model = config.model.build(encoding.outputs)
-    try:
-        if method == "dnn2gp":
-            posterior = fit_network(model, data, config, run)
-        else:
-            posterior = fit_kernel(method, model, data, config)
-    except (BudgetError, NumericalError) as error:
-        if method == config.methods[0]:
-            raise
-        return {"failure": str(error)}
-    if method == config.methods[0]:
-        run.posterior(posterior)
-        write_whole(run.file(ENCODING_FILE), encoding.to_json(method=method, precision=dtype))
+    if method == "dnn2gp":
+        posterior = fit_network(model, data, config, run)
+    else:
+        posterior = fit_kernel(method, model, data, config)
+    jaxgp.save(run.step_file(f"{method} posterior"), posterior)
     # One call for the scored rows and the curve, since each new shape is compiled anew.
     grid, count = scores.curve_inputs(problem), len(problem.scored)
     x = problem.scored.x if grid is None else np.concatenate([problem.scored.x, grid])
@@ -116,7 +115,31 @@ def _hyperparameters(posterior: Any, scale: np.ndarray) -> dict[str, str]:
     }
 
 
-def _report(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) -> None:
+def _save_best(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) -> Method:
+    """Keep one method for `jaxgp predict`. Scores on training rows would reward overfitting."""
+
+    def loss(method: Method) -> float:
+        if problem.held_out:
+            value = scores.score(outcomes[method]["forecast"], problem.scored.y)["nll"]
+        else:
+            value = -outcomes[method]["log_evidence"]
+        return math.inf if math.isnan(value) else value
+
+    best, precision = min(outcomes, key=loss), jnp.result_type(float).name
+    write_whole(run.file(POSTERIOR_FILE), run.step_file(f"{best} posterior").read_bytes())
+    write_whole(run.file(ENCODING_FILE), problem.encoding.to_json(method=best, precision=precision))
+    merit = "the lowest nll on the held-out rows" if problem.held_out else "the highest evidence"
+    run.note(
+        f"{best}{f', which has {merit},' * (len(outcomes) > 1)} is saved for jaxgp predict. "
+        f"{POSTERIOR_FILE} holds every training row and its target, so share this folder only "
+        "with those who may see the data."
+    )
+    return best
+
+
+def _report(
+    run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]], best: Method
+) -> None:
     data, encoding = problem.scored, problem.encoding
     results: dict[str, Any] = {method: outcome["forecast"] for method, outcome in outcomes.items()}
     metrics: dict[str, Any] = {
@@ -148,9 +171,8 @@ def _report(run: Run, problem: Problem, outcomes: dict[Method, dict[str, Any]]) 
     ]
     caption = "Hyperparameters, layer by layer. The noise is in the target's units, squared."
     run.table("hyperparameters", fitted, caption, show=False)
-    first, *others = results
-    cells = {"row": data.rows} | columns(results[first], encoding, data.y)
-    for method in others:
+    cells = {"row": data.rows} | columns(results[best], encoding, data.y)
+    for method in (method for method in results if method != best):
         cells |= {f"{method} {k}": v for k, v in columns(results[method], encoding).items()}
-    caption = f"Predictions of {first}, then of the other methods, by row of the data."
+    caption = f"Predictions of {best}, then of the other methods, by row of the data."
     run.table("predictions", Table.from_columns(cells), caption, show=False)
