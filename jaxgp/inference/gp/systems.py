@@ -429,7 +429,9 @@ def laplace_system(gram: Array, batch: Batch, f: Array) -> System:
         scale = batch.weighted(likelihood.observed_scale(f, batch.y)).T
         return Independent.of(gram, scale, jnp.ones_like(scale), len(scale))
     if gram.ndim == 2 and likelihood.form == "softmax":
-        return Softmax.of(gram, f, batch.weighted(jnp.ones_like(gram[0])))
+        return Softmax.of(
+            gram, f, batch.weighted(jnp.asarray(likelihood.observed(batch.y), gram.dtype))
+        )
     return Coupled.of(gram, batch.root(f))
 
 
