@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxgp import checks
 from jaxgp.compiling import compiled
+from jaxgp.errors import InputError
 from jaxgp.inference.gp.posterior import KernelPosterior
 from jaxgp.inference.gp.solver import Problem
 from jaxgp.inference.tuning import search, starts
@@ -31,7 +32,15 @@ class KernelEvidence(Evidence):
         self._objective_fn = posterior.solver.objective(problem_fn)
 
     def climb(self, start: Factors, grid: dict[str, search.Axis]) -> search.Found:
-        return search.maximise(self._objective_fn, start, grid, self.posterior.dtype)
+        """A factor cannot move a value of zero, so such a one is named as fixed."""
+        zeros = {name: _flat(self.values[name]) == 0 for name in start}
+        fixed = ", ".join(name for name, zero in zeros.items() if zero.any())
+        advice = "tune multiplies each value by a factor. To tune it, start from a positive one"
+        if all(zero.all() for zero in zeros.values()):
+            raise InputError(f"There is nothing to tune: {fixed} is 0, and {advice}.")
+        found = search.maximise(self._objective_fn, start, grid, self.posterior.dtype)
+        doubt = f"{fixed} stays fixed where it is 0, because {advice}; or leave it out of over=."
+        return found._replace(doubts=(*found.doubts, doubt)) if fixed else found
 
     def result(self, factors: Factors) -> KernelPosterior:
         old, problem = self.posterior, _retuned(self.posterior.problem, factors)
@@ -72,6 +81,10 @@ class KernelEvidence(Evidence):
                 }
                 guesses[str(jax.tree.map(lambda logs: logs.round(2).tolist(), guess))] = guess
         return list(guesses.values())
+
+
+def _flat(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
 
 def _values(kernel: Kernel) -> dict[str, PyTree]:

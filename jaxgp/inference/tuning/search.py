@@ -25,7 +25,9 @@ Objective = Callable[[Factors], tuple[Any, Factors]]
 
 _MAX_ITERATIONS = 200
 _MAX_ROUNDS = 30
-_MAX_RESTARTS = 4
+_MAX_RESTARTS = 6
+_PROBE, _MOST_PROBES = 1e-3, 12  # the step that measures a curvature, and for how many factors
+_NOISIEST = 2.0  # nats, beyond which a value that belies the gradients is believed
 _STEEP = 0.5  # nats for each factor of e; a search that ends on such a slope has not converged
 
 
@@ -111,6 +113,9 @@ class _Point(NamedTuple):
     gradient: np.ndarray
 
 
+_Evaluate = Callable[[np.ndarray], _Point]
+
+
 def _climb(
     objective_fn: Objective, free: Factors, fixed: Factors, dtype: Any
 ) -> tuple[float, Factors, float]:
@@ -118,7 +123,6 @@ def _climb(
     leaves, structure = jax.tree.flatten(free)
     stops = np.cumsum([leaf.size for leaf in leaves], dtype=int)
     origin = np.concatenate([np.zeros(0), *map(np.ravel, leaves)])
-    best = _Point(-np.inf, origin, 0 * origin)
 
     def factors_at(place: np.ndarray) -> Factors:
         parts = zip(np.split(place.astype(dtype), stops), leaves, strict=False)
@@ -129,34 +133,78 @@ def _climb(
         slopes = map(np.ravel, jax.tree.leaves({name: gradients[name] for name in free}))
         return _Point(float(value), place.copy(), np.concatenate([np.zeros(0), *slopes]))
 
-    def negative(place: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best
-        point = evaluate(place)
+    if leaves:
+        best, slope = _ascend(evaluate, origin, np.dtype(dtype) == np.float64)
+    else:
+        best, slope = evaluate(origin), 0.0
+    return best.value if np.isfinite(best.value) else -np.inf, factors_at(best.place), slope
+
+
+def _ascend(evaluate_fn: _Evaluate, origin: np.ndarray, precise: bool) -> tuple[_Point, float]:
+    """The highest point that L-BFGS reaches, and the slope there if it is short of a peak.
+
+    From a poor start the values span many orders of magnitude, and L-BFGS's memory of them makes it
+    stop early. So it starts afresh for as long as that pays, from a survey of the place it reached.
+    """
+    best, units, noise = _Point(-np.inf, origin, 0 * origin), np.ones_like(origin), 0.0
+    walled = False  # whether the last search met a place where the arithmetic cannot be trusted
+
+    def smoothed(place: np.ndarray) -> _Point:
+        """Gradients keep more digits than values, so they judge a gain that rounding may hide."""
+        point = evaluate_fn(place)
+        expected = _expected(best, point)
+        return point._replace(value=expected) if abs(expected - point.value) < noise else point
+
+    def negative(step: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, walled
+        point = smoothed(start + units * step)
         if not np.isfinite(point.value) or not np.isfinite(point.gradient).all():
             # A finite wall, unlike an infinite one, lets the line search step back.
+            walled = True
             return (abs(best.value) + 100 if np.isfinite(best.value) else 0.0), 0 * origin
         best = point if point.value >= best.value else best
-        return -point.value, -point.gradient
+        return -point.value, -units * point.gradient
 
-    if leaves:
-        ftol, gtol = (1e-9, 1e-7) if np.dtype(dtype) == np.float64 else (1e-6, 1e-3)
-        options = {"maxiter": _MAX_ITERATIONS, "ftol": ftol, "gtol": gtol}
-        # From a poor start the values span many orders of magnitude, and L-BFGS's memory of them
-        # makes it stop early. So it starts afresh for as long as that pays.
-        for _ in range(_MAX_RESTARTS):
-            before = best.value
-            scipy.optimize.minimize(
-                negative, best.place, jac=True, method="L-BFGS-B", options=options
-            )
-            if np.abs(best.gradient).max() < _STEEP / 10 or not best.value > before + 0.1:
-                break
-    else:
-        negative(origin)
-    slope = np.abs(best.gradient).max(initial=0)
-    # Beside a sharp peak a steep slope is worth nothing, and a small step uphill already descends.
-    if slope > _STEEP and evaluate(best.place + 0.02 * best.gradient / slope).value < best.value:
-        slope = 0.0
-    return best.value, factors_at(best.place), slope
+    ftol, gtol = (1e-9, 1e-7) if precise else (1e-6, 1e-3)
+    options = {"maxiter": _MAX_ITERATIONS, "ftol": ftol, "gtol": gtol}
+    for attempt in range(_MAX_RESTARTS):
+        before, walled = best, False
+        scipy.optimize.minimize(
+            negative, 0 * origin, (best.place,), "L-BFGS-B", jac=True, options=options
+        )
+        stalled = attempt and not best.value > before.value + 0.1
+        if stalled or np.abs(best.gradient).max() < _STEEP / 10:
+            break
+        units, noise = _survey(evaluate_fn, best)
+        if np.abs(units * best.gradient).max() < _STEEP / 20:
+            break
+    # Beside a sharp peak a steep slope is worth nothing, so it counts in the survey's units.
+    gains = units * best.gradient
+    k = np.abs(gains).argmax()
+    if abs(gains[k]) < (_STEEP / 5 if walled else _STEEP):
+        return best, 0.0
+    descends = smoothed(best.place + 0.02 * units * gains / abs(gains[k])).value < best.value
+    return best, 0.0 if descends and not walled else abs(best.gradient[k])
+
+
+def _expected(start: _Point, end: _Point) -> float:
+    """The value at `end` that the two gradients imply, by the trapezoid rule."""
+    with np.errstate(invalid="ignore"):
+        return start.value + float((start.gradient + end.gradient) @ (end.place - start.place)) / 2
+
+
+def _survey(evaluate_fn: _Evaluate, point: _Point) -> tuple[np.ndarray, float]:
+    """For each factor a step of at most 1 that costs about a nat; and the rounding of the values.
+
+    A period can be a thousand times as sharply determined as a variance. Steps of one length for
+    both are so short that the rounding of float32 hides their gain, and the search stalls.
+    """
+    units, noise = np.ones_like(point.place), 0.0
+    for k in np.argsort(-np.abs(point.gradient))[:_MOST_PROBES]:
+        moved = evaluate_fn(point.place + _PROBE * (np.arange(len(units)) == k))
+        units[k] = np.fmax(abs(moved.gradient[k] - point.gradient[k]) / _PROBE, 1) ** -0.5
+        noise = np.fmax(noise, abs(moved.value - _expected(point, moved)))
+    return units, min(_NOISIEST, 3 * noise)
 
 
 def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Found:
