@@ -35,6 +35,8 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     counts = Counter(cells.tolist())
     many = too_many_labels(len(counts), len(sheet.rows))
     words = [cell for cell in counts if not is_number(cell)] if cells.dtype == object else []
+    if words and unit_of(cells):
+        words = [word for word in words if not split_unit(word)]
     if not words:
         if _IDENTIFIER.search(name) and all(map(_is_whole, counts)):
             return "identifiers" if many else "labels"
@@ -43,8 +45,6 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
         return "dates"
     if 2 * sum(hours(word) is not None for word in words) > len(counts):
         return "times"
-    if unit_of(cells):
-        return "numbers"
     # Text among numbers is a slip, unless it recurs (`2`, `4`, `5more`) or varies as codes do.
     numeric = len(words) < len(counts) or 2 * sum(bool(split_unit(w)) for w in words) > len(words)
     few = len(counts) <= min(_FEW_LABELS, len(cells) / 4)
@@ -57,12 +57,11 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
 
 def unit_of(cells: np.ndarray) -> str:
     """The unit, such as `%` or `$`, that every number in a column carries, if any. 0 needs none."""
-    units = set()
-    for cell in set(cells[~missing(cells)]) - {"0"} if cells.dtype == object else ():
-        if not (amount := split_unit(cell)) or not amount[1]:
-            return ""
-        units.add(amount[1])
-    return units.pop() if len(units) == 1 else ""
+    distinct = set(cells[~missing(cells)]) - {"0"} if cells.dtype == object else set()
+    if any(map(is_number, distinct)):
+        return ""
+    units = [amount[1] for amount in map(split_unit, distinct) if amount]
+    return units[0] if len(set(units)) == 1 and 2 * len(units) > len(distinct) else ""
 
 
 def doubts(sheet: Sheet, name: str, values: np.ndarray) -> list[str]:

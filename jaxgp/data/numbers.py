@@ -41,6 +41,8 @@ def is_number(cell: str) -> bool:
 
 def split_unit(cell: str) -> tuple[str, str] | None:
     """The number and the unit of `-$5`, `12%`, `3 kg` or a bare `7`; None for any other text."""
+    if is_number(cell):  # so that the end of `1e3` is not taken for a unit
+        return cell, ""
     match = _AMOUNT.fullmatch(cell)
     if match is None or not is_number(number := match[1] + match[3]):
         return None

@@ -116,8 +116,7 @@ def read_table(
     targets = table.last if target is None else _find(table, target, "the target")
     declared = _find(table, categorical, "in categorical")
     inputs = _inputs(table, targets, features, ignore)
-    kinds: dict[str, Kind] = {n: "labels" if n in declared else kind_of(table, n) for n in inputs}
-    table, kinds = _usable(table, kinds, chosen=features is not None)
+    table, kinds = _usable(table, inputs, declared, chosen=features is not None)
     if not strict:
         table = _with_targets(table, targets, declared, labels=classification)
 
@@ -155,8 +154,16 @@ def read_table(
     return Dataset(x, y, layout.features(), targets, classes, table.rows, tuple(notes), layout)
 
 
-def _usable(sheet: Sheet, kinds: dict[str, Kind], *, chosen: bool) -> tuple[Sheet, dict[str, Kind]]:
+def _usable(
+    sheet: Sheet, inputs: tuple[str, ...], declared: tuple[str, ...], *, chosen: bool
+) -> tuple[Sheet, dict[str, Kind]]:
     """The inputs to learn from, with notes on the rest. None is left out if they were `chosen`."""
+    # A footnote fills only the first cell of its row, and says nothing of that column.
+    rows = np.any([cells != "" for cells in list(sheet.columns.values())[1:]], axis=0)
+    kinds: dict[str, Kind] = {
+        name: "labels" if name in declared else kind_of(sheet.only(name, rows), name)
+        for name in inputs
+    }
     if chosen:
         kinds = {name: "numbers" if kind == "identifiers" else kind for name, kind in kinds.items()}
     usable = {name: kind for name, kind in kinds.items() if kind in USABLE}

@@ -116,6 +116,15 @@ def test_strict_refuses_gaps_and_changes_no_reading(write):
         read_table(write(**columns, price=["", *AREA[1:]]))
 
 
+def test_a_footnote_does_not_change_its_column(write):
+    path = write(id=[*range(ROWS), "Source: a survey"], area=[*AREA, ""], price=[*AREA, ""])
+    assert read_table(path, strict=False).features == ("area",)
+
+
+def test_an_exponent_is_not_a_unit(write):
+    assert read_table(write(a=["1e3", "2e3"], y=[1, 2])).x.tolist() == [[1000], [2000]]
+
+
 def test_codes_that_recur_are_labels(read):
     assert read(zip=["02134", "94305"] * 12).features == ("zip=02134", "zip=94305", "area")
     assert "'office' has leading zeros" in read(office=["02134", "94305"] * 12).notes[0]

@@ -129,6 +129,7 @@ def test_gzip_and_a_stated_encoding(write):
         ("a;b\n1.234;5\n2;6\n", "row 2, column 'a': '1.234' could be 1.234 or 1234; set decimal"),
         ('a,b\n"1,234",5\n2,6\n', "row 2, column 'a': '1,234' could be 1234 or 1.234"),
         ("a,b\n5%,1\n0.05,2\n7%,3\n", r"row 2, column 'a': '5%' is not a number.* one unit"),
+        ("a,b\n5%,1\nask,2\n7%,3\n", "row 3, column 'a': 'ask' is not a number"),
         ("0,1,2\n1.5,2.5,3.5\n", "could be column names or data"),
         ("who,b\nann,1\nbob,2\ncyd,3\n", "'who' holds free text"),
         ("c,b\nred,1\nRed,2\nred,3\nred,3\n", "row 3, column 'c': 'Red' and 'red' differ only"),
