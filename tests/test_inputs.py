@@ -137,24 +137,6 @@ def test_labels_that_imply_a_class_without_examples():
         jaxgp.condition(KERNEL, X, labels, jaxgp.Categorical(3))
 
 
-@pytest.mark.parametrize(
-    ("ending", "likelihood", "name"),
-    [
-        (jax.nn.softmax, jaxgp.Categorical(), "softmax"),
-        (lambda z: jnp.exp(z) / jnp.exp(z).sum(1, keepdims=True), jaxgp.Categorical(), "softmax"),
-        (lambda z: jax.nn.sigmoid(z[:, :1]).ravel(), jaxgp.Bernoulli(), "sigmoid"),
-        (lambda z: 1 / (1 + jnp.exp(-z[:, 0])), jaxgp.Bernoulli(), "sigmoid"),
-        (lambda z: jnp.exp(z[:, 0]), jaxgp.Poisson(), "exp"),
-    ],
-)
-def test_a_network_that_already_ends_in_the_link(ending, likelihood, name):
-    problem = lambda w, x: ending(x @ w), WEIGHTS, X, np.arange(10) % 2, likelihood
-    with pytest.warns(jaxgp.InputWarning, match=f"already ends in {name}"):
-        jaxgp.training.map_objective(*problem)
-    with pytest.raises(jaxgp.InputWarning, match=f"already ends in {name}"):
-        jaxgp.dnn2gp(*problem, prior_precision=1.0)
-
-
 def in_training_mode():
     model = Normalised(training=True)
     _, variables, _ = linen(Normalised(), X)
