@@ -8,7 +8,7 @@ import jaxgp
 
 PACKAGE = Path(jaxgp.__file__).parent
 LAYERS = [
-    {"checks", "errors", "files", "frames", "inputs", "pytrees", "version"},
+    {"checks", "errors", "files", "frames", "inputs", "printing", "pytrees", "version"},
     {"archive", "compiling", "linalg"},
     {"tracing"},
     {"models", "layers", "jacobians", "likelihoods"},

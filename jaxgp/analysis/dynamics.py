@@ -220,6 +220,11 @@ def infinite_ensemble(
     columns = frames.columns_of(x)
     ntk, x = ntk.prepare(nngp, y, x=inputs.training_inputs(x, y))
     nngp, x = nngp.prepare(ntk, x=x)
+    if not (nngp.scalar and ntk.scalar):  # a Monte Carlo kernel knows once it has met an input
+        raise InputError(
+            "nngp and ntk must have independent outputs, but this model's are correlated. Use "
+            "linearised_network."
+        )
     targets = Gaussian().targets(y, (row_count(x), *y.shape[1:]), checks.common_dtype(ntk, x))
     _require_room(len(targets), targets.dtype)
     modes, rotated, prior = _diagonalise_ensemble(nngp(x), ntk(x), targets, ridge)

@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxgp import checks
 from jaxgp.errors import InputError
+from jaxgp.jacobians.prior import checked_precision
+from jaxgp.jacobians.weights import paths, spread
 from jaxgp.models.adapters import as_function
 from jaxgp.models.base import layer_variances, variances
 from jaxgp.models.inspection import fan_in, in_order, require_order
 from jaxgp.pytrees import PyTree, one_row
 from jaxgp.tracing.program import Program
-from jaxgp.tracing.roles import Role, find_roles
+from jaxgp.tracing.roles import Role, find_roles, require_known
 
 
 def matching_precision(
@@ -29,7 +31,8 @@ def matching_precision(
     """The inverse of each weight's initial variance: fan-in/σw² for weights, 1/σb² for biases.
 
     An embedding has a fan-in of 1. Whatever starts at a fixed value is frozen by an infinite
-    precision: biases where σb² = 0, and the scale and offset of a normalisation layer.
+    precision: biases where σb² = 0, gains, and the scale and offset of a normalisation layer. An
+    array whose role is not clear is refused.
 
     Args:
         model: A Linen, NNX or Equinox module, or any `apply_fn(params, x)`.
@@ -58,7 +61,9 @@ def matching_precision(
 
 
 def precision_of(roles: Sequence[Role], params: PyTree, weight: Any, bias: Any) -> PyTree:
-    """`matching_precision`, once the arrays that are drawn are known."""
+    """`matching_precision`, once the arrays' roles are known."""
+    require_known(roles, paths(params))
+    roles = [role for role in roles if role.drawn]
     count = 1 + max((role.layer for role in roles), default=-1)
     by_layer = layer_variances(None, count, weight, bias)
     leaves, structure = jax.tree.flatten(params)
@@ -66,6 +71,15 @@ def precision_of(roles: Sequence[Role], params: PyTree, weight: Any, bias: Any) 
     for role in roles:
         precisions[role.leaf] = _divide(role.fan_in, by_layer[role.is_bias][role.layer])
     return jax.tree.unflatten(structure, precisions)
+
+
+def chosen_precision(
+    roles: Sequence[Role], params: PyTree, weight: Any, bias: Any, precision: PyTree
+) -> PyTree:
+    """Each array's precision in a kernel that holds either the two variances or a `precision`."""
+    if precision is None:
+        return precision_of(roles, params, weight, bias)
+    return spread("prior_precision", checked_precision(precision, params), params)
 
 
 def _by_names(model: Any, params: PyTree, weight_variance: Any, bias_variance: Any) -> PyTree:

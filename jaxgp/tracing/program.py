@@ -6,6 +6,7 @@ imports `jax.extend`. If a JAX release changes that representation, the repair b
 
 import copy
 import enum
+import functools
 import hashlib
 import itertools
 import sysconfig
@@ -27,7 +28,7 @@ LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
 )
-"""The folders whose code is not the user's."""
+"""The folders of this environment's libraries."""
 
 Place = tuple[int, ...]
 """A value's number, after that of the first result of each loop that it lies in."""
@@ -44,6 +45,14 @@ _ELEMENTWISE = {
     *("eq", "ne", "ge", "gt", "le", "lt", "select_n", "convert_element_type", "add_any"),
     *("custom_jvp_call", *_TRANSPARENT),  # if what they call is
 }
+
+
+@functools.lru_cache(maxsize=256)
+def is_installed(file: str) -> bool:
+    """Whether a file is a library's, in this environment or another, as with `pip --user`."""
+    path = Path(file)
+    packaged = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return packaged or any(map(path.is_relative_to, LIBRARIES))
 
 
 class Operation(NamedTuple):
@@ -79,7 +88,7 @@ class Operation(NamedTuple):
         traces = (one.source_info.traceback for one in (self.equation, *self.callers))
         frames = [frame for trace in traces for frame in getattr(trace, "frames", [])]
         outer = [f for f in frames if not f.file_name.startswith(str(Path(jax.__file__).parent))]
-        user = next((f for f in outer if not f.file_name.startswith(LIBRARIES)), None)
+        user = next((f for f in outer if not is_installed(f.file_name)), None)
         named = self.params["call_jaxpr"].debug_info.func_name if self.name in RULES else self.name
         text = f"`{named}`"
         if outer and outer[0] is not user:
@@ -178,6 +187,7 @@ class Program:
         self.results = self._inline(
             traced, [self._number(aval) for aval in traced.in_avals], callers
         )
+        self.traced_operations = self.operations  #: dead code too
         self.operations = self.leading_to(self.results)
         self.uses: dict[int, list[Operation | None]] = defaultdict(list)
         self.uses.update({result: [None] for result in self.results})

@@ -1,170 +1,358 @@
-"""What each array of weights does in a network's graph, and so how it is drawn.
+"""What each array of weights does in a network's graph, and so whether and how it is drawn.
 
-Unlike `discovery`, this follows weights through any arithmetic, loop or call.
+This is the one place where that is settled, for the limits, the Monte Carlo kernel and
+`matching_precision` alike. An array is followed through any arithmetic, loop or call until it meets
+a *signal*: a value that depends on the input, or has been through a layer. How the two meet is its
+role. An array that meets none in a known way has the role "unknown", which `require_known` refuses.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxgp.errors import InputError
 from jaxgp.tracing.discovery import PRODUCTS
 from jaxgp.tracing.program import Operation, Program
+from jaxgp.tracing.spans import MOVES, Spans, long_axes, moved, multiplied, summed_axes
 
-_MOVING = (
-    *("reshape", "squeeze", "transpose", "convert_element_type", "copy", "broadcast_in_dim"),
-    *("slice", "split", "gather", "scatter-add", "dot_general", "reduce_sum", "add", "add_any"),
+# An array that is used in several ways takes the first of its roles in this list.
+_KINDS = (
+    *("weights", "embedding", "table", "scale", "offset"),
+    *("gain", "bias", "token", "shift", "number"),
 )
+_DRAWN = ("weights", "embedding", "table", "bias", "token")
+_SUMS = ("add", "add_any", "sub")
+_ROOTS = ("sqrt", "rsqrt", "pow")
+_CUTS = ("slice", "dynamic_slice", "split", "unstack")
 
 
 class Role(NamedTuple):
-    """One array that is drawn at random. The others keep the values that they start from.
+    """What one array is for.
 
     Attributes:
         leaf: Its place among the leaves of `params`.
-        layer: The number of its layer, in the order in which they first run.
-        fan_in: The inputs that a unit sums: 1 for a bias, an embedding or a position table.
+        kind: One of the roles that the manual lists; or "unused", or "unknown".
+        layer: If it is drawn, the number of its layer, in the order in which they first run.
+        fan_in: The inputs that a unit sums: 1 for all but "weights".
     """
 
     leaf: int
-    layer: int
-    fan_in: int
-    is_bias: bool
+    kind: str
+    layer: int = 0
+    fan_in: int = 1
 
+    @property
+    def drawn(self) -> bool:
+        return self.kind in _DRAWN
 
-class _Weights(NamedTuple):
-    """A value made from weights alone: for each leaf, the elements that one use of it takes."""
-
-    sizes: dict[int, float]
-
-
-class _Signal(NamedTuple):
-    """A value that depends on the input, or has been through a layer."""
-
-    learned: bool = False  #: whether it depends on weights too
-    layer: tuple[int, int] | None = None  #: the leaf and units of a layer that it is linear in
-    normalised: bool = False  #: whether it was last multiplied by something learned
+    @property
+    def is_bias(self) -> bool:
+        return self.kind == "bias"
 
 
 def find_roles(program: Program, leaves: int) -> tuple[Role, ...]:
-    """For a program whose first arguments are `leaves` arrays of weights, in the order they run."""
+    """One for each of a program's first `leaves` arguments, in the order in which they run."""
     search = _Search([program.shape(leaf) for leaf in range(leaves)])
-    weights = [_Weights({leaf: program.avals[leaf].size}) for leaf in range(leaves)]
-    search.run(program, [*weights, *[_Signal()] * (program.arguments - leaves)])
-    owners = [leaf for leaf, (owner, _) in search.found.items() if owner == leaf]
+    weights = [_Weights({leaf: shape}) for leaf, shape in enumerate(search.shapes)]
+    inputs = [_Signal()] * (program.arguments - leaves)
+    for result in search.run(program, weights + inputs, live=True):
+        search.note("unknown", _leaves(result))
+    chosen = {leaf: search.chosen(leaf) for leaf in [*search.notes, *range(leaves)]}
+    layers = [leaf for leaf, note in chosen.items() if note.kind in _DRAWN and note.owner is None]
+    numbers = {leaf: number for number, leaf in enumerate(layers)}
     return tuple(
-        Role(leaf, owners.index(owner), fan_in or 1, owner != leaf)
-        for leaf, (owner, fan_in) in search.found.items()
+        Role(leaf, kind, numbers.get(leaf if owner is None else owner, 0), fan_in)
+        for leaf, (kind, fan_in, owner, _) in chosen.items()
     )
 
 
-def find_readout(program: Program, roles: Sequence[Role], reshaped: bool) -> tuple[int, ...]:
-    """The leaves of a dense layer that is used once and gives the outputs, if there is one.
+def require_known(roles: Sequence[Role], names: Sequence[str]) -> None:
+    """Refuse to draw by variances if some array has no role. `names` are those of the leaves."""
+    if unknown := [names[role.leaf] for role in roles if role.kind == "unknown"]:
+        raise InputError(
+            f"It is not clear how to draw {', '.join(unknown)}: the model does not use each as one "
+            "layer's weights, as a bias, a table or a gain. That is so where two arrays of weights "
+            "multiply each other, and where the parts of one array have different roles. Give each "
+            "role an array of its own and apply one layer at a time, or pass a prior_precision "
+            "with a number for each array in place of the variances."
+        )
 
-    Those may be transposed after it, and if `reshaped` be given another shape.
+
+class _Weights(NamedTuple):
+    """A value made from arrays of weights and from constants."""
+
+    spans: dict[int, Spans]  #: for each leaf in it
+    root: bool = False  #: whether it has been scaled by a root of stored statistics
+    pair: tuple[tuple[list[int], int], ...] = ()  #: in a product of two: each's leaves and fan-in
+
+
+class _Layer(NamedTuple):
+    time: int  #: later layers have larger ones
+    leaf: int
+    units: int = 0  #: how many it has, while they are still together
+
+
+class _Signal(NamedTuple):
+    """A value that depends on the input or has been through a layer; or else a `constant`.
+
+    Attributes:
+        layer: The last one that it has been through.
+        root: Whether it is made of a root, as the deviation that normalises a layer is.
+        normalised: If it has just been scaled by such a root, the spans of stored statistics, or ()
+            for its own.
+        gains: The leaves that it has just been scaled by.
+        shifts: The vectors that were added to it before any layer.
     """
-    moves = ["transpose", "convert_element_type", *["reshape", "squeeze"] * reshaped]
-    drawn = {role.leaf for role in roles}
 
-    def traced_back(value: int, names: Sequence[str]) -> tuple[int, Any]:
-        while (maker := program.maker(value)) and maker.name in names:
-            value = maker.inputs[0]
-        return value, maker
+    layer: _Layer | None = None
+    constant: bool = False
+    root: bool = False
+    normalised: Spans | None = None
+    gains: tuple[int, ...] = ()
+    shifts: tuple[int, ...] = ()
 
-    def leaf_of(value: int) -> list[int]:
-        leaf = traced_back(value, _MOVING[:6])[0]
-        return [leaf] if leaf in drawn and program.only_use(leaf) else []
 
-    if len(program.results) != 1:
-        return ()
-    last, bias = traced_back(program.result, moves)[1], []
-    if last is not None and last.name == "add" and (bias := leaf_of(last.inputs[1])):
-        last = traced_back(last.inputs[0], moves)[1]
-    if last is None or last.name != "dot_general":
-        return ()
-    weight = leaf_of(last.inputs[0]) + leaf_of(last.inputs[1])
-    return (*weight, *bias) if len(weight) == 1 else ()
+class _Note(NamedTuple):
+    """One use of an array. A bias has the leaf of its layer as `owner`."""
+
+    kind: str
+    fan_in: int = 1
+    owner: int | None = None
+    live: bool = True  #: whether the outputs depend on this use
+
+
+def _leaves(value: Any) -> list[int]:
+    return list(value.spans) if isinstance(value, _Weights) else []
+
+
+def _is_signal(value: Any) -> bool:
+    return isinstance(value, _Signal) and not value.constant
+
+
+def _spans_after(operation: Operation, weights: dict[int, _Weights]) -> dict[int, Spans]:
+    """Each leaf's spans in an operation's result, from its operands that are `weights`."""
+    spans: dict[int, Spans] = {}
+    for at, one in weights.items():
+        for leaf, own in one.spans.items():
+            new = moved(own, operation, at)
+            spans[leaf] = tuple(map(max, new, spans.get(leaf, new)))
+    return spans
+
+
+def _trimmed(spans: Spans) -> Spans:
+    """Without the ones in front, so that it compares as broadcasting aligns it."""
+    return spans[min(long_axes(spans), default=len(spans)) :]
 
 
 class _Search:
-    """It notes each leaf as `found`: the leaf of its layer's weights, and any fan-in."""
+    """Runs a program on `_Weights` and `_Signal`s, and takes `notes` wherever the two meet."""
 
     def __init__(self, shapes: list[tuple[int, ...]]) -> None:
         self.shapes = shapes
-        self.found: dict[int, tuple[int, int | None]] = {}
+        self.notes: dict[int, list[_Note]] = defaultdict(list)
+        self._cut: set[int] = set()
+        self._pairs: list[tuple[list[int], list[int]]] = []
+        self._time, self._live = 0, True
 
-    def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
-        values = dict(enumerate(arguments))
-        for operation in program.operations:
-            operands = [values.get(value) for value in operation.inputs]
-            results = [self._result(operation, operands)] * len(operation.outputs)
-            for body in operation.bodies():
-                results = self._called(operation, body, operands)
-            values.update(zip(operation.outputs, results, strict=True))
-        return [values.get(result) for result in program.results]
-
-    def _called(self, operation: Operation, body: Program, operands: list[Any]) -> list[Any]:
-        operands = operands[-body.arguments :] if body.arguments else []
-        if operation.name != "scan":
-            return self.run(body, operands)
-        fixed, carried = operation.scan_counts()
-        steps = operation.params["length"]
-        each = [
-            _Weights({leaf: size / steps for leaf, size in one.sizes.items()})
-            if isinstance(one, _Weights)
-            else one
-            for one in operands[fixed + carried :]
-        ]
-        # The second step sees a state that depends on the input, even if the first did not.
-        state = self.run(body, [*operands[: fixed + carried], *each])[:carried]
-        return self.run(body, [*operands[:fixed], *state, *each])
-
-    def _result(self, operation: Operation, operands: list[Any]) -> Any:
-        name = operation.name
-        weights = [one for one in operands if isinstance(one, _Weights)]
-        signals = [one for one in operands if isinstance(one, _Signal)]
-        if name in PRODUCTS and weights:
-            layers = [self._multiplied(operation, side, one) for side, one in enumerate(operands)]
-            return _Signal(True, layers[0] or layers[1]) if len(weights) == 1 else _Weights({})
-        if name == "gather" and isinstance(operands[0], _Weights):
-            tables = [leaf for leaf in operands[0].sizes if len(self.shapes[leaf]) > 1]
-            for leaf in tables:
-                self.found.setdefault(leaf, (leaf, None))
-            return _Signal(True, (tables[0], 0) if tables else None)
-        if not signals:
-            sizes = {leaf: size for one in weights for leaf, size in one.sizes.items()}
-            return _Weights(sizes) if weights else None
-        if name in ("add", "sub", "concatenate"):
-            for one in weights:
-                self._joined(one, signals[0], beside=name == "concatenate")
-        learned = len(weights) + sum(signal.learned for signal in signals)
-        layer = next((signal.layer for signal in reversed(signals) if signal.layer), None)
-        if (name in ("mul", "div") and learned > 1) or (name == "mul" and weights):
-            return _Signal(True, None, normalised=True)
-        linear = name in _MOVING or name in ("mul", "div")
-        normalised = name in _MOVING[:6] and signals[0].normalised
-        return _Signal(learned > 0, layer if linear else None, normalised)
-
-    def _multiplied(self, operation: Operation, side: int, weights: Any) -> tuple[int, int] | None:
-        if not isinstance(weights, _Weights) or not weights.sizes:
-            return None
-        shape, numbers = operation.shapes[0][side], operation.params["dimension_numbers"]
-        if operation.name == "dot_general":
-            fan_in = math.prod(shape[axis] for axis in numbers[0][side])
-        else:
-            fan_in = math.prod(shape) // shape[numbers[side][0]]
-        # A vector that scales a matrix is a gain, and no layer of its own.
-        rank = max(len(self.shapes[leaf]) for leaf in weights.sizes)
-        leaves = [leaf for leaf in weights.sizes if len(self.shapes[leaf]) == rank]
+    def note(self, kind: str, leaves: Any, fan_in: int = 1, owner: int | None = None) -> None:
         for leaf in leaves:
-            if self.found.get(leaf, (leaf, None))[1] is None:
-                self.found[leaf] = leaf, fan_in
-        return leaves[0], math.prod(shape) // max(fan_in, 1)
+            self.notes[leaf].append(_Note(kind, fan_in, owner, self._live))
 
-    def _joined(self, weights: _Weights, signal: _Signal, *, beside: bool) -> None:
-        """Weights that are added to a signal, or put `beside` it as a further token."""
-        for leaf, size in weights.sizes.items():
-            vector = size <= max(self.shapes[leaf], default=1)
-            if not beside and signal.layer and (vector or size == signal.layer[1]):
-                self.found.setdefault(leaf, (signal.layer[0], None))
-            elif beside or not (vector or signal.normalised):
-                self.found.setdefault(leaf, (leaf, None))
+    def chosen(self, leaf: int) -> _Note:
+        """The use that decides an array's role."""
+        notes = self.notes.get(leaf, [])
+        kinds = {note.kind for note in notes if note.live}
+        partners = (other for own, others in self._pairs if leaf in own for other in others)
+        if any(note.kind == "weights" for other in partners for note in self.notes[other]):
+            kinds.add("token")  # a layer is applied to it, as to a recurrence's first state
+        kind = next((kind for kind in _KINDS if kind in kinds), "unknown" if kinds else "unused")
+        variances = {(n.kind == "bias", n.fan_in) for n in notes if n.live and n.kind in _DRAWN}
+        mixed = len(variances) + bool(kinds & {"scale", "gain"}) > 1
+        if leaf in self._cut and mixed:
+            return _Note("unknown")
+        return next((note for note in notes if note.kind == kind), _Note(kind))
+
+    def run(self, program: Program, arguments: Sequence[Any], live: bool) -> list[Any]:
+        """Dead code is run too, since under `jax.grad` only that shows the layers' directions."""
+        values = defaultdict(lambda: _Signal(constant=True), enumerate(arguments))
+        needed = {operation.outputs for operation in program.operations}
+        for operation in program.traced_operations:
+            self._time, self._live = self._time + 1, live and operation.outputs in needed
+            operands = [values[value] for value in operation.inputs]
+            if bodies := operation.bodies():
+                results = self._called(operation, bodies, operands, self._live)
+            elif operation.outputs:
+                results = [self._result(program, operation, operands)] * len(operation.outputs)
+            else:
+                continue
+            values.update(zip(operation.outputs, results, strict=True))
+        self._live = live
+        return [values[result] for result in program.results]
+
+    def _called(
+        self, operation: Operation, bodies: list[Program], operands: list[Any], live: bool
+    ) -> list[Any]:
+        def with_spans(fn: Any, value: Any) -> Any:
+            if not isinstance(value, _Weights):
+                return value
+            return value._replace(spans={leaf: fn(spans) for leaf, spans in value.spans.items()})
+
+        operands = operands[len(operands) - bodies[0].arguments :]
+        if operation.name != "scan":
+            branches = [self.run(body, operands, live) for body in bodies]
+            return [self._either(results) for results in zip(*branches, strict=True)]
+        fixed, carried = operation.scan_counts()
+        each = [with_spans(lambda spans: spans[1:], one) for one in operands[fixed + carried :]]
+        # The second step sees a state that depends on the input, even if the first did not.
+        state = self.run(bodies[0], [*operands[: fixed + carried], *each], live)[:carried]
+        results = self.run(bodies[0], [*operands[:fixed], *state, *each], live)
+        return results[:carried] + [with_spans(lambda s: (1, *s), one) for one in results[carried:]]
+
+    def _either(self, results: Sequence[Any]) -> Any:
+        """What a conditional gives."""
+        spans = {k: v for one in results if isinstance(one, _Weights) for k, v in one.spans.items()}
+        if signals := list(filter(_is_signal, results)):
+            self.note("token", spans)
+            return signals[-1]
+        return results[-1] if len(results) == 1 or not spans else _Weights(spans)
+
+    def _result(self, program: Program, operation: Operation, operands: list[Any]) -> Any:
+        name = operation.name
+        weights = {k: one for k, one in enumerate(operands) if isinstance(one, _Weights)}
+        signals = list(filter(_is_signal, operands))
+        if name in PRODUCTS and weights:
+            return self._product(operation, operands)
+        if name in ("gather", "dynamic_slice") and 0 in weights:
+            tables = [leaf for leaf in weights[0].spans if len(self.shapes[leaf]) > 1]
+            if signals or (tables and name == "gather"):
+                return self._layer("embedding", tables or _leaves(weights[0]))
+        if not signals:
+            return self._without_signal(operation, operands, weights)
+        # Nothing that a product of two arrays meets tells which of them is the layer.
+        spans = _spans_after(operation, {k: one for k, one in weights.items() if not one.pair})
+        layer = max((signal.layer for signal in signals if signal.layer), default=None)
+        if name in ("mul", "div"):
+            return self._scaled(program, operation, operands, spans)
+        if name in _SUMS:
+            return self._added(signals, spans, layer)
+        joined = name in ("concatenate", "stack", "select_n", "dynamic_update_slice", "scatter")
+        for leaf in spans:
+            single = math.prod(self.shapes[leaf]) == 1
+            self.note("number" if single else "token" if joined else "unknown", [leaf])
+        if name in (*MOVES, "neg"):
+            return signals[0]
+        if name == "scatter-add":
+            self._added(signals, spans, layer)
+        root = name in _ROOTS or (name in ("max", "select_n") and any(s.root for s in signals))
+        return _Signal(layer._replace(units=0) if layer and name in _CUTS else layer, root=root)
+
+    def _without_signal(
+        self, operation: Operation, operands: list[Any], weights: dict[int, _Weights]
+    ) -> Any:
+        name = operation.name
+        root = name in (*MOVES, "mul", "div", "add", "max") and any(one.root for one in operands)
+        if not weights:
+            # The root of one number, such as a width, normalises nothing.
+            stored = name in _ROOTS and math.prod(operation.shapes[1][0]) > 1
+            return _Signal(constant=True, root=root or stored)
+        spans = _spans_after(operation, weights)
+        self._cut.update(spans if name in _CUTS else ())
+        pair = next((one.pair for one in weights.values() if one.pair), ())
+        if name in ("mul", "div") and not pair:  # a vector that scales a matrix is no layer
+            most = max(len(long_axes(one)) for one in spans.values())
+            gains = [leaf for leaf in spans if len(long_axes(spans[leaf])) < most]
+            self.note("gain", gains)
+            spans = {leaf: spans[leaf] for leaf in spans if leaf not in gains}
+        if name == "add" and pair:
+            # A bias shows which of two arrays was applied to the other: it runs along the units.
+            biases = [leaf for one in weights.values() if not one.pair for leaf in one.spans]
+            for (leaves, fan_in), (others, _) in (pair[::-1], pair):
+                if biases and all(spans[leaf] == spans[leaves[0]] for leaf in biases):
+                    self.note("token", others)
+                    result = self._layer("weights", leaves, fan_in)
+                    self.note("bias", biases, owner=leaves[0])
+                    return result
+        return _Weights(spans, root and name != "add", pair)
+
+    def _layer(self, kind: str, leaves: Sequence[int], fan_in: int = 1, units: int = 0) -> _Signal:
+        self.note(kind, leaves, fan_in)
+        return _Signal(_Layer(self._time, leaves[0], units))
+
+    def _product(self, operation: Operation, operands: list[Any]) -> Any:
+        """A `dot_general` or a convolution that has weights on one side, or on both."""
+        sides, spans = [], {}
+        for side, one in enumerate(operands):
+            if isinstance(one, _Weights):
+                self.note("unknown", one.spans)  # unless a better note follows
+                summed = summed_axes(operation, side)
+                rank = max(len(self.shapes[leaf]) for leaf in one.spans)
+                leaves = [leaf for leaf in one.spans if len(self.shapes[leaf]) == rank]
+                sides.append({k: math.prod(one.spans[k][axis] for axis in summed) for k in leaves})
+                spans.update({k: multiplied(v, operation, side) for k, v in one.spans.items()})
+        if any(getattr(one, "pair", ()) for one in operands):
+            return next(filter(_is_signal, operands), _Signal())
+        if len(sides) == 2:
+            self._pairs += [(list(a), list(b)) for a, b in (sides, sides[::-1])]
+            return _Weights(spans, pair=tuple((list(one), max(one.values())) for one in sides))
+        other = operands[isinstance(operands[0], _Weights)]
+        if not summed and operation.params["dimension_numbers"][1][0] and _is_signal(other):
+            self.note("scale" if other.normalised is not None else "gain", spans)  # by `einsum`
+            return other._replace(gains=tuple(spans))
+        for leaf, fan_in in sides[0].items():
+            self.note("weights", [leaf], fan_in)
+        leaf = next(iter(sides[0]))
+        return _Signal(_Layer(self._time, leaf, math.prod(spans[leaf])))
+
+    def _scaled(
+        self, program: Program, operation: Operation, operands: list[Any], spans: dict[int, Spans]
+    ) -> _Signal:
+        """An elementwise product or quotient, of a signal and anything."""
+        at = max(range(2), key=lambda k: (_is_signal(operands[k]), not operands[k].root))
+        signal, other, (shapes, _) = operands[at], operands[1 - at], operation.shapes
+        if spans and operation.name == "mul" and not signal.root:
+            summed = _summed_next(program, operation)
+            fan_in = max(math.prod(one[axis] for axis in summed) for one in spans.values())
+            # One feature of the input that scales a whole vector is a layer with a fan-in of 1.
+            axes = [axis for one in spans.values() for axis in long_axes(one)]
+            outer = axes and all(shapes[at][axis : axis + 1] in ((), (1,)) for axis in axes)
+            if fan_in > 1 or (outer and signal.layer is None):
+                return self._layer("weights", list(spans), fan_in)
+        normalised, gains = signal.normalised, (*signal.gains, *spans)
+        if not _is_signal(other):
+            normalised = _trimmed(shapes[1 - at]) if other.root else normalised
+            self.note("gain", spans)
+        elif other.root and other.layer == signal.layer:
+            normalised, gains = (), (*gains, *other.gains)
+        else:
+            return _Signal(max(filter(None, (signal.layer, other.layer)), default=None))
+        self.note("scale", gains if normalised is not None else ())
+        return _Signal(signal.layer, root=signal.root, normalised=normalised, gains=gains)
+
+    def _added(
+        self, signals: list[_Signal], spans: dict[int, Spans], layer: _Layer | None
+    ) -> _Signal:
+        signal, shifts = signals[0], [leaf for one in signals for leaf in one.shifts]
+        for leaf, own in spans.items():
+            vector = min(len(long_axes(own)), len(long_axes(self.shapes[leaf]))) <= 1
+            scaled = any(self.shapes[gain] == self.shapes[leaf] for gain in signal.gains)
+            if signal.normalised in ((), _trimmed(own)) and (vector or scaled):
+                self.note("offset", [leaf])
+            elif vector or (layer and layer.units == math.prod(own)):
+                shifts.append(leaf)
+            else:
+                table = self._layer("table", [leaf])
+                layer = layer or table.layer
+        if layer is None:
+            self.note("shift", shifts)
+            return _Signal(root=all(one.root for one in signals), shifts=tuple(shifts))
+        self.note("bias", shifts, owner=layer.leaf)
+        return _Signal(layer, root=all(one.root for one in signals))
+
+
+def _summed_next(program: Program, operation: Operation) -> Sequence[int]:
+    """The axes over which its result is summed, if nothing else but scaling is done with it."""
+    use = program.only_use(operation.outputs[0])
+    if use is None or use.name == "reduce_sum":
+        return () if use is None else use.params["axes"]
+    return _summed_next(program, use) if use.name in ("mul", "div", "neg") else ()

@@ -8,6 +8,7 @@ import pytest
 
 import jaxgp
 from jaxgp.layers import Flatten
+from tests.marks import quick_only
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(7, 3))
@@ -63,7 +64,8 @@ def test_a_dense_layer_is_integrated_out_only_where_it_alone_gives_the_outputs()
 
     linear, dense = X @ X.T / 3, nn.Dense(3)
     np.testing.assert_allclose(kernel(dense)(X), 1.5 * linear, rtol=1e-12)
-    assert_within_error(kernel(dense, lambda f: 2 * f), X, 6 * linear)
+    np.testing.assert_allclose(kernel(dense, lambda f: 2 * f)(X), 6 * linear, rtol=1e-12)
+    assert_within_error(kernel(dense, lambda f: f + f), X, 6 * linear)
     # For a Gaussian d × d matrix of variance s, E[W² (W²)ᵀ] = s² (d² + 2) I.
     assert_within_error(kernel(dense, dense), X, 0.25 * 11 * linear)
 
@@ -128,3 +130,84 @@ def test_float32_stays_float32(kind):
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(jaxgp.InputError, match=message):
         jaxgp.monte_carlo_kernel(model, KEY, **options).standard_error(X)
+
+
+@pytest.mark.parametrize("kind", quick_only(LIMITS, "nngp"))
+def test_a_derivative_written_with_grad_has_the_mixed_derivative_of_the_limit(kind):
+    model = jaxgp.MLP((64,), activation="tanh", weight_variance=1.0, bias_variance=1.0)
+    x, limit = np.array([[-0.5], [0.8]]), LIMITS[kind](model)
+
+    def slope(params, x):
+        return jax.vmap(jax.grad(lambda point: model.apply(params, point[None])[0, 0]))(x)
+
+    h = 1e-3
+    expected = (limit(x + h) - limit(x + h, x - h) - limit(x - h, x + h) + limit(x - h)) / 4 / h**2
+    variances = {"weight_variance": 1.0, "bias_variance": 1.0, "draws": 8000, "kind": kind}
+    kernel = jaxgp.monte_carlo_kernel(slope, KEY, model.init(KEY, x), **variances)
+    assert_within_error(kernel, x, expected)
+
+
+VARIANCES = {"weight_variance": 2.0, "bias_variance": 0.5}
+PIXELS = np.random.default_rng(1).normal(size=(6, 4, 1))
+
+
+def windows(x):
+    """What each output of a circular convolution with three taps reads: (n, pixels, taps)."""
+    return np.stack([np.roll(x[..., 0], shift, 1) for shift in (1, 0, -1)], -1)
+
+
+@pytest.mark.parametrize("kind", quick_only(LIMITS, "nngp"))
+def test_the_outputs_for_each_pixel_are_correlated(kind, tmp_path):
+    model = nn.Conv(1, (3,), padding="CIRCULAR")
+    kernel = jaxgp.monte_carlo_kernel(model, KEY, kind=kind, draws=2, **VARIANCES)
+    expected = 2 / 3 * np.einsum("nst,mpt->nsmp", windows(PIXELS), windows(PIXELS)) + 0.5
+    np.testing.assert_allclose(kernel.blocks(PIXELS), expected, atol=1e-12)
+    np.testing.assert_allclose(kernel(PIXELS), np.einsum("nsms->nm", expected) / 4, atol=1e-12)
+    # Two images fix the four weights, but only if their pixels share what they learn.
+    y = (windows(PIXELS) @ np.array([1.0, -2.0, 0.5]) + 0.3)[..., None]
+    jaxgp.save(tmp_path / "file", jaxgp.condition(kernel, PIXELS[:2], y[:2], jaxgp.Gaussian(1e-8)))
+    prediction = jaxgp.load(tmp_path / "file", model).predict(PIXELS[2:])
+    np.testing.assert_allclose(prediction.mean, y[2:], atol=1e-5)
+    assert prediction.variance.max() < 1e-5
+
+
+@pytest.mark.slow
+def test_blocks_and_paths_of_a_residual_output_have_its_covariance():
+    def network(params, x):
+        return x[..., 0] + x[..., 0] * params["w"][None]
+
+    kernel = jaxgp.monte_carlo_kernel(network, KEY, {"w": np.ones(1)}, draws=3, prior_precision=0.5)
+    kernel, x = kernel.prepare(x=PIXELS[:2])
+    expected = 3 * np.outer(x, x)
+    np.testing.assert_allclose(kernel.blocks(x).reshape(8, 8), expected)
+    path_fn = jax.jit(jax.vmap(lambda key: kernel.path(key, x, 4, 1).ravel()))
+    draws = path_fn(jax.random.split(KEY, 20000))
+    np.testing.assert_allclose(draws.T @ draws / len(draws), expected, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layers", "scalar"),
+    [
+        ([Flatten(), nn.Dense(3)], True),
+        ([nn.Conv(3, (2,)), lambda h: 2 * h.mean(1)], True),
+        ([Flatten(), nn.Dense(3), nn.softplus], False),
+        ([Flatten(), nn.Dense(3), lambda h: h.cumsum(1)], False),
+        ([Flatten(), nn.Dense(3), lambda h: h * np.arange(3.0)[None]], False),
+        ([nn.Dense(4), lambda h: h.sum(2)], False),
+        ([nn.Dense(3)], False),
+    ],
+)
+def test_outputs_are_independent_only_as_the_units_of_one_layer(layers, scalar):
+    kernel = jaxgp.monte_carlo_kernel(nn.Sequential(layers), KEY, **VARIANCES)
+    assert kernel.prepare(x=PIXELS)[0].scalar == scalar
+
+
+@pytest.mark.slow
+def test_a_frozen_read_out_keeps_its_values():
+    network = lambda params, x: x @ params["first"] @ params["last"]
+    params = {"first": np.zeros((3, 1)), "last": np.array([[1.0, -2.0]])}
+    precision = {"first": 1.0, "last": np.inf}
+    kernel = jaxgp.monte_carlo_kernel(network, KEY, params, draws=20, prior_precision=precision)
+    blocks = kernel.blocks(X)
+    assert blocks[0, 0, 0, 0] > 0
+    np.testing.assert_allclose(blocks[:, 0, :, 1], -2 * blocks[:, 0, :, 0])

@@ -20,14 +20,8 @@ from jaxgp.jacobians.tables import Lookup, Tied
 from jaxgp.jacobians.weights import paths
 from jaxgp.kernels.finite import jacobian_kernel
 from jaxgp.linalg import memory
+from jaxgp.printing import Description, table
 from jaxgp.pytrees import PyTree, row_count
-
-
-class Description(str):
-    """Text that a notebook shows as it is."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def describe(
@@ -66,8 +60,8 @@ def describe(
     summary += " The frozen backbone runs once for each." * bool(cost.known)
     arrays = list(_arrays(problem, cost, plans_for(problem, options)))
     tables = (
-        _table([("Array", "Shape", "Jacobian", 'Under "kronecker"'), *arrays]),
-        _table([("Method", "Memory beside tiles", f"Fits in {memory.describe(limit)}"), *methods]),
+        table([("Array", "Shape", "Jacobian", 'Under "kronecker"'), *arrays]),
+        table([("Method", "Memory beside tiles", f"Fits in {memory.describe(limit)}"), *methods]),
     )
     return Description("\n\n".join([summary, *tables]))
 
@@ -103,8 +97,3 @@ def _kind(block: Any, layer: Layer) -> str:
     count, t = layer.layout.slices, layer.positions
     kind = "an embedding" if isinstance(layer, Lookup) else "a layer"
     return (kind if count == 1 else f"a stack of {count}") + f" at {t:,} positions" * (t > 1)
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

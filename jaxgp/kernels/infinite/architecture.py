@@ -30,6 +30,7 @@ from jaxgp.tracing import inspection
 from jaxgp.tracing.program import Program
 from jaxgp.tracing.roles import Role, find_roles
 from jaxgp.tracing.snapshot import Snapshot
+from jaxgp.tracing.variables import Variables
 
 _WIDTH = 4  #: at which a model is traced if its own widths play no part
 _PRIMES = (37, 41, 43, 47, 53, 59, 61)
@@ -57,7 +58,11 @@ class Reading(NamedTuple):
     constants: list[Any]
     roles: tuple[Role, ...]
     summaries: PyTree  #: like `params`
-    unused: frozenset[int]  #: the leaves that nothing reads
+
+    @property
+    def drawn(self) -> list[Role]:
+        """The arrays that the graph's slots stand for."""
+        return [role for role in self.roles if role.drawn]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,36 +73,46 @@ class Architecture:
         model: One with `init` and `apply`, or an `apply_fn`. From a file, perhaps only its name.
         summaries: Of the weights that came with an `apply_fn`.
         places: For the prior precision and the learning rates, the leaf that each array takes.
+        rules: From a file of an earlier format, the rules that it was made by.
+        variables: What the model's code read from outside when the kernel was made.
+        original: The model at its own widths, if it is read at others.
     """
 
     model: Any
     summaries: PyTree = None
     graph: Graph | None = None
     places: tuple[tuple[int, ...], ...] = ()
+    rules: Any = None
+    variables: Variables = field(default=Variables(), repr=False, metadata={"saved": False})
+    original: Any = field(default=None, repr=False, metadata={"saved": False})
     _readings: dict[Any, Reading] = field(
         default_factory=dict, repr=False, metadata={"saved": False}
     )
 
     @classmethod
-    def of(cls, model: Any, params: PyTree = None) -> "Architecture":
+    def of(cls, model: Any, params: PyTree = None, *, own_widths: bool = False) -> "Architecture":
+        """`own_widths` keeps the fan-ins, which a prior precision is multiplied by."""
+        variables = Variables(model)
         model, params = as_function(model, params)
         if params is not None:
             check_params(params)
             fn = jax.tree_util.Partial(Snapshot.of(model.func), *model.args, **model.keywords)
-            return cls(owned(fn), jax.tree.map(Summary.of, params))
+            return cls(owned(fn), jax.tree.map(Summary.of, params), variables=variables)
         if isinstance(model, Stack):
-            model = with_width(model.clone(weight_variance=1.0, bias_variance=1.0), _WIDTH)
+            model = model.clone(weight_variance=1.0, bias_variance=1.0)
+            read = model if own_widths else with_width(model, _WIDTH)
             if isinstance(getattr(model, "activation", None), str):
-                return _shared(model)
-        elif any(layer.features == 1 for layer in list(weighted_layers([model]))[:-1]):
-            model = with_width(model, _WIDTH)
-        return cls(with_snapshots(model))
+                return replace(_shared(read), original=model)
+        else:
+            narrow = any(layer.features == 1 for layer in list(weighted_layers([model]))[:-1])
+            read = with_width(model, _WIDTH) if narrow and not own_widths else model
+        return cls(with_snapshots(read), variables=variables, original=model)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Architecture) or (self.graph is None) != (other.graph is None):
             return False
         if self.graph is not None:
-            return (self.graph, self.places) == (other.graph, other.places)
+            return (self.graph, self.places, self.rules) == (other.graph, other.places, other.rules)
         return self._readings is other._readings  # which equal models of jaxgp's own share
 
     def __hash__(self) -> int:
@@ -109,27 +124,40 @@ class Architecture:
 
     def read(self, x: PyTree, dtype: Any) -> Reading:
         """Whole numbers count as real ones, unless the model cannot take them so."""
-        if isinstance(self.model, str):
-            raise InputError(
-                f"This kernel came from a file, and takes only examples of the shapes it was saved "
-                f"with. Make it again from {self.model} for {jax.tree.map(np.shape, x)}."
-            )
+        self._require_model(
+            f"takes only examples of the shapes it was saved with, not {jax.tree.map(np.shape, x)}"
+        )
         leaves, structure = jax.tree.flatten(x)
         kinds = [None if checks.is_floating(leaf) else leaf.dtype for leaf in leaves]
-        key = structure, dtype, *zip((leaf.shape[1:] for leaf in leaves), kinds, strict=True)
+        shapes = (leaf.shape[1:] for leaf in leaves)
+        key = self.rules, structure, dtype, *zip(shapes, kinds, strict=True)
         if key not in self._readings:
-            try:
-                self._readings[key] = self._traced(x, dtype).read({})
-            except NoLimitError as refusal:
-                self._readings[key] = self._read_by_values(x, dtype, refusal)
+            with self.variables.restored():
+                try:
+                    self._readings[key] = self._traced(x, dtype).read({}, self.rules)
+                except NoLimitError as refusal:
+                    self._readings[key] = self._read_by_values(x, dtype, refusal)
         return self._readings[key]
+
+    def arrays(self, x: PyTree, dtype: Any) -> tuple[Program, tuple[Role, ...], PyTree]:
+        """The model's program at its own widths, and the role and `Summary` of each array."""
+        self._require_model("holds no names of arrays")
+        with self.variables.restored():
+            traced = replace(self, model=self.original or self.model)._traced(x, dtype)
+        return traced.program, *traced.arrays(self.rules)
+
+    def _require_model(self, problem: str) -> None:
+        if isinstance(self.model, str):
+            raise InputError(
+                f"This kernel came from a file, and {problem}. Make it again from {self.model}."
+            )
 
     def _read_by_values(self, x: PyTree, dtype: Any, refusal: NoLimitError) -> Reading:
         marks: dict[str, Moments] = {}
         if isinstance(self.model, Stack | nn.Sequential):
             model = opaque.marked(self.model, marks)
             with contextlib.suppress(NoLimitError):
-                return Architecture(model)._traced(x, dtype).read(marks)
+                return Architecture(model)._traced(x, dtype).read(marks, self.rules)
         raise refusal
 
     def _traced(self, x: PyTree, dtype: Any) -> "_Traced":
@@ -199,40 +227,45 @@ class _Traced:
         with jax.default_matmul_precision("highest"):
             return Program(lambda params, x: self.apply_fn(params, x), params, x)
 
-    def read(self, marks: dict[str, Moments]) -> Reading:
-        if training := getattr(self.evaluation, "training", None):
-            raise NoLimitError(" or ".join(sorted(training)), "it is in training mode")
-        program, (summaries, structure) = self.program, jax.tree.flatten(self.summaries)
-        if not isinstance(self.model, Stack):
-            self._require_separate_examples()
-        roles = find_roles(program, len(summaries))
-        unused = frozenset(leaf for leaf in range(len(summaries)) if not program.uses[leaf])
-        fixed = sorted(set(range(len(summaries))) - unused - {role.leaf for role in roles})
+    def arrays(self, rules: Any) -> tuple[tuple[Role, ...], PyTree]:
+        """The arrays' roles, and their summaries with the values of those that are not drawn."""
+        summaries, structure = jax.tree.flatten(self.summaries)
+        roles = (rules.find_roles if rules else find_roles)(self.program, len(summaries))
         if self.initial is not None:
+            fixed = [role.leaf for role in roles if not role.drawn and self.program.uses[role.leaf]]
             for leaf, values in zip(fixed, self.initial.constant_results(fixed), strict=True):
                 summaries[leaf] = Summary.of(values)
+            for leaf in (role.leaf for role in roles if role.is_bias):  # frozen, it counts as zero
+                summaries[leaf] = Summary(summaries[leaf].shape, 0.0)
+        return roles, jax.tree.unflatten(structure, summaries)
+
+    def read(self, marks: dict[str, Moments], rules: Any) -> Reading:
+        if training := getattr(self.evaluation, "training", None):
+            raise NoLimitError(" or ".join(sorted(training)), "it is in training mode")
+        if not isinstance(self.model, Stack):
+            self._require_separate_examples()
+        program, (roles, tree) = self.program, self.arrays(rules)
+        summaries, drawn = jax.tree.leaves(tree), [role for role in roles if role.drawn]
         arguments: list[Any] = [None] * len(summaries)
-        for leaf in fixed:
+        for leaf in (role.leaf for role in roles if not role.drawn and program.uses[role.leaf]):
             arguments[leaf] = self._fixed(leaf, summaries[leaf])
-        for slot, role in enumerate(roles):
+        for slot, role in enumerate(drawn):
             shape = summaries[role.leaf].shape
-            if self.initial is not None and role.is_bias:  # a frozen one counts as zero
-                summaries[role.leaf] = Summary(shape, 0.0)
             labels = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
             arguments[role.leaf] = Weights(slot, Ordinary(labels, shape))
         inputs = jax.tree.leaves(self.x)
         for index, leaf in enumerate(inputs):
             given = nodes.node(Given("input", index), [], leaf.shape)
             arguments.append(Ordinary(given, leaf.shape))
-        (result,) = reader.Reader([role.fan_in for role in roles], marks).run(program, arguments)
+        (result,) = reader.Reader([role.fan_in for role in drawn], marks).run(program, arguments)
         outputs = reader.read_outputs(result, few=not hasattr(self.model, "wide_outputs"))
         graph, constants = Graph.of(
             sharing.untangled(outputs.node),
             inputs=tuple((leaf.shape[1:], checks.is_floating(leaf)) for leaf in inputs),
-            layers=tuple((role.layer, role.is_bias) for role in roles),
+            layers=tuple((role.layer, role.is_bias) for role in drawn),
             outputs=getattr(self.model, "wide_outputs", outputs.width),
         )
-        return Reading(graph, constants, roles, jax.tree.unflatten(structure, summaries), unused)
+        return Reading(graph, constants, roles, tree)
 
     def _fixed(self, leaf: int, summary: Summary) -> Ordinary:
         if summary.value is None:

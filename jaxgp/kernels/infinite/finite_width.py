@@ -129,13 +129,12 @@ class _Layer:
         return jnp.moveaxis(gathered, step.axis - 1, 2)
 
     def _weights(self, k: int, key: Array, shape: tuple[int, ...], trained: bool = True) -> Array:
-        variance, *rate = self.run.variances[self.entry.slots[k]]
+        deviations = safe_sqrt(self.run.variances[self.entry.slots[k]])
         start, direction = (jax.random.fold_in(key, 2 * k + i) for i in range(2))
-        weights = jax.random.normal(start, shape, self.dtype)
+        weights = deviations[0] * jax.random.normal(start, shape, self.dtype)
         if self.moved is not None and trained:
-            speed = safe_sqrt(rate[0]) if rate else 1
-            weights += self.moved * speed * jax.random.normal(direction, shape, self.dtype)
-        return safe_sqrt(variance) * weights
+            weights += self.moved * deviations[-1] * jax.random.normal(direction, shape, self.dtype)
+        return weights
 
     def _affine(self, value: Array, trained: bool) -> Array:
         weights = self._weights(0, self.key, (value.shape[1], self.width), trained)

@@ -15,7 +15,9 @@ from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, PrecisionWarning
 from jaxgp.inputs import spread_rows
 from jaxgp.jacobians.prior import checked_precision
+from jaxgp.jacobians.weights import paths
 from jaxgp.kernels.base import Footprint, Kernel
+from jaxgp.kernels.description import description, require_host
 from jaxgp.kernels.infinite import finite_width, hermite, passes, priors, steps
 from jaxgp.kernels.infinite.activations import Series
 from jaxgp.kernels.infinite.architecture import Architecture
@@ -31,6 +33,8 @@ from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.models.base import variances
+from jaxgp.models.precision import chosen_precision
+from jaxgp.printing import Description
 from jaxgp.pytrees import (
     Fixed,
     PyTree,
@@ -41,6 +45,7 @@ from jaxgp.pytrees import (
     take_rows,
     under_trace,
 )
+from jaxgp.tracing.roles import Role, require_known
 from jaxgp.tracing.snapshot import name_of
 
 SERIES_TOLERANCE = 1e-4  #: a larger error of a numerical activation draws a warning
@@ -103,6 +108,20 @@ class NNGP(Kernel):
             raise InputError("series_error runs on the host: call it outside jit, vmap and grad.")
         return max((error for error, *_ in kernel._series_errors(x)), default=0.0)
 
+    def describe(self, x: Any) -> Description:
+        """A printable table of the model's arrays: each one's role, fan-in, variance and status.
+
+        The status is "drawn", "fixed", or "dead" if the outputs do not depend on the array. The
+        fan-ins are those of the model's own widths. Runs on the host, so not under `jit`.
+        """
+        require_host(self, x)
+        kernel, x = self.read(x=x)
+        program, roles, summaries = self.architecture.arrays(x, kernel.dtype(x))
+        shapes = priors.shapes_of(summaries)
+        precision, starts = self._precision(roles, shapes), jax.tree.leaves(summaries)
+        values = {role.leaf: starts[role.leaf].value or 0 for role in roles if not role.drawn}
+        return description(program, shapes, roles, precision, values)
+
     def with_real_hyperparameters(self) -> Self:
         def real(name: str) -> Any:
             value, is_array = getattr(self, name), lambda _: name.endswith("variance")
@@ -134,14 +153,20 @@ class NNGP(Kernel):
             raise InputError("x must have features for an infinite-width kernel.")
         dtype = self.dtype(x)
         reading = self.architecture.read(x, dtype)
+        shapes = priors.shapes_of(reading.summaries)
         if self.prior_precision is None:
+            require_known(reading.roles, paths(shapes))
             count = 1 + max(layer for layer, _ in reading.graph.layers)
             variances(None, count, self.weight_variance, self.bias_variance)
         else:
-            checked_precision(self.prior_precision, priors.shapes_of(reading))
+            checked_precision(self.prior_precision, shapes)
             priors.require_limit(self.prior_precision, reading)
         places = tuple(priors.places(name, getattr(self, name), reading) for name in _BY_ARRAY)
-        constants = Constants(reading.constants, np.array([role.fan_in for role in reading.roles]))
+        if self.learning_rates is not None and self.architecture.rules is None:
+            priors.require_rates(
+                self.learning_rates, self._precision(reading.roles, shapes), reading
+            )
+        constants = Constants(reading.constants, np.array([role.fan_in for role in reading.drawn]))
         return replace(
             self,
             architecture=replace(self.architecture, graph=reading.graph, places=places),
@@ -153,8 +178,7 @@ class NNGP(Kernel):
 
     def check(self, x: Any) -> None:
         for name in _HYPERPARAMETERS:
-            zero = name != "prior_precision"
-            inf = name in _BY_ARRAY and self.prior_precision is not None  # for what stays fixed
+            zero, inf = name != "prior_precision", name in _BY_ARRAY  # for what starts fixed
             checks.require_positive(name, getattr(self, name), zero=zero, inf=inf)
         if self.input_norm is not None and not _is_fully_connected(self.graph):
             raise InputError(
@@ -303,8 +327,13 @@ class NNGP(Kernel):
         value, slope = (part[0] for part in jax.jvp(of_cosine, (one,), (one,)))
         return corrected(jnp.where(same, value + slope * (cosines - 1), matrix), matrix)
 
+    def _precision(self, roles: tuple[Role, ...], shapes: PyTree) -> PyTree:
+        return chosen_precision(
+            roles, shapes, self.weight_variance, self.bias_variance, self.prior_precision
+        )
+
     def _variances(self, dtype: Any) -> Array:
-        """A row for each array of weights: its variance times its fan-in, and any learning rate."""
+        """A row for each array: its variance times its fan-in, and that times any learning rate."""
         assert self.constants is not None
         layers, biases = np.array(self.graph.layers).T
         precision, rates = (
@@ -313,14 +342,20 @@ class NNGP(Kernel):
                 (self.prior_precision, self.learning_rates), self.architecture.places, strict=True
             )
         )
+        fan_ins = self.constants.fan_ins.astype(dtype)
         if precision is False:
             both = self.weight_variance, self.bias_variance
             weight, bias = (jnp.broadcast_to(one, (layers.max() + 1,))[layers] for one in both)
-            columns = [jnp.where(biases, bias, weight)]
+            variance = jnp.where(biases, bias, weight)
         else:
-            columns = [self.constants.fan_ins.astype(dtype) / precision]
-            rates = rates is not False and jnp.where(jnp.isinf(precision), 0, rates)
-        return jnp.stack(columns + [rates] * (rates is not False), 1).astype(dtype)
+            variance = fan_ins / precision
+        if rates is False:
+            return variance[:, None].astype(dtype)
+        # A rate that is the precision cancels the variance, also where they are infinite and zero.
+        plain = jnp.where(variance == 0, 0 if self.architecture.rules else fan_ins, jnp.nan)
+        endless = jnp.isinf(rates)
+        share = jnp.where(endless, plain, variance * jnp.where(endless, 0, rates))
+        return jnp.stack([variance, share], 1).astype(dtype)
 
     def _series_errors(self, x: PyTree) -> list[tuple[float, Any, float]]:
         """For each numerical activation: its error, itself, and the largest variance it meets."""

@@ -44,7 +44,7 @@ def nngp_kernel(
         memory_budget: Bytes of working memory beside the result.
     """
     prior = chosen_prior(model, weight_variance, bias_variance, prior_precision)
-    return NNGP(**_fields(model, params, input_norm), **prior).with_budget(memory_budget)
+    return NNGP(**_fields(model, params, input_norm, prior)).with_budget(memory_budget)
 
 
 def ntk_kernel(
@@ -66,16 +66,18 @@ def ntk_kernel(
 
     Args:
         learning_rates: A factor on each array's share of Θ, as a pytree prefix of the weights.
-            With the prior precision as the rates, Θ is that of plain gradient descent.
+            With the prior precision as the rates, Θ is that of plain gradient descent. A bias that
+            starts at zero then has an infinite precision and rate, and learns like any other.
     """
-    frozen = prior_precision is not None  # as the rates, it is infinite for what stays fixed
-    checks.require_positive("learning_rates", learning_rates, zero=True, inf=frozen)
+    checks.require_positive("learning_rates", learning_rates, zero=True, inf=True)
     prior = chosen_prior(model, weight_variance, bias_variance, prior_precision)
-    kernel = NTK(**_fields(model, params, input_norm), **prior, learning_rates=learning_rates)
+    kernel = NTK(**_fields(model, params, input_norm, prior), learning_rates=learning_rates)
     return kernel.with_budget(memory_budget)
 
 
-def _fields(model: Any, params: PyTree, norm: float | None) -> dict[str, Any]:
+def _fields(
+    model: Any, params: PyTree, norm: float | None, prior: dict[str, Any]
+) -> dict[str, Any]:
     """jaxgp's own models show some faults before any input has come."""
     checks.require_positive("input_norm", norm)
     if isinstance(model, ConvNet) and model.channels:
@@ -83,4 +85,5 @@ def _fields(model: Any, params: PyTree, norm: float | None) -> dict[str, Any]:
             raise NoLimitError("MaxPool", "it is a function of several Gaussians")
         if norm is not None:
             raise InputError("input_norm is for fully connected models that begin with Dense.")
-    return {"architecture": Architecture.of(model, params), "input_norm": norm and float(norm)}
+    architecture = Architecture.of(model, params, own_widths=prior["prior_precision"] is not None)
+    return {"architecture": architecture, "input_norm": norm and float(norm), **prior}

@@ -24,7 +24,7 @@ _MOST_FUSED = 12
 class Pass(NamedTuple):
     """What all instructions of a pass share."""
 
-    variances: Array  #: a row for each array of weights: its variance, and any learning rate
+    variances: Array  #: a row for each array of weights: σ², and with a learning rate η σ² too
     points: Shape
     tangent: bool
     given: Any = None  #: in the first pass, the lists of arrays for each kind of `Given`

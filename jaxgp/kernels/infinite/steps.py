@@ -43,7 +43,7 @@ class Site(NamedTuple):
 
     pairs: Pairs  #: of its result
     source: Pairs  #: of its wide inputs
-    variances: list[list[Array]]  #: for each of its arrays of weights: the variance, and any rate
+    variances: list[list[Array]]  #: for each of its arrays of weights: σ², and with a rate η σ² too
     points: Shape  #: (n,) in the first pass, and (n, m) in the second
     dtype: Any
     tangent: bool
@@ -147,9 +147,8 @@ class Lookup(Step):
 
     def cross(self, site: Site, a: Any, b: Any, *states: State) -> State:
         gap = jnp.abs(site.pairs.spread(a, 0) - site.pairs.spread(b, 1))
-        variance, *rate = site.variances[0]
-        state = site.start(variance * (1 - jnp.sign(gap)))
-        return state._replace(ntk=(rate[0] if rate else 1) * state.nngp) if site.tangent else state
+        nngp, ntk = (site.start(site.variances[0][k] * (1 - jnp.sign(gap))).nngp for k in (0, -1))
+        return State(nngp, ntk if site.tangent else None)
 
     def mean(self, site: Site, record: Any, *inputs: Any) -> Any:
         return 0.0
@@ -175,8 +174,7 @@ class Affine(Step):
         if not site.tangent:
             return State(nngp, None)
         if len(weight) > 1 or not self.trained:
-            rates = [one[1] if len(one) > 1 else 1 for one in site.variances]
-            own = sum(map(operator.mul, [rates[0] * self.trained, *rates[1:]], shares))
+            own = sum((one[-1] for one in bias), self.trained * weight[-1] * states[0].nngp)
         return State(nngp, weight[0] * states[0].ntk + own)
 
     def mean(self, site: Site, record: Any, *inputs: Any) -> Any:

@@ -1,0 +1,129 @@
+"""The numbers that a model's code reads from outside, as they were when its kernel was made.
+
+A kernel is made before it meets an input, so its model is traced later. A `Snapshot` copies what a
+plain function reads, but a module's methods belong to its class, which cannot be copied. So the
+variables that they name are noted, and any that have changed are put back for the tracing.
+"""
+
+import argparse
+import contextlib
+import dis
+import functools
+import inspect
+import numbers
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from jaxgp.tracing.program import is_installed
+
+_Place = tuple[Any, str]  #: a dictionary and a key; or a cell or a class, and an attribute
+_MISSING = object()
+
+
+class Variables:
+    """The global and enclosing variables, settings and attributes that a model's code names."""
+
+    def __init__(self, model: Any = None) -> None:
+        self._held = [(place, _read(*place)) for place in _places(model)]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, each has the value that it had. If none has changed, nothing is written."""
+        with contextlib.ExitStack() as undo:
+            for place, value in self._held:
+                if (now := _read(*place)) is not value and now is not _MISSING:
+                    undo.callback(_write, *place, now)
+                    _write(*place, value)
+            yield
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Variables):
+            return NotImplemented
+        return [id(value) for _, value in self._held] == [id(value) for _, value in other._held]
+
+    def __hash__(self) -> int:
+        return len(self._held)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # another process has variables of its own
+
+    def __deepcopy__(self, memo: Any) -> "Variables":
+        return self
+
+
+def _read(owner: Any, name: str) -> Any:
+    if isinstance(owner, CellType) and owner == CellType():
+        return _MISSING
+    return owner.get(name, _MISSING) if isinstance(owner, dict) else getattr(owner, name, _MISSING)
+
+
+def _write(owner: Any, name: str, value: Any) -> None:
+    (dict.__setitem__ if isinstance(owner, dict) else setattr)(owner, name, value)
+
+
+def _places(model: Any) -> list[_Place]:
+    """Search the model, its classes and the user's functions that those lead to."""
+    variables: list[_Place] = []
+    settings: list[_Place] = []
+    named: set[str] = set()
+    seen, waiting = {}, [model]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or _is_setting(value):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
+            for code in _nested(value.__code__):
+                named.update(code.co_names, (key for key in code.co_consts if isinstance(key, str)))
+            own: list[_Place] = [(value.__globals__, name) for name in global_names(value.__code__)]
+            own += [(cell, "cell_contents") for cell in value.__closure__ or ()]
+            variables += [place for place in own if _read(*place) is not _MISSING]
+            waiting += [_read(*place) for place in own]
+        elif isinstance(value, type):
+            for cls in filter(_is_the_users, value.__mro__):
+                settings += [(cls, name) for name in vars(cls)]
+                waiting += vars(cls).values()
+        elif isinstance(value, dict):
+            settings += [(value, name) for name in value if isinstance(name, str)]
+            waiting += value.values()
+        elif isinstance(value, list | tuple):
+            waiting += value
+        elif isinstance(value, functools.partial):
+            waiting += [value.func, value.args, value.keywords]
+        elif inspect.ismethod(value):
+            waiting += [value.__func__, value.__self__]
+        elif isinstance(value, ModuleType):
+            waiting += [vars(value)] if _is_the_users(value) else []
+        elif callable(value) or _holds_settings(value):  # a wrapper leads on by `__wrapped__`
+            waiting += [type(value), getattr(value, "__dict__", None)]
+    return variables + [p for p in settings if p[1] in named and _is_setting(_read(*p))]
+
+
+@functools.lru_cache(maxsize=256)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    """The global variables that `code` reads, or a function or class inside it."""
+    steps = (step for one in _nested(code) for step in dis.get_instructions(one))
+    return tuple(sorted({s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        yield from _nested(inner) if isinstance(inner, CodeType) else ()
+
+
+def _is_setting(value: Any) -> bool:
+    is_array = hasattr(type(value), "__array__") and not isinstance(value, type)
+    return isinstance(value, numbers.Number | str) or is_array
+
+
+def _holds_settings(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace | argparse.Namespace) or _is_the_users(type(value))
+
+
+def _is_the_users(value: type | ModuleType) -> bool:
+    """Whether a class or a module comes from outside the libraries; a notebook's has no file."""
+    module = inspect.getmodule(value)
+    file = getattr(module, "__file__", None)
+    return not is_installed(file) if file else module is None or module.__name__ == "__main__"
