@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +62,18 @@ assert cli.main(["examples"]) == 0
     )
     assert written == originals
     assert "quickstart.toml" in written
+
+
+@pytest.mark.parametrize("category", [DeprecationWarning, FutureWarning])
+def test_only_a_deprecation_in_our_own_code_fails_the_tests(category):
+    def warn_from(module):
+        warnings.warn_explicit("going away", category, "somewhere.py", 1, module)
+
+    with warnings.catch_warnings(record=True) as shown:
+        warn_from("pandas.io.excel")
+    assert len(shown) == 1
+    with pytest.raises(category):
+        warn_from("jaxgp.data.workbooks")
 
 
 def test_xla_compiles_a_jacobian_through_rms_norm_rightly():
