@@ -9,7 +9,6 @@ runs over the classes and the targets are integer labels. With a label for each 
 score is over all the labels but those that the prediction's likelihood ignores.
 """
 
-import warnings
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jax.typing import ArrayLike
 
 from jaxgp import checks, frames
 from jaxgp.compiling import compiled, compiled_with
-from jaxgp.errors import InputError, InputWarning
+from jaxgp.errors import InputError
 from jaxgp.likelihoods import Bernoulli, Categorical, Poisson
 from jaxgp.pytrees import is_local
 
@@ -30,7 +29,7 @@ __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
 def nll(prediction: Any, y: ArrayLike) -> Array:
     """Mean negative log predictive density of an example, or of each class label, in nats."""
     log_probs, likelihood = prediction.log_prob(y), getattr(prediction, "likelihood", None)
-    if not isinstance(likelihood, Categorical) or likelihood.form == "softmax":
+    if not isinstance(likelihood, Categorical):
         return -jnp.mean(log_probs)
     return -log_probs.sum() / _counted(prediction, _finite("y", y)).sum()
 
@@ -39,7 +38,7 @@ def rmse(prediction: Any, y: ArrayLike) -> Array:
     """Root mean squared error of the latent mean, over all examples and outputs."""
     mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
     y = _shaped_like(mean, _aligned(prediction, y))
-    _warn_of_whole_targets(prediction, y, "rmse scores the mean of the logit or log rate")
+    _refuse_whole_targets(prediction, y, "rmse scores the mean of the logit or log rate")
     return jnp.sqrt(jnp.mean((mean - y) ** 2))
 
 
@@ -47,7 +46,7 @@ def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
     """Share of y inside `prediction.interval(level)`, which is for y under Gaussian noise alone."""
     lower, upper = prediction.interval(level)
     y = _shaped_like(lower, _aligned(prediction, y))
-    _warn_of_whole_targets(prediction, y, "coverage scores the interval of the probability or rate")
+    _refuse_whole_targets(prediction, y, "coverage scores the interval of the probability or rate")
     return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
 
 
@@ -112,12 +111,11 @@ def _is_prediction(value: Any) -> bool:
     return hasattr(value, "log_prob")
 
 
-def _warn_of_whole_targets(prediction: Any, y: Array, scored: str) -> None:
+def _refuse_whole_targets(prediction: Any, y: Array, scored: str) -> None:
     """A simulation's true rates or logits can be scored, but labels and counts cannot."""
     likelihood = getattr(prediction, "likelihood", None)
     if isinstance(likelihood, Bernoulli | Poisson) and checks.known_false((y % 1).any()):
-        message = f"{scored}, but y seems to hold labels or counts. Score those with nll."
-        warnings.warn(message, InputWarning, stacklevel=3)
+        raise InputError(f"{scored}, but y holds labels or counts. Score those with nll.")
 
 
 def _aligned(prediction: Any, y: Any) -> Any:

@@ -49,6 +49,14 @@ class Likelihood(Owner):
         y = likelihood.targets(y, output_shape, dtype)
         return likelihood if rows not in (None, len(y)) else likelihood.noting_gaps(y), y
 
+    def latent_shape(self, y: Any) -> tuple[int, ...]:
+        """The outputs that these targets need of a kernel that serves any number of them."""
+        return y.shape[1:]
+
+    def observed(self, y: Any) -> Any:
+        """Whether each target counts."""
+        return np.ones(y.shape, bool)
+
     def noting_gaps(self, y: Array) -> Self:
         """This likelihood, knowing whether any of the prepared targets are missing."""
         return self

@@ -1,5 +1,6 @@
 """The softmax likelihood, with a label for each example or for each position."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ from jax.scipy.special import entr
 from jax.typing import DTypeLike
 
 from jaxgp import checks
-from jaxgp.errors import InputError
+from jaxgp.errors import InputError, InputWarning
 from jaxgp.likelihoods.base import Likelihood, whole_numbers, without_ones
 from jaxgp.linalg.factor import einsum
 from jaxgp.pytrees import is_traced, pytree, static
@@ -41,7 +42,26 @@ class Categorical(Likelihood):
 
     @property
     def form(self) -> str:  # type: ignore[override]
-        return "full" if self.per_position or self.ignore is not None else "softmax"
+        return "full" if self.per_position else "softmax"
+
+    def latent_shape(self, y: Any) -> tuple[int, ...]:
+        if self.classes is not None:
+            return (checks.require_count("classes", self.classes, 2),)
+        if is_traced(y):
+            raise InputError("Traced labels cannot be counted: pass Categorical(classes=...).")
+        labels = np.unique(np.asarray(y))
+        labels = labels[self.observed(labels)]
+        classes = int(labels.max(initial=1)) + 1
+        if 1 < len(labels) < classes and labels[0] >= 0 and not (labels % 1).any():
+            absent = next(k for k, label in enumerate(labels) if k != label)
+            warnings.warn(
+                f"y has {len(labels)} different labels, but they imply the {classes} classes 0 to "
+                f"{classes - 1}, and class {absent} has no example. Number the labels from 0 "
+                f"without gaps, or pass Categorical(classes={classes}) if that is meant.",
+                InputWarning,
+                stacklevel=5,
+            )
+        return (classes,)
 
     def fitted_to(self, output_shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         if self.ignore is not None:
@@ -72,8 +92,7 @@ class Categorical(Likelihood):
         return checks.cast(labels, dtype)
 
     def observed(self, y: Any) -> Any:
-        """Whether each label counts."""
-        return np.ones(y.shape, bool) if self.ignore is None else y != self.ignore
+        return super().observed(y) if self.ignore is None else y != self.ignore
 
     def _softmaxes(self, f: Array) -> Array:
         """(n, positions, classes)."""

@@ -16,7 +16,7 @@ from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.likelihoods.base import Likelihood
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import pytree, static
+from jaxgp.pytrees import is_traced, pytree, static
 from jaxgp.tracing.snapshot import Snapshot, name_of
 
 
@@ -26,9 +26,38 @@ class ConvexLikelihood(Likelihood):
 
     `nll_fn(f, y)` takes one example's outputs as a vector (c,) and its row of y, and returns one
     number. Include the constants if evidences are to be compared between likelihoods.
+
+    Attributes:
+        outputs: c, for a kernel that serves any number of outputs. By default there is one for
+            each column of y, provided that `nll_fn` treats those columns alike.
     """
 
     nll_fn: Callable[[Array, Array], Array] = static()
+    outputs: int | None = static(default=None)
+
+    def latent_shape(self, y: Any) -> tuple[int, ...]:
+        if self.outputs is not None:
+            return (self.outputs,) if checks.require_count("outputs", self.outputs) > 1 else ()
+        if y.size > len(y) and not self._pairs_columns(y.shape[1:]):
+            raise InputError(
+                f"y has shape {y.shape}, but {name_of(self.nll_fn)} does not treat its columns "
+                "alike, so they may be a target and its weight rather than a target each. Say how "
+                "many latent functions there are, as in ConvexLikelihood(nll_fn, outputs=1)."
+            )
+        return y.shape[1:]
+
+    def _pairs_columns(self, shape: tuple[int, ...]) -> bool:
+        """Whether the loss stays the same when f and y are rolled together, and not for f alone."""
+        f, y = np.random.default_rng(0).uniform(0.1, 0.9, (2, math.prod(shape))).astype(np.float32)
+        with jax.ensure_compile_time_eval():
+            losses = [
+                self.nll_fn(jnp.asarray(np.roll(f, i)), jnp.asarray(np.roll(y, j).reshape(shape)))
+                for i, j in [(0, 0), (1, 1), (1, 0)]
+            ]
+        if is_traced(losses):
+            return False
+        plain, both, alone = (np.sum(np.asarray(loss)) for loss in losses)
+        return bool(abs(both - plain) < 0.01 * abs(alone - plain))
 
     def prepare(
         self, y: Any, output_shape: tuple[int, ...], dtype: DTypeLike, rows: int | None = None

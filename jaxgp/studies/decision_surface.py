@@ -55,7 +55,7 @@ def _compare(config: Config, train: Dataset, test: Dataset, grid: Any) -> dict[s
     start = model.init(jax.random.key(config.seed), train.x)
     fit = jaxgp.train_map(model.apply, start, *problem, prior_precision=prior, steps=config.steps)
     finite = jaxgp.dnn2gp(model.apply, fit.params, *problem, prior_precision=prior)
-    classic = jaxgp.condition(jaxgp.RBF(1.0, 1.0), *problem, approximation="variational")
+    classic = jaxgp.condition(jaxgp.RBF(1.0, 1.0), *problem)
     predict_fns = {
         "network": lambda x: jaxgp.Prediction.certain(finite.predict(x).mean, likelihood),
         "DNN2GP": jaxgp.calibrate(finite).predict,

@@ -16,6 +16,7 @@ from jaxgp.runner.schema import Count
 from jaxgp.studies._lenet import LeNetStudy, Trained, images
 
 Method = Literal["last_layer", "diagonal", "kronecker", "lowrank", "vogn"]
+_HELD_OUT = 5  # one test image in so many calibrates the approximations, and is not scored
 
 
 class Config(LeNetStudy):
@@ -45,12 +46,12 @@ def run(config: Config, run: Run) -> None:
 
 
 def _evaluate(config: Config, lenet: Trained, unfamiliar: Any, method: str) -> dict[str, Any]:
-    results = {}
+    results, test = {}, lenet.test.take(slice(len(lenet.test) // _HELD_OUT, None))
     for name, prior_precision, predict_fn in _predictors(config, lenet, method):
-        inside, outside = predict_fn(lenet.test.x), predict_fn(unfamiliar).entropy
+        inside, outside = predict_fn(test.x), predict_fn(unfamiliar).entropy
         scores = {"prior_precision": float(prior_precision)}
         for score in ("accuracy", "nll", "ece"):
-            scores[score] = float(getattr(jaxgp.metrics, score)(inside, lenet.test.y))
+            scores[score] = float(getattr(jaxgp.metrics, score)(inside, test.y))
         scores["auroc"] = float(jaxgp.metrics.auroc(inside.entropy, outside))
         results[name] = {"scores": scores, "entropies": [inside.entropy, outside]}
     return results
@@ -69,13 +70,13 @@ def _predictors(config: Config, lenet: Trained, method: str) -> Iterator[tuple[s
         yield "vogn, sampled", prior, lambda x: posterior.predict_network(key, x, config.draws)
     else:
         if method == "last_layer":
-            posterior = lenet.laplace(config, "full", subset="last_layer")
-        elif method == "lowrank":
-            posterior = lenet.laplace(config, method, rank=config.rank, key=key)
+            posterior = jaxgp.tune(lenet.laplace(config, "full", subset="last_layer"), refit=False)
         else:
-            posterior = lenet.laplace(config, method)
-        tuned = jaxgp.tune(posterior, refit=False)
-        yield method, tuned.prior_precision, tuned.predict
+            options = {"rank": config.rank, "key": key} if method == "lowrank" else {}
+            posterior = lenet.laplace(config, method, **options)
+            held = lenet.test.take(slice(len(lenet.test) // _HELD_OUT))
+            posterior = jaxgp.calibrate(posterior, held.x, held.y)
+        yield method, posterior.prior_precision, posterior.predict
 
 
 def _draw(run: Run, config: Config, results: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from sklearn import metrics as reference
 
 import jaxgp
 from jaxgp.analysis import metrics
-from jaxgp.errors import InputError, InputWarning
+from jaxgp.errors import InputError
 
 rng = np.random.default_rng(0)
 PROBABILITIES = special.softmax(2 * rng.normal(size=(200, 4)), axis=1)
@@ -63,11 +63,11 @@ def test_regression_scores_of_a_gaussian_prediction():
 
 
 @pytest.mark.parametrize("likelihood", [jaxgp.Bernoulli(), jaxgp.Poisson()])
-def test_regression_scores_warn_of_labels_and_counts_but_take_true_latents(likelihood):
+def test_regression_scores_refuse_labels_and_counts_but_take_true_latents(likelihood):
     f = np.array([-0.5, 0.2, 1.1])
     prediction = jaxgp.Prediction.certain(f, likelihood)
     for score in (metrics.rmse, metrics.coverage):
-        with pytest.warns(InputWarning, match="labels or counts"):
+        with pytest.raises(InputError, match="labels or counts"):
             score(prediction, [0, 1, 1])
     assert metrics.rmse(prediction, f + 0.3) == pytest.approx(0.3)
     assert jax.jit(metrics.rmse)(prediction, f + 0.3) == pytest.approx(0.3)

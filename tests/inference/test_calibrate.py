@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
+from sklearn.linear_model import LogisticRegression
 
 import jaxgp
 from tests.inference.test_dnn2gp import fitted, line
@@ -77,18 +78,65 @@ def test_it_is_no_worse_on_the_rows_that_it_saw(kind):
     assert after < before
 
 
-def test_without_held_out_rows_it_goes_to_within_two_nats_of_the_best_left_out_fit():
+def test_without_held_out_rows_it_takes_the_likeliest_factor_under_its_prior():
     x = normal(0, 80, 2)
-    posterior = jaxgp.condition(jaxgp.RBF(1.0, 100.0), x, x[:, 0] > 0, jaxgp.Bernoulli())
+    problem = jaxgp.RBF(1.0, 100.0), x, x[:, 0] > 0, jaxgp.Bernoulli()
+    posterior = jaxgp.condition(*problem, approximation="laplace")
     left, sign = posterior.leave_one_out(), np.sign(x[:, 0])
+    factors = np.geomspace(1e-4, 10, 4000)
+    logits = np.asarray(left.mean) / np.sqrt(
+        1 + factors[:, None] * np.asarray(left.variance)[None] * np.pi / 8
+    )
+    losses = np.logaddexp(0, -sign[None] * logits).sum(1) - stats.norm.logpdf(
+        np.log(factors), 0, 1.5
+    )
+    assert_allclose(jaxgp.calibrate(posterior).calibration.variance, factors[losses.argmin()], 0.01)
 
-    def loss(factor):
-        return np.logaddexp(0, -sign * left.mean / np.sqrt(1 + factor * left.variance * np.pi / 8))
 
-    factor = jaxgp.calibrate(posterior).calibration.variance
-    best = min(loss(other).sum() for other in np.geomspace(1e-9, 10, 200))
-    assert factor < 1
-    assert_allclose(loss(factor).sum(), best + 2, atol=0.01)
+def logistic(kind, seed):
+    """A logistic regression at its mode (if overconfident, at four times that), and new rows."""
+    rng = np.random.default_rng(seed)
+    truth, x = rng.normal(size=4), rng.normal(size=(3500, 4))
+    y = x @ truth > (0 if kind == "separable" else rng.logistic(size=len(x)))
+    w = LogisticRegression(fit_intercept=False).fit(x[:200], y[:200]).coef_[0]
+    problem = dot, w * (4 if kind == "overconfident" else 1), x[:200], y[:200], jaxgp.Bernoulli()
+    return jaxgp.dnn2gp(*problem, prior_precision=1.0), (x[200:500], y[200:500]), (x[500:], y[500:])
+
+
+def dot(w, x):
+    return x @ w
+
+
+@pytest.mark.parametrize("kind", ["well-specified", "separable", "overconfident"])
+def test_over_twenty_seeds_it_does_no_harm_and_keeps_a_right_covariance(kind):
+    changes, factors = [], []
+    for seed in range(20):
+        posterior, held, (x, y) = logistic(kind, seed)
+        calibrated = jaxgp.calibrate(posterior, *held)
+        before, after = (jaxgp.metrics.nll(one.predict(x), y) for one in (posterior, calibrated))
+        changes.append(after - before)
+        factors.append(calibrated.predict(x).variance[0] / posterior.predict(x).variance[0])
+    assert np.mean(changes) < (-0.1 if kind == "overconfident" else 0.02)
+    if kind == "well-specified":
+        assert 0.1 < min(factors) <= max(factors) < 10
+
+
+def test_rows_without_an_error_do_not_make_it_sure_between_the_classes():
+    x = np.r_[np.linspace(-3, -1, 150), np.linspace(1, 3, 150)]
+    problem = line, np.array(1.0), x, x > 0, jaxgp.Bernoulli()
+    calibrated = jaxgp.calibrate(jaxgp.dnn2gp(*problem, prior_precision=1.0), x, x > 0)
+    assert 0.57 < calibrated.predict([0.3]).probabilities[0] < 0.8
+
+
+def test_it_finds_a_covariance_that_is_far_too_large():
+    posterior, held, (x, y) = logistic("separable", 0)
+    problem = dot, posterior.params, 1e-3 * held[0], held[1], jaxgp.Bernoulli()
+    vague = jaxgp.dnn2gp(*problem, prior_precision=1e-2, method="diagonal")
+    right, wrong, mended = (
+        jaxgp.metrics.nll(one.predict(x), y)
+        for one in (posterior, vague, jaxgp.calibrate(vague, *held))
+    )
+    assert mended < right + 0.02 < wrong / 2
 
 
 def test_bad_input_is_named():
@@ -99,5 +147,7 @@ def test_bad_input_is_named():
         jaxgp.calibrate(posterior, x, y[:5])
     with pytest.raises(jaxgp.InputError, match="both x and y"):
         jaxgp.calibrate(posterior, x)
+    with pytest.raises(jaxgp.InputError, match="approximate curvature"):
+        jaxgp.calibrate(overconfident("kronecker")[0])
     with pytest.raises(jaxgp.InputError, match="host"):
         jax.jit(lambda: jaxgp.calibrate(posterior, x, y))()

@@ -30,7 +30,7 @@ def test_regression_equals_scikit_learn(seed, log_noise):
 
 def test_binary_classification_equals_scikit_learn():
     y = X[:, 0] > 0
-    posterior = jaxgp.condition(KERNEL, X, y, jaxgp.Bernoulli())
+    posterior = jaxgp.condition(KERNEL, X, y, jaxgp.Bernoulli(), approximation="laplace")
     peer = sk.GaussianProcessClassifier(PEER_KERNEL, optimizer=None).fit(X, y)
     prediction = posterior.predict(NEW)
     assert_allclose(
@@ -53,9 +53,8 @@ def in_weight_space(kind, y, noise=0.3, variance=2.0):
 )
 def test_a_scalar_kernel_with_several_outputs(kind, noise):
     likelihood, y = observed(kind, 9, 3)
-    posterior = jaxgp.condition(
-        KERNEL, X, y, jaxgp.Gaussian(noise) if kind == "gaussian" else likelihood
-    )
+    likelihood = jaxgp.Gaussian(noise) if kind == "gaussian" else likelihood
+    posterior = jaxgp.condition(KERNEL, X, y, likelihood, approximation="laplace")
     evidence, mean, covariance = in_weight_space(kind, y, noise)
     assert_allclose(posterior.log_evidence(), evidence, rtol=1e-10)
     assert_allclose(posterior.predict(NEW).mean, mean, rtol=1e-8)
@@ -66,7 +65,8 @@ def test_a_scalar_kernel_with_several_outputs(kind, noise):
 def test_a_kernel_with_correlated_outputs_classifies():
     apply_fn, params, x = network("mlp")
     likelihood, y = observed("categorical", ROWS, 3)
-    posterior = jaxgp.condition(jaxgp.jacobian_kernel(apply_fn, params), x, y, likelihood)
+    kernel = jaxgp.jacobian_kernel(apply_fn, params)
+    posterior = jaxgp.condition(kernel, x, y, likelihood, approximation="laplace")
     f, jacobian, weights = linearised("mlp")
     mode = Dense("categorical", 0 * f, jacobian, 0 * weights, y, 1.0).refitted()
     assert_allclose(posterior.log_evidence(), mode.evidence(), rtol=1e-10)
@@ -76,7 +76,7 @@ def test_a_kernel_with_correlated_outputs_classifies():
 def test_the_mode_is_differentiated_implicitly():
     likelihood, y = observed("categorical", 9, 3)
     evidence = lambda variance: jaxgp.condition(
-        jaxgp.RBF(0.8, variance), X, y, likelihood
+        jaxgp.RBF(0.8, variance), X, y, likelihood, approximation="laplace"
     ).log_evidence()
     above, below = (in_weight_space("categorical", y, variance=v)[0] for v in (2.0001, 1.9999))
     assert_allclose(jax.jit(jax.grad(evidence))(2.0), (above - below) / 2e-4, rtol=1e-6)

@@ -73,6 +73,38 @@ def test_the_softmaxs_root_is_applied_without_being_formed(seed, scale):
     assert_allclose(np.einsum("knc,knd->ncd", columns, columns), hessian, atol=1e-14)
 
 
+def text_model(p, tokens):
+    """Each token attends to those that are not padding, which is the token 0."""
+    h = jnp.tanh(p["words"][tokens] @ p["hidden"])
+    attention = jax.nn.softmax(jnp.where(tokens[:, None] > 0, h @ h.mT, -1e9))
+    return attention @ h @ p["readout"]
+
+
+def first_token(p, tokens):
+    return text_model(p, tokens)[:, 0]
+
+
+@pytest.mark.parametrize("case", quick_only(["tokens", "sentences", "turns", "thin"], "tokens"))
+def test_kronecker_does_not_depend_on_padding(case):
+    inputs, classes = 512 if case == "thin" else 3, 100 if case == "turns" else 3
+    shapes = {"words": (4, inputs), "hidden": (inputs, 2), "readout": (2, classes)}
+    params = {k: normal(i, *shape) / shape[0] ** 0.5 for i, (k, shape) in enumerate(shapes.items())}
+    tokens, apply_fn = 1 + LABELS[::-1], first_token if case == "sentences" else text_model
+
+    def fitted(x, y):
+        problem = x, y, jaxgp.Categorical(ignore=IGNORED)
+        return jaxgp.dnn2gp(apply_fn, params, *problem, prior_precision=0.7, method="kronecker")
+
+    more = (0, 2), (0, 5)  # rows, and positions
+    x, y = np.pad(tokens, more), np.pad(LABELS, more, constant_values=IGNORED)
+    y, labels = (y[:, 0], LABELS[:, 0]) if case == "sentences" else (y, LABELS)
+    tight, rows = fitted(tokens, labels), [0, 1, 5, 2]
+    later = fitted(x[rows], y[rows]).update(x[[3, 6, 4]], y[[3, 6, 4]], refit=False)
+    for padded in (fitted(x, y), later):
+        assert_allclose(padded.log_evidence(), tight.log_evidence(), rtol=1e-9)
+        assert_allclose(padded.predict(tokens).variance, tight.predict(tokens).variance, rtol=1e-7)
+
+
 def test_a_label_that_is_neither_a_class_nor_ignored_is_refused():
     with pytest.raises(InputError, match=r"Categorical\(ignore=\.\.\.\), but row 1 holds -100"):
         jaxgp.dnn2gp(tagger, weights(3), X, PADDED, jaxgp.Categorical(), prior_precision=1.0)

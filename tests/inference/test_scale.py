@@ -174,7 +174,8 @@ def test_inducing_regression_is_titsias_bound():
 def test_inducing_at_every_point_is_exact_for_a_classifier_and_for_tuning():
     x, (likelihood, y) = X[:12], observed("categorical", 12, 3)
     exact, sparse = (
-        jaxgp.condition(KERNEL, x, y, likelihood, method=m) for m in ("dense", "inducing")
+        jaxgp.condition(KERNEL, x, y, likelihood, method=m, approximation="laplace")
+        for m in ("dense", "inducing")
     )
     assert_same(sparse, exact, NEW, rtol=1e-7)
     exact, sparse = (

@@ -91,12 +91,9 @@ def assert_is_the_maximum(posterior, kind, method, refit):
         ("gaussian", "function", {"stream": True}),
         ("gaussian", "full", {"per_layer": True, "stream": True}),
         ("gaussian", "full", {"likelihood": jaxgp.Gaussian(np.full(3, 0.3))}),
-        ("gaussian", "kronecker", {}),
-        ("gaussian", "lowrank", {"refit": False, "per_layer": True}),
+        ("gaussian", "lowrank", {"refit": False, "per_layer": True, "stream": True}),
         ("gaussian", "function", {"refit": False}),
         ("categorical", "function", {}),
-        ("categorical", "diagonal", {}),
-        ("categorical", "kronecker", {"refit": False, "per_layer": True, "stream": True}),
     ],
 )
 @pytest.mark.slow

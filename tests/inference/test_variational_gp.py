@@ -79,7 +79,8 @@ def test_it_is_close_to_mcmc_where_laplace_is_not(classes):
     truth = chain_probabilities(WIDE, y, classes)
     variational, laplace = (
         np.abs(prediction.probabilities.reshape(truth.shape) - truth).mean()
-        for posterior in (fit(WIDE, X, y, likelihood), jaxgp.condition(WIDE, X, y, likelihood))
+        for name in ("variational", "laplace")
+        for posterior in [jaxgp.condition(WIDE, X, y, likelihood, approximation=name)]
         for prediction in [posterior.predict(NEW).monte_carlo(jax.random.key(0), 20_000)]
     )
     assert variational < min(0.03, laplace / 2)

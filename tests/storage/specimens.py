@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgp
+from jaxgp.inference.tuning.tune import by_evidence
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -24,6 +25,7 @@ Y = np.array([0.5, -1.0, 0.25, 2.0])
 NEW = np.array([[0.3, -0.2], [2.0, 1.0]])
 LABELS = np.array([0, 1, 2, 1])
 CATEGORICAL = jaxgp.Categorical(3)
+LAPLACE = {"approximation": "laplace"}
 GAUSSIAN = jaxgp.Gaussian(noise_variance=0.1)
 MODEL = jaxgp.MLP(hidden=(2,), activation="tanh")
 
@@ -146,8 +148,8 @@ KINDS = {
     "nngp": lambda: exact(jaxgp.nngp_kernel(MODEL)),
     "ntk": deep_limit,
     "monte-carlo": lambda: exact(jaxgp.monte_carlo_kernel(MODEL, jax.random.key(1), draws=2)),
-    "gp-bernoulli": lambda: exact(jaxgp.RBF(), LABELS % 2, jaxgp.Bernoulli()),
-    "gp-categorical": lambda: exact(jaxgp.RBF(), LABELS, CATEGORICAL),
+    "gp-bernoulli": lambda: exact(jaxgp.RBF(), LABELS % 2, jaxgp.Bernoulli(), **LAPLACE),
+    "gp-categorical": lambda: exact(jaxgp.RBF(), LABELS, CATEGORICAL, **LAPLACE),
     "linear-regression": lambda: jaxgp.bayesian_linear_regression(X, Y, GAUSSIAN),
     "function": lambda: finite("function").refit(),
     "full": lambda: finite("full", LABELS, jaxgp.Poisson(), subset="last_layer"),
@@ -171,7 +173,7 @@ OTHER_KINDS = {
     "unusual-layers": lambda: unusual("kronecker"),
     "gp-noise-by-example": lambda: exact(jaxgp.RBF(), Y, jaxgp.Gaussian(0.1 + Y**2), jitter=0.01),
     "gp-inducing-classifier": lambda: exact(
-        jaxgp.RBF(), LABELS, CATEGORICAL, method="inducing", inducing=2
+        jaxgp.RBF(), LABELS, CATEGORICAL, method="inducing", inducing=2, **LAPLACE
     ),
 }
 
@@ -237,16 +239,19 @@ def further_figures(name, posterior):
     tuned = tuned or (
         "noise_variance" if hasattr(posterior.likelihood, "noise_variance") else "variance"
     )
-    with warnings.catch_warnings(action="ignore"):  # of a grid's edge, and of surprising rows
+    with warnings.catch_warnings(action="ignore"):  # of a grid's edge
         noise = {"likelihood": GAUSSIAN} if name == "gp-noise-by-example" else {}
-        updated = posterior.update(x, y, **noise)
+        updated = posterior.update(
+            x, y, refit=getattr(posterior, "shift", None) is not None, **noise
+        )
         values |= {
             "updated evidence": updated.log_evidence(),
             "updated mean": updated.predict(x).mean,
         }
         if name not in ("gp-blocked", "gp-iterative", "matrix-free"):  # which took no grid
-            options = {"grid": {tuned: [0.3, 3.0]}, "refit": name != "streamed"}
-            values["tuned evidence"] = jaxgp.tune(posterior, **options).log_evidence()
+            # Not `tune`, which refuses the approximate classifiers.
+            best = by_evidence(posterior, None, {tuned: [0.3, 3.0]}, None, name != "streamed", None)
+            values["tuned evidence"] = best.log_evidence()
     return listed(values)
 
 

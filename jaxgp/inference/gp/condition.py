@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxgp import checks, frames, inputs
 from jaxgp.compiling import compiled
-from jaxgp.errors import InputError, InputWarning
+from jaxgp.errors import InputError
 from jaxgp.inference.gp.blocked import Blocked
 from jaxgp.inference.gp.dense import Dense
 from jaxgp.inference.gp.inducing import Inducing
@@ -26,7 +25,7 @@ from jaxgp.inference.gp.systems import gram_matrix
 from jaxgp.inference.gp.variational import DenseVariational, InducingVariational
 from jaxgp.inference.options import Options, inducing_count, inducing_inputs, read_inducing
 from jaxgp.kernels.base import Kernel
-from jaxgp.likelihoods import Categorical, Likelihood, require_likelihood
+from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory, sharding
 from jaxgp.linalg.tiling import DEFAULT_MEMORY_BUDGET
 from jaxgp.observations import Batch, Observations, Shards
@@ -42,7 +41,7 @@ def condition(
     likelihood: Likelihood,
     *,
     method: str = "auto",
-    approximation: str = "laplace",
+    approximation: str = "auto",
     mean: Any = None,
     jitter: float = 0.0,
     gram: Any = None,
@@ -70,8 +69,8 @@ def condition(
             driver) holds one triangle, and "iterative" no matrix at all. "inducing" approximates,
             in time linear in n. "auto" is "dense", or "blocked" where memory is short.
         approximation: For other likelihoods than Gaussian: "laplace" sits at the mode, and
-            "variational" is the closest Gaussian. That takes longer, and gives far better
-            probabilities where classes are well separated.
+            "variational" is the closest Gaussian, which takes longer. "auto" is "variational" for
+            a classifier, where the mode is far too unsure, and otherwise "laplace".
         mean: The prior mean: a number, one for each output, or a function of a batch.
         jitter: Added to the diagonal of the kernel matrix and kept as `posterior.jitter`. None is
             ever added unasked.
@@ -95,7 +94,7 @@ def condition(
     if not isinstance(kernel, Kernel):
         raise InputError(f"kernel must be a jaxgp kernel, such as RBF(), but is {kernel!r}.")
     checks.require_choice("method", method, _METHODS)
-    checks.require_choice("approximation", approximation, ("laplace", "variational"))
+    checks.require_choice("approximation", approximation, ("auto", "laplace", "variational"))
     checks.require_positive("jitter", jitter, zero=True)
     require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
     checks.require_used("inducing", inducing, method, ("inducing",))
@@ -115,6 +114,7 @@ def condition(
     mean = None if mean is None else PriorMean.create(mean, data.example, shape, dtype)
     problem, added = Problem(kernel, data, math.prod(shape), mean), checks.as_reals(jitter, dtype)
     variational = approximation == "variational" and not likelihood.quadratic
+    variational |= approximation == "auto" and likelihood.classifies
     dense, sparse = (DenseVariational, InducingVariational) if variational else (Dense, Inducing)
     inducing = read_inducing(inducing, data.example, data.columns)
     # The size of "inducing" needs only the number of its inputs, which are picked if it fits.
@@ -190,26 +190,11 @@ def _prepare(
 
 
 def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> tuple[int, ...]:
-    """The kernel's output shape or, for a scalar kernel of one output, what the targets need."""
+    """The kernel's output shape or, for a kernel of one output, what the targets need."""
     own = kernel.output_shape(x)
-    if own is not None and (not kernel.scalar or math.prod(own) > 1):
+    if own is not None and math.prod(own) > 1:
         return own
     y = checks.as_array("y", checks.as_inputs("y", y, gaps=likelihood.form == "diagonal"))
-    if not isinstance(likelihood, Categorical):
-        return y.shape[1:] if own is None or y.size > len(y) else own
-    if likelihood.classes is not None:
-        return (checks.require_count("classes", likelihood.classes, 2),)
-    if is_traced(y):
-        raise InputError("Traced labels cannot be counted: pass Categorical(classes=...).")
-    labels = np.unique(np.asarray(y))
-    classes = max(2, int(labels[-1]) + 1)
-    if 1 < len(labels) < classes and labels[0] >= 0 and not (labels % 1).any():
-        absent = next(k for k, label in enumerate(labels) if k != label)
-        warnings.warn(
-            f"y has {len(labels)} different labels, but they imply the {classes} classes 0 to "
-            f"{classes - 1}, and class {absent} has no example. Number the labels from 0 without "
-            f"gaps, or pass Categorical(classes={classes}) if that is meant.",
-            InputWarning,
-            stacklevel=4,
-        )
-    return (classes,)
+    if own is not None and not kernel.scalar:  # only a scalar kernel serves several outputs
+        return y.shape[1:] if y.size == len(y) else own
+    return likelihood.latent_shape(y)

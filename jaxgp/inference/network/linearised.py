@@ -129,6 +129,15 @@ class LinearModel:
         gradient = both.mapped(lambda a: a[:, -1:]).sum()
         return term_fn(both.mapped(lambda a: a[:, :-1])), (batch.loss(f), gradient)
 
+    def mixed(self, batch: Batch) -> Jacobian:
+        """uᵀLᵀJ for one fixed, irregular u: zero only where it is in every direction."""
+
+        def left_fn(batch: Batch, f: Array) -> Array:
+            u = jnp.sin(jnp.arange(1, f.size + 1, dtype=f.dtype)).reshape(f.shape)
+            return batch.root_times(f, u)[..., None]
+
+        return self._pulled(batch, left_fn)[1]
+
     def _pulled(
         self, batch: Batch, left_fn: Callable[[Batch, Array], Array]
     ) -> tuple[Array, Jacobian]:

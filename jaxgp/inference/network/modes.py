@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, Self, TypeVar
 
@@ -44,24 +45,25 @@ P = TypeVar("P", bound=Movable)
 def solve(
     posterior: Movable,
     data: Observations | None,
-    vector: Array,
+    vectors: Array,
     rough: float | None = None,
 ) -> Array:
-    """(H + Δ)⁻¹ v with the exact H. `rough` is a loose tolerance, which need not be met.
+    """(H + Δ)⁻¹ v with the exact H, for one v or for each row of (k, p).
 
     Only the weight-space factor is used directly. The others precondition conjugate gradients; for
-    function space that takes a step or two, and repairs the cancellation in its formula.
+    function space that takes a step or two, and repairs the cancellation in its formula. `rough` is
+    a loose tolerance, which need not be met.
     """
-    model, curvature = posterior.model, posterior.curvature
+    model, curvature, rows = posterior.model, posterior.curvature, jnp.atleast_2d(vectors)
     if curvature.is_direct(model):
-        return curvature.solve(model, vector[None])[0]
+        return curvature.solve(model, rows).reshape(vectors.shape)
     assert data is not None
     scale = model.prior().scale[None]
     tolerance = rough or _tolerance(posterior)
     solution, convergence, _ = conjugate_gradients(
         functools.partial(model.whitened_products, data),
-        whitened := scale * vector[None],
-        precondition_fn=functools.partial(_precondition, *lax.stop_gradient((model, curvature))),
+        whitened := scale * rows,
+        precondition_fn=preconditioner(posterior),
         tolerance=tolerance,
         max_iterations=_MAX_ITERATIONS,
     )
@@ -69,10 +71,16 @@ def solve(
         # A residual r leaves the mode within ‖r‖ posterior standard deviations.
         harmless = jnp.maximum(100 * tolerance, 0.01 / jnp.linalg.norm(whitened))
         convergence = replace(convergence, tolerance=harmless)
-        convergence.report("Refitting", "Raise prior_precision, use float64, or do not refit.")
+        convergence.report("The exact solve", "Raise prior_precision, or use float64.")
         if is_traced(convergence):
             solution = checks.nan_unless(convergence.converged, solution)
-    return (scale * solution)[0]
+    return (scale * solution).reshape(vectors.shape)
+
+
+def preconditioner(posterior: Movable) -> Callable[[Array], Array]:
+    """The curvature's Σ, for weights in units of their prior's standard deviation."""
+    fixed = lax.stop_gradient((posterior.model, posterior.curvature))
+    return functools.partial(_precondition, *fixed)
 
 
 def _tolerance(posterior: Movable) -> float:
@@ -81,7 +89,6 @@ def _tolerance(posterior: Movable) -> float:
 
 @compiled
 def _precondition(model: LinearModel, curvature: Curvature, residuals: Array) -> Array:
-    """The curvature's Σ, for weights in units of their prior's standard deviation."""
     prior = model.prior()
     root = jnp.sqrt(jnp.where(prior.free, prior.precision, 0))[None]
     return jnp.where(prior.free[None], root * curvature.solve(model, root * residuals), residuals)

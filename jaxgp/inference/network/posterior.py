@@ -203,28 +203,37 @@ class NetworkPosterior(Posterior):
             if not alike or self.ragged_outputs is not None:
                 count = self.output_count() + new.rows * self.kernel.outputs(new.x)
                 posterior = replace(posterior, ragged_outputs=count)
-            return self._unmoved(replace(posterior, likelihood=likelihood))
+            return self._settled(replace(posterior, likelihood=likelihood), None, refit)
         data = self.observations(None).whole().joined(new)
         if curvature is None:
             posterior = self.refitted(self.model, data)
         else:
             posterior = self._plus(new, curvature)._keeping(data)
-        moves = self.shift is not None if refit is None else refit
-        return modes.at_mode(posterior, data) if moves else self._unmoved(posterior)
+        if refit or (refit is None and self.shift is not None):
+            return modes.at_mode(posterior, data)
+        return self._settled(posterior, None if self.options.hessian else data, refit)
 
-    def _unmoved(self, updated: Self) -> Self:
-        """`updated`, which keeps this mean, with a warning if its new rows contradict that."""
+    def _settled(self, updated: Self, data: Batch | None, refit: bool | None) -> Self:
+        """`updated`, with this mean if that was asked for or its new rows agree with it.
+
+        Rows that contradict a mean would leave narrow error bars around the wrong value.
+        """
+        if refit is not None:
+            return updated
         distance, expected = _surprise(self, updated)
-        if not is_traced(distance) and float(distance) > _SURPRISING * float(expected):
-            warnings.warn(
-                "update keeps the network's mean, but the new rows would move it by about "
-                f"{float(distance):.0f} standard deviations, so the error bars near them are now "
-                "too narrow. Pass refit=True or call refit() on the result, or train the network "
-                "again.",
-                InputWarning,
-                stacklevel=4,
+        if is_traced(distance):
+            return replace(updated, ok=updated.ok & ~(distance > _SURPRISING * expected))
+        if not float(distance) > _SURPRISING * float(expected):
+            return updated
+        problem = f"The new rows move the mean by about {float(distance):.0f} standard deviations"
+        if data is None:
+            raise InputError(
+                f"{problem}, and this posterior cannot be refitted here. Train the network again, "
+                "or pass refit=False and then call refit(data=...) with all the rows."
             )
-        return updated
+        message = f"{problem}, so it is refitted and is no longer the network's own output."
+        warnings.warn(f"{message} Pass refit=True if that is meant.", InputWarning, stacklevel=4)
+        return modes.at_mode(updated, data)
 
     def _plus(self, new: Batch, curvature: Curvature) -> Self:
         loss, gradient = self.model.loss_and_gradient(new)
@@ -248,6 +257,11 @@ class NetworkPosterior(Posterior):
     @property
     def method(self) -> str:
         return self.options.method
+
+    @property
+    def approximates(self) -> bool:
+        """Whether its curvature is only an approximation of H."""
+        return not (self.curvature.is_exact(self.model) or self.curvature.pool)
 
     @property
     def prior_precision(self) -> PyTree:
@@ -346,6 +360,24 @@ class NetworkPosterior(Posterior):
     def _step_to_mode(self, data: Any) -> Array:
         direct = data is None and self.curvature.is_direct(self.model)
         return -modes.solve(self, None if direct else self.observations(data), self.gradient())
+
+    def influence(self, x: PyTree, *, data: Any = None) -> Array:
+        """See `Posterior.influence`.
+
+        A few draws say little of the covariance between two points. So "matrix_free" solves for
+        Σ J(x)ᵀ by conjugate gradients, and gives the first-order influence J(x) Σ Jᵢᵀ rᵢ.
+        """
+        if not self.curvature.pool:
+            return super().influence(x, data=data)
+        x, (self, batch) = self.inputs(x), self._removable(data)
+        size = row_count(x) * self.kernel.outputs(x)
+        held = size * (12.0 * self.model.network.size + 2 * batch.rows * self.kernel.outputs(x))
+        what = f"The influence of {batch.rows:,} rows on {size:,} values"
+        memory.require_room(what, held, self.dtype, "Take fewer at a time.")
+        directions = modes.solve(self, batch, _gradients(self.model, x))
+        return self.finite(
+            _first_order(self, batch, directions).reshape(row_count(x), -1, batch.rows)
+        )
 
     # Weight draws.
 
@@ -563,6 +595,20 @@ def _surprise(before: NetworkPosterior, after: NetworkPosterior) -> tuple[Array,
     pull = after.loss_gradient - before.loss_gradient
     learnt = after.curvature.log_det() - before.curvature.log_det()
     return jnp.sqrt(after.curvature.variance_along(after.model, pull)), jnp.sqrt(learnt.clip(1))
+
+
+@compiled
+def _gradients(model: LinearModel, x: PyTree) -> Array:
+    """J(x), as (m c, p)."""
+    return structured.jacobian(model.network, x).dense().reshape(-1, model.network.size)
+
+
+@compiled
+def _first_order(posterior: NetworkPosterior, batch: Batch, directions: Array) -> Array:
+    """vᵀ Jᵢᵀ rᵢ for each of k directions v, (k, n)."""
+    moved = posterior.model.directional(batch.x, directions)
+    shifts = einsum("knc,nc->kn", moved, batch.residual(posterior.means(batch.x)))
+    return checks.nan_unless(posterior.ok, posterior.correction.mean(shifts))
 
 
 @compiled_with(static_argnums=2)

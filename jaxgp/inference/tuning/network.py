@@ -7,7 +7,8 @@ There are three routes, from cheapest to most general:
 2. Rescaling the curvature, with no new sums over the data.
 3. Fitting it again, when Λ moves with the mode or the noise differs between outputs.
 
-The matrix-free method has only a noisy estimate of its evidence, and takes fixed-point steps.
+An approximate curvature's evidence can peak far from the exact one's, and the matrix-free method
+has only a noisy estimate. Those take the fixed-point steps of `mackay` where they need to.
 """
 
 import math
@@ -23,8 +24,9 @@ from jaxgp import checks
 from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference.network import modes
+from jaxgp.inference.network.curvature.diagonal import Diagonal
 from jaxgp.inference.network.posterior import NetworkPosterior
-from jaxgp.inference.tuning import search, spectral, starts
+from jaxgp.inference.tuning import mackay, search, spectral, starts
 from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.search import Factors
 from jaxgp.jacobians.view import plain
@@ -37,6 +39,11 @@ from jaxgp.pytrees import PyTree
 _FAR = 5.0  # a log factor beyond which a start is in other units than the data
 _ENOUGH_ROWS = 10  # to tell a constant and noise from a trend
 _NOTHING_LEARNT = 0.01  # log det B, below which the data has left the prior as it was
+_OVERCOUNTED = (
+    'The evidence of method="{}" counts more determined weights than these rows support, and so '
+    "takes signal for noise. The exact count needs the rows and a free search: {}, or leave the "
+    'noise as it is with over="prior_precision".'
+)
 _STALE = (
     "The hyperparameters moved so far that rounding in the first fit may have misled the search. "
     "Pass the batches as data=, or fit again from the tuned values and tune that."
@@ -57,6 +64,7 @@ class NetworkEvidence(Evidence):
             posterior = replace(posterior, kernel=kernel)
         self.refit, self._data, self.gaussian = refit, data, posterior.likelihood.quadratic
         self._has_data = posterior.kept_y is not None or data is not None
+        self._counted = False  # whether `mackay` found the result, and not its own evidence
         one, precision = jnp.zeros((), posterior.dtype), posterior.prior_precision
         factors = one if per_layer is False else jax.tree.map(lambda _: one, precision)
         super().__init__(posterior, {"prior_precision": precision}, {"prior_precision": factors})
@@ -65,19 +73,39 @@ class NetworkEvidence(Evidence):
         self.shift = self.posterior.shift  # the last mode, from which the next search starts
 
     def climb(self, start: Factors, grid: dict[str, search.Axis]) -> search.Found:
-        if self.posterior.curvature.pool:
-            if grid or jnp.size(start.get("noise_variance", 0)) > 1:
-                raise InputError(
-                    'method="matrix_free" is tuned by fixed-point steps: no grid, and one noise.'
-                )
-            return search.fixed_point(self._mackay_step, start)
-        found = search.maximise(*self._objective(start), grid, self.posterior.dtype)
+        posterior, noisy = self.posterior, "noise_variance" in start
+        if posterior.curvature.pool and grid:
+            raise InputError('method="matrix_free" is tuned by fixed-point steps, and on no grid.')
+        # A diagonal in any basis counts too many weights, which harms the noise. The others count
+        # too few, which harms the prior as well.
+        overcounts = isinstance(posterior.curvature, Diagonal)
+        misleads = self.gaussian and posterior.approximates and (noisy or not overcounts)
+        can_count = self._has_data and not grid
+        # A refit can hide an overcount, by shrinking the weights until few seem determined.
+        hidden = self.refit and posterior.model.network.size > float(posterior.output_count()) / 2
+        if posterior.curvature.pool or (misleads and can_count and (hidden or not overcounts)):
+            return self._by_counts(start)
+        found = search.maximise(*self._objective(start), grid, posterior.dtype)
+        if misleads and overcounts and _counts_most(self.result(found.factors)):
+            if can_count:
+                return self._by_counts(start)
+            remedy = "leave out grid=" if grid else "pass the batches as data="
+            raise InputError(_OVERCOUNTED.format(posterior.method, remedy))
         misled = not self._has_data and self._is_stale(found, tolerance=1e-2)
         return found._replace(doubts=(*found.doubts, _STALE)) if misled else found
 
+    def _by_counts(self, start: Factors) -> search.Found:
+        def candidate_fn(factors: Factors) -> NetworkPosterior:
+            candidate = self.result(factors)
+            self.shift = candidate.shift
+            return candidate
+
+        self._counted = True
+        return mackay.search(candidate_fn, self._data, start, _with_factors)
+
     def restart(self, best: Peak, start: Factors, grid: Any, attempt: int) -> Factors | None:
         """From a new fit, if the last search began too far from the data's units."""
-        if grid or not self._has_data or self.posterior.curvature.pool:
+        if grid or not self._has_data or self._counted:
             return None
         found, tuned = best
         movable = self.refit and self.gaussian and "prior_precision" in start
@@ -104,7 +132,8 @@ class NetworkEvidence(Evidence):
     def is_all_noise(self, tuned: NetworkPosterior) -> bool:
         if float(_log_det(tuned.curvature)) < _NOTHING_LEARNT:
             return True
-        if tuned.kept_y is None or int(tuned.rows) < _ENOUGH_ROWS or not self.refit:
+        few = tuned.kept_y is None or int(tuned.rows) < _ENOUGH_ROWS
+        if few or not self.refit or (self._counted and tuned.approximates):
             return False
         evidence, outputs = float(tuned.log_evidence()), math.prod(tuned.output_shape)
         return starts.is_all_noise(evidence, tuned.observations(None).whole(), outputs)
@@ -135,14 +164,6 @@ class NetworkEvidence(Evidence):
         names = ["noise_variance", *["prior_precision"] * factorised]
         growth = -sum(min(map(np.min, jax.tree.leaves(found.factors.get(k, 0.0)))) for k in names)
         return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(tolerance)
-
-    def _mackay_step(self, factors: Factors) -> Factors:
-        candidate: Any = self.result(factors)
-        products = candidate.model.curvature_products(
-            self._observations(candidate), candidate.curvature.draws
-        )
-        self.shift = candidate.shift
-        return _mackay_changes(candidate, products, factors)
 
     def _objective(self, start: Factors) -> tuple[search.Objective, Factors]:
         """The cheapest one that serves, and the factors to climb it from."""
@@ -231,6 +252,13 @@ def _log_det(curvature: Any) -> Array:
 
 
 @compiled
+def _counts_most(posterior: Any) -> Array:
+    """Whether a `Diagonal`'s γ is over half of nc. Below that, its noise is at most doubled."""
+    values, precision = posterior.curvature.values, posterior.curvature.precision
+    return (values / (values + precision)).sum() > spectral.loss_parts(posterior)[1]
+
+
+@compiled
 def _scaled_values(posterior: NetworkPosterior, factors: Factors) -> tuple[PyTree, Any]:
     precision = posterior.prior_precision
     if "prior_precision" in factors:
@@ -271,34 +299,3 @@ def _rescaled(
 def _prior_slope(factors: Factors, posterior: NetworkPosterior, shift: Array, pull: Array) -> Array:
     model = replace(_with_factors(posterior, factors).model, shift=shift)
     return jnp.vdot(model.prior().gradient(model.weights()), pull)
-
-
-@compiled
-def _mackay_changes(posterior: Any, products: Array, factors: Factors) -> Factors:
-    """MacKay's updates δ ← γ / ‖w‖² and σ² ← ‖y − f‖² / (nc − γ), as changes of the log factors.
-
-    γ = E[zᵀHz] counts the weights that the data determines, from the draws z.
-    """
-    prior, weights = posterior.model.prior(), posterior.model.weights()
-    determined = (posterior.curvature.draws * products).mean(0)
-
-    def by_factor(values: Array) -> PyTree:
-        """`values`, summed over the weights that each factor scales."""
-
-        def total(factors: Factors) -> Array:
-            precision = _with_factors(posterior, factors).model.prior().precision
-            return jnp.vdot(values, jnp.log(jnp.where(prior.free, precision, 1)))
-
-        return jax.grad(total)(factors)["prior_precision"]
-
-    def change(gamma: Array, size: Array) -> Array:
-        return jnp.where(size > 0, jnp.log(jnp.maximum(gamma, size / 10) / size), 0)
-
-    changes = {}
-    if "prior_precision" in factors:
-        sizes = by_factor(prior.offset(weights) * prior.gradient(weights))
-        changes["prior_precision"] = jax.tree.map(change, by_factor(determined), sizes)
-    if "noise_variance" in factors:
-        squares, half = spectral.loss_parts(posterior)
-        changes["noise_variance"] = -change(2 * half - determined.sum(), 2 * squares)
-    return changes

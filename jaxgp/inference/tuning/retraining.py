@@ -23,7 +23,7 @@ from jaxgp.errors import ConvergenceWarning, InputError, NumericalError, Precisi
 from jaxgp.inference.network.curvature import METHODS
 from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.inference.network.posterior import NetworkPosterior
-from jaxgp.inference.tuning.tune import tune
+from jaxgp.inference.tuning.tune import by_evidence
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.pytrees import PyTree
 from jaxgp.training.loop import progress_bar
@@ -194,7 +194,7 @@ class Recipe:
             if over:
                 data = self.x if self.y is None else None
                 layers = self.per_layer if "prior_precision" in over else None
-                posterior = tune(posterior, over=over, data=data, refit=False, per_layer=layers)
+                posterior = by_evidence(posterior, over, None, data, refit=False, per_layer=layers)
         return Candidate(
             params=posterior.params,
             prior=posterior.prior_precision,

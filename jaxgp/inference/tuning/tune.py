@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
 from jaxgp.inference.network.posterior import NetworkPosterior
@@ -15,11 +16,18 @@ from jaxgp.inference.tuning import search
 from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.kernel import KernelEvidence
 from jaxgp.inference.tuning.network import NetworkEvidence
-from jaxgp.observations import refuse_data
+from jaxgp.jacobians.view import plain
+from jaxgp.observations import Stream, refuse_data
 from jaxgp.pytrees import PyTree, under_trace
 
 P = TypeVar("P", bound=Posterior)
 _MAX_RESTARTS = 3
+_CHECKED_ROWS = 500
+_HARMLESS = 0.02  # nats a row
+_CALIBRATE = (
+    'The evidence does not mend the variance that method="{}" overstates, {}. Leave out tune, and '
+    "call calibrate(posterior, x, y) with a few hundred held-out rows."
+)
 
 
 def tune(
@@ -36,6 +44,10 @@ def tune(
     This is a host-side driver: it runs L-BFGS on their logarithms, from their present values and
     from values in the units of the data. A variance of zero and a precision of `inf` stay as they
     are. A fit that ends as noise alone draws a `ConvergenceWarning`. Any calibration is dropped.
+
+    Under Gaussian noise, an approximate curvature gets the values of the exact posterior wherever
+    its own evidence would mislead. An approximate classifier is refused if its probabilities come
+    out worse than the plain network's.
 
     Args:
         over: The names to tune: "noise_variance", "prior_precision", or a kernel's fields, such as
@@ -55,6 +67,18 @@ def tune(
         raise InputError(
             "tune runs on the host. Under a trace, differentiate log_evidence instead."
         )
+    doubtful = isinstance(posterior, NetworkPosterior) and posterior.approximates
+    rows = _rows_to_check(posterior, data) if doubtful and posterior.likelihood.classifies else None
+    tuned = by_evidence(posterior, over, grid, data, refit, per_layer)
+    if rows is not None:
+        _require_harmless(tuned, *rows)
+    return tuned
+
+
+def by_evidence(
+    posterior: P, over: Any, grid: Any, data: Any, refit: bool, per_layer: bool | None
+) -> P:
+    """`tune`, for a caller that wants the hyperparameters whatever the probabilities are like."""
     posterior.require_finite(posterior.ok)
     posterior = replace(posterior, calibration=None)
     if isinstance(posterior, NetworkPosterior):
@@ -78,8 +102,36 @@ def tune(
             "hyperparameters, or try another kernel or network.",
         )
     for doubt in doubts:
-        warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
+        warnings.warn(doubt, ConvergenceWarning, stacklevel=3)
     return replace(tuned, grown=posterior.grown).reported()
+
+
+def _rows_to_check(posterior: Any, data: Any) -> tuple[PyTree, Array]:
+    """Some of the training rows: from all over the arrays, or of a stream's first batch."""
+    if posterior.kept_y is None and data is None:
+        reason = "and without data= the result cannot be checked"
+        raise InputError(_CALIBRATE.format(posterior.method, reason))
+    if not posterior.checks_cheaply(posterior.example):
+        reason = "and with so many outputs the result cannot be checked"
+        raise InputError(_CALIBRATE.format(posterior.method, reason))
+    held = posterior.compact().observations(data)
+    batch = next(iter(held)) if isinstance(held, Stream) else held.whole()
+    batch = batch.take(np.arange(0, batch.rows, -(-batch.rows // _CHECKED_ROWS)))
+    return plain(batch.x), batch.y
+
+
+def _require_harmless(tuned: Any, x: PyTree, y: Array) -> None:
+    """Doubt about rows that a classifier was trained on costs about as much on unseen ones."""
+    prediction = tuned.predict(x)
+    f, likelihood = prediction.latent()[0], prediction.observed()
+    own = float(-likelihood.log_predictive(y, *prediction.latent()).mean())
+    bare = float(likelihood.nll(f, y).mean())
+    if own > bare + _HARMLESS:
+        reason = (
+            "so the tuned probabilities are worse than the plain network's: their NLL on training "
+            f"rows is {own:.3f}, against {bare:.3f}"
+        )
+        raise InputError(_CALIBRATE.format(tuned.method, reason))
 
 
 def _highest(evidence: Evidence, start: search.Factors, grid: dict[str, search.Axis]) -> Peak:

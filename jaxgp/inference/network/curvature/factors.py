@@ -44,18 +44,25 @@ class Plan(NamedTuple):
         i, o = self.layout.fan_in, self.layout.fan_out
         return i * (1 if self.counts else self.rows or i) + o * (1 if self.diagonal else o)
 
-    def sums(self, layer: Layer, counted: Array, numbers: Array) -> tuple[Array, Array]:
-        """The share of some examples, which have those numbers and are `counted` so many times."""
+    def sums(
+        self, layer: Layer, counted: Array, numbers: Array, live: Array | None
+    ) -> tuple[Array, Array]:
+        """The share of some examples, which have those numbers and are `counted` so many times.
+
+        `live`, (n, t), marks the positions that are not padding. None stands for all.
+        """
         a, b = layer.inputs, layer.gradients.reshape(-1, self.layout.fan_out)
         weights, t = counted[:, None], layer.positions
+        each = 1 / t if live is None else live / live.sum(1, b.dtype, keepdims=True)
         if self.counts:
-            each = jnp.broadcast_to(weights / t, a.shape)
-            inputs = jax.ops.segment_sum(each.ravel(), a.ravel(), self.layout.fan_in)
+            shares = jnp.broadcast_to(weights * each, a.shape)
+            inputs = jax.ops.segment_sum(shares.ravel(), a.ravel(), self.layout.fan_in)
         elif self.rows:
             places = jnp.zeros((self.rows // t, *a.shape[1:]), a.dtype)
-            inputs = places.at[numbers].add(a * weights[..., None] / t**0.5).reshape(self.rows, -1)
+            rows = a * (weights * each**0.5)[..., None]
+            inputs = places.at[numbers].add(rows).reshape(self.rows, -1)
         else:
-            inputs = inner_square(jax.lax.collapse(a * jnp.sqrt(weights / t)[..., None], 0, 2))
+            inputs = inner_square(jax.lax.collapse(a * jnp.sqrt(weights * each)[..., None], 0, 2))
         return inputs, (b**2).sum(0) if self.diagonal else inner_square(b)
 
 
@@ -99,7 +106,7 @@ class Basis:
     errors: tuple[Array, Array] | None = None
 
     @classmethod
-    def of(cls, plan: Plan, inputs: Array, units: Array, rows: int) -> tuple[Self, Piecewise]:
+    def of(cls, plan: Plan, inputs: Array, units: Array, rows: Array) -> tuple[Self, Piecewise]:
         """From the sums over so many rows. It gives the block's eigenvalues too."""
         layout, span = plan.layout, None
         if plan.rows:

@@ -1,5 +1,6 @@
 """A curvature that is diagonal in each layer's own eigenbasis."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from jaxgp.jacobians.blocks import Block, Explicit, Jacobian, Layer, Piecewise, 
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
+from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.factor import LARGEST_DOUBT
 from jaxgp.linalg.spectral import after
 from jaxgp.observations import Batch, Observations
@@ -32,6 +34,7 @@ from jaxgp.tracing.discovery import Piece
 class _Sums(NamedTuple):
     factors: list[tuple[Array, Array]]  #: each layer's A and G, as its `Plan` says
     others: Piecewise  #: the diagonal for the other weights
+    rows: Array  #: those with a target that is observed
 
 
 @pytree
@@ -41,9 +44,15 @@ class Kronecker(Diagonal):
     A is the mean of a aᵀ over examples and positions, and G the sum of b Λ bᵀ. In their eigenbases
     the block is diagonal, so the prior is added exactly and can change without new factors. Weights
     that belong to no layer, or to a tied or partly masked one, keep their exact diagonal.
+
+    Padding adds nothing to H, so the mean leaves it out, as it does rows without any target.
+
+    Attributes:
+        rows: How many rows the mean is over. None for all that the posterior has seen.
     """
 
     bases: tuple[Basis, ...]
+    rows: Array | None = None
 
     @classmethod
     def fit_with_loss(
@@ -67,8 +76,8 @@ class Kronecker(Diagonal):
         cls, model: LinearModel, data: Observations, plans: tuple[Plan, ...]
     ) -> tuple[Self, tuple[Array, Array]]:
         sums, loss = _sum(model, data, plans)
-        values, bases = _diagonalise(plans, sums, getattr(data, "count", data.rows))
-        return cls(values, model.prior().precision, bases), loss
+        values, bases = _diagonalise(plans, sums)
+        return cls(values, model.prior().precision, bases, sums.rows), loss
 
     def refitted(self, model: LinearModel, data: Observations, options: Options) -> Self:
         """With factors for the same layers, so that the two evidences can be compared."""
@@ -87,10 +96,9 @@ class Kronecker(Diagonal):
         plans = tuple(basis.plan(layer, new.rows, thin) for basis, layer in pairs)
         # Rows are laid side by side by their numbers, which must start at zero for that.
         sums = _sum(model, new, plans, first=new.row_numbers()[0])[0]
-        values, bases = _diagonalise(
-            plans, _with_old(plans, model, self, sums, rows), rows + new.rows
-        )
-        return replace(self, values=values, bases=bases)
+        sums = _with_old(plans, model, self, sums, rows if self.rows is None else self.rows)
+        values, bases = _diagonalise(plans, sums)
+        return replace(self, values=values, bases=bases, rows=sums.rows)
 
     def doubt(self, model: LinearModel) -> Array:
         """Found in NumPy, since only the host reports it and compiling it would take a second."""
@@ -172,19 +180,43 @@ def _sum(model: LinearModel, data: Observations, plans: tuple[Plan, ...], first:
 
 def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
     """The batch's `_Sums`; and its loss and the gradient of that."""
-    share = 1 / model.turns(batch.x)[1]  # A is the same in every turn
+    turns = model.turns(batch.x)[1]
+    seen = jnp.asarray(batch.likelihood.observed(batch.y)).reshape(batch.rows, -1).any(1)
+    counted = batch.weighted(seen.astype(model.network.dtype)) / turns  # as each turn adds A
+
+    def live_fn(jacobian: Jacobian) -> list[Array | None]:
+        return _live(_divided(jacobian, plans.value)[0], batch.likelihood)
+
+    # One turn has only some of the outputs, which may not reach every position.
+    live = live_fn(model.mixed(batch)) if turns > 1 else None
 
     def term_fn(jacobian: Jacobian) -> _Sums:
         layers, others = _divided(jacobian, plans.value)
-        counted = batch.weighted(jnp.full(batch.rows, share, model.network.dtype))
         factors = [
-            plan.sums(layer, counted, batch.row_numbers() - first)
-            for plan, layer in zip(plans.value, layers, strict=True)
+            plan.sums(layer, counted, batch.row_numbers() - first, own)
+            for plan, layer, own in zip(plans.value, layers, live or live_fn(jacobian), strict=True)
         ]
         squares = (block.squared_sum() for block in others)
-        return _Sums(factors, functools.reduce(dict.__or__, squares, {}))
+        return _Sums(factors, functools.reduce(dict.__or__, squares, {}), counted.sum())
 
     return model.with_loss(batch, term_fn)
+
+
+def _live(layers: list[Layer], likelihood: Likelihood) -> list[Array | None]:
+    """For each layer, which of its positions are not padding, (n, t); or None for all.
+
+    Padding is where the loss has no curvature, in any layer with that many positions. A network of
+    convolutions with one label has none: its pixels that lose a max pool or a ReLU count as usual.
+    """
+    spread = [layer for layer in layers if layer.positions > 1]
+    on_tokens = any(len(layer.layout.shape) == 2 for layer in spread)
+    if not (on_tokens or getattr(likelihood, "per_position", False)):
+        return [None] * len(layers)
+    reached: dict[int, Any] = collections.defaultdict(bool)
+    for layer in spread:
+        reached[layer.positions] |= (layer.gradients != 0).any((1, 3))
+    live = {t: some | ~some.any(1, keepdims=True) for t, some in reached.items()}
+    return [live.get(layer.positions) for layer in layers]
 
 
 @compiled_with(static_argnames="plans")
@@ -196,17 +228,16 @@ def _with_old(
         basis.plus(plan, added, values, rows)
         for basis, plan, added in zip(old.bases, plans, sums.factors, strict=True)
     ]
-    return _Sums(factors, {piece: added + piece.of(values) for piece, added in sums.others.items()})
+    others = {piece: added + piece.of(values) for piece, added in sums.others.items()}
+    return _Sums(factors, others, sums.rows + rows)
 
 
 @compiled_with(static_argnames="plans")
-def _diagonalise(
-    plans: tuple[Plan, ...], sums: _Sums, rows: Any
-) -> tuple[Array, tuple[Basis, ...]]:
+def _diagonalise(plans: tuple[Plan, ...], sums: _Sums) -> tuple[Array, tuple[Basis, ...]]:
     found: list[tuple[Basis, Piecewise]] = []
     for plan, (inputs, units) in zip(plans, sums.factors, strict=True):
         if found:
             last, values = found[-1]
             inputs = after(values[last.layout.weights], inputs)
-        found.append(Basis.of(plan, inputs, units, rows))
+        found.append(Basis.of(plan, inputs, units, jnp.maximum(sums.rows, 1)))
     return joined([sums.others, *(values for _, values in found)]), tuple(b for b, _ in found)

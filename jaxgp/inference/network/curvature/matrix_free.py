@@ -41,7 +41,7 @@ class MatrixFree(Curvature):
         scale, start = model.prior().scale[None], white_noise(model, prior_key, options.draws)
         limit = model.row_limit(data.example, passes=options.draws)
         b = start + scale * data.sum(
-            _noise_term, model, jax.random.split(data_key, options.draws), limit=limit
+            pulled_noise, model, jax.random.split(data_key, options.draws), limit=limit
         )
         norms, b = jnp.linalg.norm(b, axis=1), b - product_fn(start)
         step, convergence, lanczos = conjugate_gradients(product_fn, b, norms=norms, **solver)
@@ -100,15 +100,16 @@ class MatrixFree(Curvature):
         return model.row_limit(x, passes=len(self.draws))
 
 
-def _noise_term(batch: Batch, model: LinearModel, keys: Array) -> Array:
-    """Σᵢ JᵢᵀLᵢ εᵢ for each key. εᵢ follows the row's number, so tiling changes nothing."""
+def target_noise(batch: Batch, f: Array, key: Array) -> Array:
+    """Standard normal ε, shaped like f. εᵢ follows the row's number, so tiling changes nothing."""
+    draw_fn = lambda i: jax.random.normal(jax.random.fold_in(key, i), f.shape[1:], f.dtype)
+    return jax.vmap(draw_fn)(batch.row_numbers())
+
+
+def pulled_noise(batch: Batch, model: LinearModel, keys: Array) -> Array:
+    """Σᵢ JᵢᵀLᵢ εᵢ for each key."""
     f, pull_fn = model(batch.x), model.network.vjp(batch.x)[1]
-
-    def pulled(key: Array) -> Array:
-        draw_fn = lambda i: jax.random.normal(jax.random.fold_in(key, i), f.shape[1:], f.dtype)
-        return pull_fn(batch.root_times(f, jax.vmap(draw_fn)(batch.row_numbers())))
-
-    return jax.vmap(pulled)(keys)
+    return jax.vmap(lambda key: pull_fn(batch.root_times(f, target_noise(batch, f, key))))(keys)
 
 
 def _log_weight(eigenvalues: Array) -> Array:

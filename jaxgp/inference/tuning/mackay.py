@@ -1,0 +1,147 @@
+"""MacKay's fixed-point steps, which reach the exact evidence's maximum without computing it.
+
+At that maximum δ = γ / ‖w‖² and σ² = ‖y − f‖² / (nc − γ), where γ = tr(HΣ) counts the weights that
+the data determines. The true γ is below nc. An approximate curvature's own count need not be, and
+its evidence then takes nearly all of y for noise. So γ is estimated from the exact H.
+
+Draw whitened weights ε from the prior and noise z for each target, and solve for the posterior draw
+that they make. How far each weight moves from ε gives its share of γ, and how much of z is left
+unfitted gives nc − γ. Both are found directly, since either may be a small part of nc.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxgp.compiling import compiled
+from jaxgp.inference.network import modes
+from jaxgp.inference.network.curvature.matrix_free import pulled_noise, target_noise
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.network.posterior import NetworkPosterior
+from jaxgp.inference.tuning.search import Factors, Found
+from jaxgp.linalg.iterative import conjugate_gradients
+from jaxgp.observations import Batch, Observations
+from jaxgp.pytrees import PyTree, Static
+
+_PROBED_TARGETS = 8192  # over all probes. A count γ from k probes is out by about √(2γ / k).
+_FEWEST_PROBES, _MOST_PROBES = 4, 32
+_PROBE_COPIES = 12  # weight vectors that each holds at once
+_TOLERANCE = 0.1  # times √(nc). A residual r biases a count by at most ‖r‖².
+# The counts settle long before the residual is small, so each round takes only so many steps of
+# conjugate gradients, and the next goes on from there.
+_ITERATIONS = 100
+_MAX_ROUNDS = 40
+_SETTLED = 0.02
+# nc − γ grows up to as fast as σ² itself, and a whole step would then swing for ever.
+_NOISE_DAMPING = 2 / 3
+
+
+Scaling = Callable[[NetworkPosterior, Factors], NetworkPosterior]
+
+
+def search(
+    candidate_fn: Callable[[Factors], NetworkPosterior],
+    data: Any,
+    start: Factors,
+    scaled_fn: Scaling,
+) -> Found:
+    """Step from `start` until the factors settle.
+
+    Args:
+        candidate_fn: The posterior with those factors.
+        scaled_fn: Applies factors to a posterior's hyperparameters alone.
+    """
+    factors, moves = start, None
+    for _ in range(_MAX_ROUNDS):
+        candidate = candidate_fn(factors)
+        changes, moves = _step(candidate, candidate.observations(data), factors, scaled_fn, moves)
+        factors = jax.tree.map(jnp.add, factors, changes)
+        if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < _SETTLED:
+            return Found(factors, 0.0)
+    doubt = f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value moving by {largest:.0%}."
+    return Found(factors, 0.0, (doubt,))
+
+
+def _step(
+    posterior: NetworkPosterior,
+    data: Observations,
+    factors: Factors,
+    scaled_fn: Scaling,
+    moves: Array | None,
+) -> tuple[Factors, Array]:
+    """The changes of the log factors, and how far the weights have moved from ε."""
+    model, options, targets = posterior.model, posterior.options, float(posterior.output_count())
+    room = model.kernel.account(data.example).rows(_PROBE_COPIES * model.network.size)
+    wanted = max(_FEWEST_PROBES, _PROBED_TARGETS / targets)
+    count = max(1, int(min(_MOST_PROBES, wanted, room)))
+    prior_key, noise_key = jax.random.split(options.key)
+    keys, limit = jax.random.split(noise_key, count), model.row_limit(data.example, passes=count)
+
+    scale = model.prior().scale[None]
+    start = jax.random.rademacher(prior_key, (count, model.network.size), scale.dtype)
+    pull = data.sum(pulled_noise, model, keys, limit=limit)
+    moves = jnp.zeros_like(start) if moves is None else moves
+    moves += conjugate_gradients(
+        functools.partial(model.whitened_products, data),
+        scale * (pull - model.curvature_products(data, scale * (start + moves))) - moves,
+        precondition_fn=modes.preconditioner(posterior),
+        norms=jnp.full(count, math.sqrt(targets), scale.dtype),
+        tolerance=_TOLERANCE,
+        max_iterations=_ITERATIONS,
+    ).solution
+
+    found = {}
+    if "prior_precision" in factors:
+        determined = -(start * moves).mean(0)
+        found["prior_precision"] = _prior_changes(posterior, determined, factors, Static(scaled_fn))
+    if (noise := factors.get("noise_variance")) is not None:
+        draws, apart = scale * (start + moves), Static(noise.size > 1)
+        left, squares = data.sum(_noise_sums, model, keys, draws, apart, limit=limit)
+        found["noise_variance"] = -_NOISE_DAMPING * _log_ratio(left, squares).reshape(noise.shape)
+    return found, moves
+
+
+def _log_ratio(count: Array, size: Array) -> Array:
+    """An estimated count may be near zero or below it, so a step down is at most tenfold."""
+    return jnp.where(size > 0, jnp.log(jnp.maximum(count, size / 10) / size), 0)
+
+
+@compiled
+def _prior_changes(
+    posterior: NetworkPosterior, determined: Array, factors: Factors, scaled: Static
+) -> PyTree:
+    prior, weights = posterior.model.prior(), posterior.model.weights()
+
+    def by_factor(values: Array) -> PyTree:
+        """`values`, summed over the weights that each factor scales."""
+
+        def total(factors: Factors) -> Array:
+            precision = scaled.value(posterior, factors).model.prior().precision
+            return jnp.vdot(values, jnp.log(jnp.where(prior.free, precision, 1)))
+
+        return jax.grad(total)(factors)["prior_precision"]
+
+    sizes = by_factor(prior.offset(weights) * prior.gradient(weights))
+    return jax.tree.map(_log_ratio, by_factor(determined), sizes)
+
+
+def _noise_sums(
+    batch: Batch, model: LinearModel, keys: Array, draws: Array, by_output: Static
+) -> tuple[Array, Array]:
+    """The batch's share of nc − γ and of ‖y − f‖² / σ², in all or for each output."""
+    f = model(batch.x)
+    root = batch.root_times(f, jnp.ones_like(f))  # 1 / σ, or zero where nothing is observed
+
+    def left_fn(key: Array, draw: Array) -> Array:
+        noise = target_noise(batch, f, key)
+        return noise * (noise - root * model.network.jvp(batch.x, draw)[1])
+
+    parts = jax.vmap(left_fn)(keys, draws).mean(0), (batch.residual(f) / root) ** 2
+    left, squares = (jnp.where(root > 0, a, 0).sum(0 if by_output.value else None) for a in parts)
+    return left, squares
