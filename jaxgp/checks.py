@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxgp import frames
-from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.errors import InputError, NumericalError, PrecisionWarning
 from jaxgp.pytrees import PyTree, is_local, is_staging, is_traced, untyped
 
 
@@ -219,13 +219,14 @@ def _whole(values: np.ndarray) -> Any:
 
 
 def as_reals(tree: PyTree, dtype: DTypeLike) -> PyTree:
-    """Every leaf as `dtype`, with a warning for integers that it cannot tell apart."""
+    """Every leaf as `dtype`, with a warning for integers that it rounds."""
 
     def convert(leaf: Any) -> Any:
         if is_floating(leaf) or is_traced(leaf):
             return cast(leaf, dtype).astype(dtype)
         values = np.asarray(leaf)
         if (values.astype(dtype) != values).any():
+            require_resolved("An array of integers", values, dtype)
             warnings.warn(
                 f"Integers as large as {np.abs(values).max()} lose precision in {np.dtype(dtype)}. "
                 "Subtract an offset from them, or use float64.",
@@ -235,6 +236,20 @@ def as_reals(tree: PyTree, dtype: DTypeLike) -> PyTree:
         return _copied(values, dtype)
 
     return jax.tree.map(convert, tree)
+
+
+def require_resolved(name: str, values: np.ndarray, dtype: DTypeLike) -> None:
+    """Refuse rows with a column that lies so far from zero that `dtype` rounds its range away."""
+    rows = np.atleast_1d(values).astype(float)
+    rows = rows.reshape(len(rows), -1)
+    ranges, moved = np.ptp(rows, axis=0), np.abs(rows.astype(dtype) - rows).max(0)
+    varies = ranges > 1e-12 * np.abs(rows[0])  # by more than float64's own rounding
+    if (lost := np.flatnonzero(varies & (moved > 0.02 * ranges))).size:
+        raise NumericalError(
+            f"{name} lies near {rows[0, lost[0]]:.3g} in column {lost[0]} but varies by only "
+            f"{ranges[lost[0]]:.2g}, much of which {np.dtype(dtype)} rounds away. Subtract an "
+            'offset from it, or use float64: jax.config.update("jax_enable_x64", True).'
+        )
 
 
 def nan_unless(ok: Any, tree: PyTree) -> PyTree:

@@ -41,7 +41,7 @@ class _MapKeeper:
         self.most = 0.6  # of the limit
         jax.monitoring.register_event_duration_secs_listener(self._note)
 
-    def _note(self, event: str, duration: float, **_: Any) -> None:
+    def _note(self, event: str, duration_secs: float, **_: Any) -> None:
         self.compilations += event.endswith("backend_compile_duration")
 
     def make_room(self) -> None:

@@ -53,7 +53,12 @@ def training_inputs(x: PyTree, y: Any, name: str = "x") -> PyTree:
         parts = is_array_list(y) and len(y[0]) == len(x[0])
         rows = len(y) if is_array_list(y) else row_count(checks.as_inputs("y", y, gaps=True))
         x = x if parts else with_rows(name, x, rows)
-    return checks.as_inputs(name, x)
+    x = checks.as_inputs(name, x)
+    if (widest := jax.dtypes.canonicalize_dtype(np.float64)) != np.float64:
+        for leaf in jax.tree.leaves(x):
+            if leaf.dtype == np.float64 and len(leaf) >= 3:
+                checks.require_resolved(name, spread_rows(leaf, _SAMPLE_ROWS), widest)
+    return x
 
 
 def new_inputs(

@@ -1,6 +1,7 @@
-"""In float32, whatever the units and the origin, a result matches float64, warns or is refused."""
+"""In float32, whatever the units and the origin, a result is near float64's or is refused."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -10,12 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp
+from scipy.stats import poisson
 
 import jaxgp
 from tests.marks import quick_only
 from tests.networks import normal
 
-ROWS = 200
+ROWS, KEY = 200, jax.random.key(0)
 
 
 def network(p, x):
@@ -144,10 +147,113 @@ def test_a_stationary_kernel_far_from_the_origin_is_as_at_the_origin(kind, input
     assert_allclose(kernel(near + np.float32(1.7e9)), kernel(np.float64(near)), atol=1e-5)
 
 
-def test_targets_far_from_zero_warn_when_fitted():
+def test_targets_far_from_zero_warn_when_fitted_and_are_not_predicted():
     x = np.float32(normal(0, 100))
     with pytest.warns(jaxgp.PrecisionWarning, match="Subtract their means"):
-        jaxgp.condition(jaxgp.RBF(), x, np.float32(1e5 + np.sin(x)), jaxgp.Gaussian(0.01))
+        posterior = jaxgp.condition(jaxgp.RBF(), x, np.float32(1e6 + x), jaxgp.Gaussian(0.01))
+    for call in (lambda: posterior.predict(x), lambda: posterior.sample_functions(KEY)):
+        with pytest.raises(jaxgp.NumericalError, match="Some means"):
+            call()
+    assert np.isnan(jax.jit(lambda: posterior.predict(x).mean)()).all()
+
+
+LINE = np.linspace(-3, 3, 400, dtype=np.float32)
+
+
+def dense_variances(x, noise, new):
+    """Of a unit RBF kernel, in NumPy's float64."""
+    kernel_fn = lambda a, b: np.exp(-((np.float64(a)[:, None] - np.float64(b)[None]) ** 2) / 2)
+    cross = kernel_fn(x, new)
+    solved = np.linalg.solve(kernel_fn(x, x) + np.diag(noise * np.ones(len(x))), cross)
+    return 1 - (cross * solved).sum(0)
+
+
+@jax.jit
+def traced(noise, new):
+    posterior = jaxgp.condition(jaxgp.RBF(), LINE, np.sin(LINE), jaxgp.Gaussian(noise))
+    return posterior, posterior.predict(new), posterior.covariance(new)
+
+
+@given(noise=st.floats(-6, -2).map(lambda power: 10**power))
+def test_under_jit_a_variance_is_right_or_flagged_and_nan_if_grossly_out(noise):
+    new = np.float32([-4.5, -1, 0, 0.7, 4.5, 8])
+    _, prediction, covariance = traced(noise, new)
+    errors = np.abs(prediction.variance / dense_variances(LINE, noise, new) - 1)
+    assert (errors[prediction.ok] < 0.05).all()
+    assert not (errors > 0.2).any()
+    assert not np.isnan(errors[prediction.ok]).any()
+    assert np.isnan(covariance).all() or np.isfinite(errors).all()
+    assert prediction.ok.all() or noise < 3e-3
+
+
+def test_a_plain_call_raises_where_a_traced_one_gives_nan():
+    new = np.float32([-4.5, -1, 0, 0.7, 4.5, 8])
+    posterior, prediction, _ = traced(5e-5, new)
+    assert posterior.ok
+    assert np.isnan(prediction.variance).tolist() == [False, True, True, True, False, False]
+    for call in (posterior.predict, posterior.covariance, lambda x: posterior.sample(KEY, x)):
+        with pytest.raises(jaxgp.NumericalError, match="3 of 6 rows, first in row 1"):
+            call(new)
+    posterior = traced(3e-6, new)[0]
+    assert not posterior.ok
+    assert np.isnan(posterior.log_evidence())
+    with pytest.raises(jaxgp.NumericalError, match="float32 precision"):
+        jaxgp.condition(jaxgp.RBF(), LINE, np.sin(LINE), jaxgp.Gaussian(3e-6))
+
+
+def test_without_noise_a_variance_of_zero_is_an_answer():
+    x = LINE[::100]
+    posterior = jaxgp.condition(jaxgp.RBF(), x, np.sin(x), jaxgp.Gaussian(0.0))
+    with warnings.catch_warnings(action="ignore", category=jaxgp.PrecisionWarning):
+        prediction = posterior.predict(x)
+    assert_allclose(prediction.mean, np.sin(x), atol=1e-6)
+    assert_allclose(prediction.variance, 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("large", [1e5, 1e8, 1e14])
+def test_a_very_noisy_row_is_left_out_as_in_float64(large):
+    x, noise = LINE[::10], np.where(np.arange(40) == 17, large, 0.01)
+    y, rest = np.float32(np.sin(x) + noise**0.5 * normal(0, 40)), np.arange(40) != 17
+    left = jaxgp.condition(jaxgp.RBF(), x, y, jaxgp.Gaussian(noise)).leave_one_out()
+    other = jaxgp.condition(jaxgp.RBF(), np.float64(x[rest]), y[rest], jaxgp.Gaussian(0.01))
+    assert_allclose(left.variance[17], dense_variances(x[rest], 0.01, x[17:18])[0], rtol=1e-3)
+    assert_allclose(left.mean[17], other.predict(x[17:18]).mean[0], atol=1e-4)
+
+
+def test_variances_that_are_lost_are_not_left_out():
+    posterior = traced(5e-5, LINE[:6])[0]
+    with pytest.raises(jaxgp.NumericalError, match="Some variances"):
+        posterior.leave_one_out()
+
+
+def test_functions_are_drawn_at_timestamps_as_at_the_origin():
+    near, count = np.float32(512 * np.arange(30)), 400
+    x, kernel = near + np.float32(1.7e9), jaxgp.RBF(2000.0)
+    posterior = jaxgp.condition(kernel, x, np.sin(near / 2000), jaxgp.Gaussian(1e-3))
+    paths = posterior.sample_functions(KEY, count, size=32)
+    expected = dense_variances(near / 2000, 1e-3, near / 2000)
+    assert_allclose(paths(x).var(0), expected, rtol=5 * np.sqrt(2 / count))
+    slopes = jax.grad(lambda x: paths(x).mean(0).sum())(x)
+    assert_allclose(2000 * slopes[3:-3], np.cos(near / 2000)[3:-3], atol=0.05)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_very_unlikely_targets_have_a_finite_log_probability(sampled):
+    rng = np.random.default_rng(0)
+    mean, y = np.float32(rng.normal(size=3)), np.float32(10 ** rng.uniform(8, 12, (40, 3)))
+    prediction = jaxgp.Prediction(mean, np.full(3, 0.3, np.float32), jaxgp.Poisson())
+    prediction = prediction.monte_carlo(KEY) if sampled else prediction
+    found = np.array([prediction.log_prob(row) for row in y])
+    assert np.isfinite(found).all()
+    if sampled:
+        logs = poisson.logpmf(np.float64(y)[:, None], np.exp(np.float64(prediction.draws)))
+        assert_allclose(found, logsumexp(logs, 1) - np.log(1000), rtol=1e-5)
+
+
+def test_float64_timestamps_are_refused_if_rounding_merges_them():
+    x = 1.7e9 + np.arange(100.0)
+    with jax.enable_x64(False), pytest.raises(jaxgp.NumericalError, match="varies by only 99"):
+        jaxgp.condition(jaxgp.RBF(), x, np.zeros(100), jaxgp.Gaussian())
 
 
 def test_a_column_far_from_zero_is_named():

@@ -2,20 +2,20 @@
 
 import functools
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxgp import checks, frames, inputs
 from jaxgp.compiling import compiled, compiled_with
-from jaxgp.errors import InputError, NumericalError, PrecisionWarning
-from jaxgp.inference import room
+from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference import room, rounding
 from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.prediction import Prediction
 from jaxgp.inference.removal import Removal
@@ -23,8 +23,8 @@ from jaxgp.jacobians.view import View
 from jaxgp.kernels.base import Kernel
 from jaxgp.likelihoods import Likelihood, require_likelihood
 from jaxgp.linalg import memory
-from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT, variances_of
-from jaxgp.linalg.tiling import from_host, map_rows
+from jaxgp.linalg.factor import LARGEST_ERROR, TRUSTED_SHIFT, report_factorisation, variances_of
+from jaxgp.linalg.tiling import from_host, map_rows, tiles
 from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree, Static, is_traced, one_row, pytree, row_count, static, under_trace
 
@@ -33,19 +33,6 @@ ESTIMATED_EVIDENCE = (
     'second derivative. For those use method="{}".'
 )
 _FEWER = "Take fewer at a time, or call predict for each point's own variance."
-BLURRED_MEANS = (
-    "Some means are lost in rounding at float32 precision, by more than a tenth of a standard "
-    "deviation. Subtract their means from y and x, or use float64: "
-    'jax.config.update("jax_enable_x64", True).'
-)
-_CANCELLED_VARIANCES = (
-    "Some variances are so small a part of the prior's that float32 precision cannot resolve them. "
-    'Standardise x, or use float64: jax.config.update("jax_enable_x64", True).'
-)
-_BLURRED_REMOVAL = (
-    "Some rows are fitted so closely that rounding spoils what is left without them. Raise the "
-    "noise variance or the prior precision, or use float64."
-)
 
 
 class Moments(NamedTuple):
@@ -71,6 +58,7 @@ class Posterior:
         columns: If the training inputs were a data frame, the names by which new ones are read.
         calibration: What `calibrate` has fitted, if it has. It acts on every result at an input.
         grown: Whether it came from `update`, so that another one will make `room`.
+        careful: Whether `marginals` takes the slower route that `refines` tells of.
     """
 
     kernel: Kernel
@@ -81,6 +69,8 @@ class Posterior:
     columns: frames.Columns = static(default=None, kw_only=True)
     calibration: Calibration | None = field(default=None, kw_only=True)
     grown: bool = static(default=False, kw_only=True, saved=False)
+    careful: bool = static(default=False, kw_only=True, saved=False)
+    draws_from_covariance: ClassVar[bool] = False  #: so that `sample` cancels where that does
 
     def predict(
         self,
@@ -104,21 +94,29 @@ class Posterior:
             view = View(x, inputs.output_numbers(outputs, row_count(x), self.shape_at(x)))
             likelihood = likelihood and likelihood.of_outputs(view.outputs)  # type: ignore[arg-type]
         deferred = bool(variance) and self.defers_covariance(view)
-        tile_fn = lambda tile: _predict(self, tile, likelihood, bool(variance))
+        fields, _ = self._predicted(view, likelihood, bool(variance), refine=bool(variance))
+        mean, variances, covariance, coupling, ok = fields
+        covariance = Partial(_marginals, self, view) if deferred else covariance
+        return Prediction(mean, variances, likelihood, covariance, coupling, ok)
+
+    def _predicted(
+        self, view: View, likelihood: Likelihood | None, variance: bool, *, refine: bool
+    ) -> tuple[tuple[Any, ...], tuple[Array, Array]]:
+        """A `Prediction`'s arrays and each row's two doubts, after those have been reported."""
+
+        def tile_fn(tile: View) -> Any:
+            fn = lambda one: _predict(one, tile, likelihood, variance)
+            return self._carefully(fn, lambda found: found[2][0]) if refine else fn(self)
+
         whole = under_trace(self, view, likelihood) or (likelihood and likelihood.per_example)
-        if whole or not (
-            limit := _tile_limit.eval_shape(self, one_row(view), bool(variance)).value
-        ):
+        if whole or not (limit := _tile_limit.eval_shape(self, one_row(view), variance).value):
             fields, finite, doubts = tile_fn(view)
         else:
             fields, finite, doubts = from_host(tile_fn, view, limit)
-        mean, variances, covariance, coupling = fields
-        covariance = Partial(_marginals, self, view) if deferred else covariance
         self.require_finite(finite)
-        for message, doubted in zip((BLURRED_MEANS, _CANCELLED_VARIANCES), doubts, strict=True):
-            if not is_traced(doubted) and np.asarray(doubted).any():
-                warnings.warn(message, PrecisionWarning, stacklevel=2)
-        return Prediction(mean, variances, likelihood, covariance, coupling)
+        rounding.VARIANCES.report(doubts[0])
+        rounding.MEANS.report(doubts[1])
+        return fields, doubts
 
     def covariance(self, x: PyTree, x2: PyTree = None) -> Array:
         """The joint latent covariance, (m, c, m, c); or that with other points, (m, c, l, c)."""
@@ -127,7 +125,7 @@ class Posterior:
         what = f"A covariance of {' × '.join(f'{size:,}' for size in sizes)} values"
         memory.require_room(what, 2.0 * sizes[0] * sizes[-1], self.dtype, _FEWER)
         for side in sides:
-            self._check_resolution(side)
+            self = self._resolving(side)
         return self.finite(_covariance(self, *sides))
 
     def sample(self, key: Array, x: PyTree, count: int = 1) -> Array:
@@ -135,7 +133,7 @@ class Posterior:
         x, count = self.inputs(x), self.draw_count(count)
         what = f"Drawing {count:,} functions at {row_count(x):,} points"
         memory.require_room(what, self.draw_elements(x, count), self.dtype, _FEWER)
-        self._check_resolution(x)
+        self = self._resolving(x) if self.draws_from_covariance else self
         return self.finite(_sample(self, key, x, count))
 
     def sample_functions(self, key: Array, count: int = 1, *, size: int = 1024) -> "Paths":
@@ -146,8 +144,17 @@ class Posterior:
                 kernel's prior. A network's own posterior needs none, and its draws are exact.
         """
         self.require_finite(self.ok)
-        size = checks.require_count("size", size)
-        return Paths(self, self.finite(self.drawn(key, self.draw_count(count), size)), size)
+        size, count = checks.require_count("size", size), self.draw_count(count)
+        limit, budget = self.path_limits()
+        group, starts = tiles(count, limit)
+        if len(starts) == 1:
+            return Paths(self, self.finite(self.drawn(key, count, size)), size)
+        keys = jax.random.split(key, len(starts))
+        shapes = jax.eval_shape(lambda key: self.drawn(key, group, size), key)
+        held = len(starts) * sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(shapes))
+        if held > (self.kernel.memory_budget if budget else memory.available(None)) / 4:
+            return Paths(self, keys, size, (group, count), redraws=True)
+        return Paths(self, self.finite(_drawn(self, keys, group, size)), size, (group, count))
 
     def leave_one_out(self, *, data: Any = None) -> Prediction:
         """For each training row, the prediction from all the others.
@@ -156,7 +163,9 @@ class Posterior:
         step. `data` gives the batches again to a posterior that did not keep them.
         """
         self, batch = self._removable(data)
-        return _left_out(self, batch, self._removal(batch))
+        removal, cancelled = self._removal(batch)
+        rounding.VARIANCES.report(cancelled)
+        return _left_out(self, batch, removal, cancelled)
 
     def influence(self, x: PyTree, *, data: Any = None) -> Array:
         """How the latent mean at x changes when each training row is removed, (m, c, n).
@@ -167,7 +176,7 @@ class Posterior:
         size = row_count(x) * math.prod(self.shape_at(x))
         what = f"The influence of {batch.rows:,} rows on {size:,} values"
         memory.require_room(what, 2.0 * size * batch.rows, self.dtype, "Take fewer at a time.")
-        return self.finite(_influence(self, x, batch, self._removal(batch).weights))
+        return self.finite(_influence(self, x, batch, self._removal(batch)[0]))
 
     def _removable(self, data: Any) -> tuple[Self, Batch]:
         self = self.compact()
@@ -177,11 +186,22 @@ class Posterior:
         memory.require_room(what, (3.0 * batch.rows + 8) * c**2, self.dtype, remedy)
         return self, batch
 
-    def _removal(self, batch: Batch) -> Removal:
-        removal = self.finite(_removal(self, batch))
-        if not is_traced(removal) and np.asarray(removal.blurred).any():
-            warnings.warn(_BLURRED_REMOVAL, PrecisionWarning, stacklevel=3)
-        return removal
+    def _removal(self, batch: Batch) -> tuple[Removal, Array]:
+        doubts_fn = lambda found: jnp.maximum(found[0].doubts, found[1])
+        removal, cancelled = self._carefully(lambda one: _removal(one, batch), doubts_fn)
+        self.finite(removal._replace(doubts=None))
+        rounding.REMOVALS.report(removal.doubts)
+        return removal, cancelled
+
+    def _carefully(self, fn: Callable[[Self], Any], doubts_fn: Callable[[Any], Array]) -> Any:
+        """`fn(self)`; or, where that would be refused, `fn` of the careful posterior."""
+        result = fn(self)
+        if self.dtype == jnp.float64 or not self.refines():
+            return result
+        doubts, again_fn = doubts_fn(result), lambda: fn(replace(self, careful=True))
+        if is_traced(doubts):
+            return lax.cond((doubts > rounding.GROSS).any(), again_fn, lambda: result)
+        return again_fn() if (np.asarray(doubts) > rounding.GROSS).any() else result
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x), a total with all its constants."""
@@ -198,7 +218,8 @@ class Posterior:
         Args:
             likelihood: The new rows' Gaussian noise, if not that of the old.
             refit: Whether a network's mean moves to the linearised model's new mode. By default it
-                does if it was refitted before. A kernel's mean always moves.
+                does if it was refitted before, or if the new rows contradict it. A kernel's mean
+                always moves.
         """
         self.require_finite(self.ok)
         self, size = self._with_room(x := self.inputs(x))
@@ -290,6 +311,10 @@ class Posterior:
         """(m, c, c), or (m, c) for independent outputs; and the rounding error, if it cancels."""
         raise NotImplementedError
 
+    def refines(self) -> bool:
+        """Whether `marginals` has a slower route for variances that are lost on its usual one."""
+        return False
+
     def mean_and_marginals(self, x: PyTree) -> tuple[Array, tuple[Array, Array | None]]:
         return self.mean(x), self.marginals(x)
 
@@ -326,6 +351,10 @@ class Posterior:
         """What `deviations` needs of so many functions."""
         raise NotImplementedError
 
+    def path_limits(self) -> tuple[float, float | None]:
+        """How many functions the tiles have room for at once, and the budget if one was stated."""
+        return math.inf, None
+
     def deviations(self, drawn: PyTree, x: PyTree, size: int) -> Array:
         """Those functions less the mean, (count, m, c)."""
         raise NotImplementedError
@@ -358,26 +387,52 @@ class Posterior:
     def checks_cheaply(self, x: PyTree) -> bool:
         return True
 
-    def _check_resolution(self, x: PyTree) -> None:
-        """A joint covariance cancels where its diagonal does, of which `predict` warns."""
-        if self.dtype != jnp.float64 and not under_trace(self, x) and self.checks_cheaply(x):
-            self.predict(x)
+    def _resolving(self, x: PyTree) -> Self:
+        """Itself, if the variances at x are resolved: a joint covariance cancels where they do."""
+        if self.dtype == jnp.float64 or not self.checks_cheaply(x):
+            return self
+        fixed, x = lax.stop_gradient((self, x)) if is_traced(self, x) else (self, x)
+        doubts = fixed._predicted(View(x), fixed.predicting(x, None), True, refine=False)[1]
+        if not is_traced(doubts):
+            return self
+        return replace(self, ok=self.ok & ~(jnp.maximum(*doubts) > rounding.GROSS).any())
 
-    def blurs(self, mean: Array, variances: Array | None = None) -> Array | bool:
-        """Whether rounding moves any of these (m, c) means by a share of its deviation that counts.
+    def judged(self, error: Array, what: str, remedy: str) -> Self:
+        """Itself, if the rounding `error` of its factorisation allows. Traced, it fails instead."""
+        report_factorisation(error, what, remedy)
+        if not is_traced(error):
+            return self
+        return replace(self, ok=self.ok & (error < LARGEST_ERROR).all())
 
-        Where the variance is unknown, or far below the noise, the noise is the measure.
+    def largest_doubt(self) -> Array | float:
+        """A limit on the doubts of its results. `rounding.GROSS` lets them warn but not fail."""
+        return math.inf
+
+    def mean_doubts(self, mean: Array, variances: Array | None = None) -> Array:
+        """(m,), for (m, c) means. See `rounding`.
+
+        Where the variance is unknown, or far below the noise, the noise is the measure. A mean
+        that is right to its last digit, such as a masked logit of −1e9, is never refused.
         """
         if mean.dtype == jnp.float64:
-            return False
-        noise = jnp.atleast_2d(getattr(self.likelihood, "noise_variance", 1e-3)).mean(0)[None]
-        noise, rounding = (  # type: ignore[assignment]
+            return jnp.zeros(len(mean), mean.dtype)
+        noise = jnp.atleast_2d(getattr(self.likelihood, "noise_variance", 1e-3))
+        noise = jnp.median(noise, 0, keepdims=True) if len(noise) > 1 else noise
+        noise, error = (  # type: ignore[assignment]
             part if jnp.size(part) == mean.shape[-1] else jnp.mean(part)
             for part in (noise, self.mean_rounding())
         )
         variances = noise if variances is None else jnp.maximum(variances, 1e-3 * noise)
-        error = rounding + jnp.finfo(mean.dtype).eps * jnp.abs(mean)
-        return ((error > TRUSTED_SHIFT * jnp.sqrt(variances)) & (variances > 0)).any()
+        trusted = TRUSTED_SHIFT * jnp.sqrt(jnp.where(variances > 0, variances, jnp.inf))
+        doubts = (error + jnp.finfo(mean.dtype).eps * jnp.abs(mean)) / trusted
+        doubts = jnp.minimum(doubts, jnp.maximum(error / trusted, rounding.GROSS))
+        return jnp.minimum(doubts.max(1), self.largest_doubt()).astype(mean.dtype)
+
+    def variance_doubts(self, variances: Array, errors: Array | None) -> Array:
+        """(m,), for (m, c) variances and their rounding errors, if they cancel."""
+        if errors is None or variances.dtype == jnp.float64:
+            return jnp.zeros(len(variances), variances.dtype)
+        return jnp.minimum(rounding.variance_doubts(variances, errors), self.largest_doubt())
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""
@@ -439,14 +494,27 @@ class Posterior:
 
 @pytree
 class Paths:
-    """Functions drawn from a posterior. `paths(x)` is (count, m, ...), whatever else x holds."""
+    """Functions drawn from a posterior. `paths(x)` is (count, m, ...), whatever else x holds.
+
+    Attributes:
+        groups: If the memory budget has no room for all at once: how many make a group, and how
+            many there are. `drawn` then has a leading axis of groups.
+        redraws: Whether they are too large to keep, so that `drawn` has only each group's key.
+    """
 
     posterior: Posterior
     drawn: PyTree
     size: int = static()
+    groups: tuple[int, int] | None = static(default=None)
+    redraws: bool = static(default=False)
 
     def __call__(self, x: PyTree) -> Array:
-        return self.posterior.finite(_paths(self, self.posterior.inputs(x)))
+        posterior, x = self.posterior, self.posterior.inputs(x)
+        count, m = self.groups[1] if self.groups else row_count(self.drawn), row_count(x)
+        elements = 3.0 * count * m * math.prod(posterior.shape_at(x))
+        what = f"Evaluating {count:,} functions at {m:,} points"
+        memory.require_room(what, elements, posterior.dtype, "Take fewer points at a time.")
+        return posterior.finite(_paths(self, x))
 
 
 def cancellation(variances: Array, relative: Any = None) -> Array:
@@ -475,27 +543,30 @@ def _tile_limit(posterior: Posterior, view: View, variance: bool) -> Static:
 def _predict(
     posterior: Posterior, view: View, likelihood: Likelihood | None, variance: bool
 ) -> tuple[tuple[Any, ...], Array, Any]:
-    """A `Prediction`'s arrays; and for each row, whether all are finite and the two doubts."""
+    """A `Prediction`'s arrays; whether they were finite; and each row's two doubts."""
     if view.outputs is not None:  # a traced index that is out of range has become negative
         posterior = replace(posterior, ok=posterior.ok & (view.outputs >= 0).all())
-    limit, cancelled = posterior.row_limit(view, variance=variance), jnp.asarray(False)
-    spreads: tuple[Any, ...] = None, None, None
+    limit = posterior.row_limit(view, variance=variance)
+    spreads: list[Any] = [None, None, None]
     if variance:
         moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
         mean, *parts = map_rows(moments_fn, view, limit)
         marginals, errors, coupling = map(posterior.correction.covariance, parts)
         variances = variances_of(marginals)
-        if errors is not None and mean.dtype != jnp.float64:
-            cancelled = (TRUSTED_ERROR * variances < errors).any()
+        cancelled = posterior.variance_doubts(variances, errors)
         correlated = marginals.ndim == 3 and mean.shape[1] > 1
         covariance = checks.nan_unless(posterior.ok, marginals) if correlated else None
-        spreads = posterior.shaped(jnp.maximum(variances, 0), view), covariance, coupling
+        spreads = [posterior.shaped(jnp.maximum(variances, 0), view), covariance, coupling]
     else:
         mean = map_rows(lambda tile: tile.chosen(posterior.mean(tile.x)), view, limit)
         mean, variances = posterior.correction.mean(mean), None
-    flags = _all_finite((mean, variances)), posterior.blurs(mean, variances), cancelled
-    finite, *doubts = (jnp.full(len(mean), flag) for flag in flags)
-    return (posterior.shaped(mean, view), *spreads), finite, doubts
+        cancelled = jnp.zeros(len(mean), mean.dtype)
+    finite = jnp.isfinite(mean if variances is None else mean + variances).all(1)
+    blurred = posterior.mean_doubts(mean, variances)
+    ok = posterior.ok & finite & (jnp.maximum(cancelled, blurred) <= 1)
+    mean = rounding.unless_gross(blurred, posterior.shaped(mean, view))
+    spreads = jax.tree.map(functools.partial(rounding.unless_gross, cancelled), spreads)
+    return (mean, *spreads, ok), finite, (cancelled, blurred)
 
 
 @compiled
@@ -525,9 +596,24 @@ def _sample(posterior: Posterior, key: Array, x: PyTree, count: int) -> Array:
     return posterior.around_mean(x, posterior.draws(key, x, count))
 
 
+@compiled_with(static_argnums=(2, 3))
+def _drawn(posterior: Posterior, keys: Array, group: int, size: int) -> PyTree:
+    return lax.map(lambda key: posterior.drawn(key, group, size), keys)
+
+
 @compiled
 def _paths(paths: Paths, x: PyTree) -> Array:
-    return paths.posterior.around_mean(x, paths.posterior.deviations(paths.drawn, x, paths.size))
+    posterior, size = paths.posterior, paths.size
+    if paths.groups is None:
+        return posterior.around_mean(x, posterior.deviations(paths.drawn, x, size))
+    group, count = paths.groups
+
+    def group_fn(kept: PyTree) -> Array:
+        drawn = posterior.drawn(kept, group, size) if paths.redraws else kept
+        return posterior.deviations(drawn, x, size)
+
+    parts = lax.map(jax.checkpoint(group_fn), paths.drawn)
+    return posterior.around_mean(x, parts.reshape(-1, *parts.shape[2:])[:count])
 
 
 def _over_rows(posterior: Posterior, batch: Batch, fn: Any, extra: float = 0) -> Any:
@@ -539,24 +625,31 @@ def _over_rows(posterior: Posterior, batch: Batch, fn: Any, extra: float = 0) ->
 
 
 @compiled
-def _removal(posterior: Posterior, batch: Batch) -> Removal:
-    return _over_rows(posterior, batch, posterior.removal).settled()
+def _removal(posterior: Posterior, batch: Batch) -> tuple[Removal, Array]:
+    """With the further doubts of its variances, which `influence` does not need."""
+    removal = _over_rows(posterior, batch, posterior.removal).settled()
+    return removal, posterior.variance_doubts(variances_of(removal.covariance), removal.errors)
 
 
 @compiled
-def _left_out(posterior: Posterior, batch: Batch, removal: Removal) -> Prediction:
-    correction = posterior.correction
-    covariance = checks.nan_unless(posterior.ok, correction.covariance(removal.covariance))
+def _left_out(posterior: Posterior, batch: Batch, removal: Removal, cancelled: Array) -> Prediction:
+    correction, example = posterior.correction, posterior.example
+    doubts = jnp.maximum(cancelled, removal.doubts)
+    mean = rounding.unless_gross(removal.doubts, correction.mean(removal.mean))
+    covariance = rounding.unless_gross(doubts, correction.covariance(removal.covariance))
     return Prediction(
-        posterior.shaped(correction.mean(removal.mean), posterior.example),
-        posterior.shaped(variances_of(covariance).clip(0), posterior.example),
+        posterior.shaped(mean, example),
+        posterior.shaped(variances_of(covariance).clip(0), example),
         correction.likelihood(batch.likelihood),
-        covariance if covariance.shape[1] > 1 else None,
+        checks.nan_unless(posterior.ok, covariance) if covariance.shape[1] > 1 else None,
+        ok=posterior.ok & (doubts <= 1),
     )
 
 
 @compiled
-def _influence(posterior: Posterior, x: PyTree, batch: Batch, weights: Array) -> Array:
+def _influence(posterior: Posterior, x: PyTree, batch: Batch, removal: Removal) -> Array:
+    weights = rounding.unless_gross(removal.doubts, removal.weights)
+
     def tile_fn(tile: Batch) -> Array:
         return jnp.moveaxis(posterior.shifts(x, tile, weights[tile.row_numbers()]), 2, 0)
 

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import logsumexp, ndtr, ndtri
+from jax.scipy.special import ndtr, ndtri
 
 from jaxgp import checks
 from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Categorical, Likelihood
 from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.quadrature import log_sum_exp
 from jaxgp.linalg.scalar import bisect
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, is_traced, pytree
@@ -94,6 +95,8 @@ class Prediction(_Predictive):
         variance: The latent variance, shaped alike. None after `predict(x, variance=False)`.
         output_covariance: (m, c, c) between each point's outputs, or None if they are independent.
             For more than 256 outputs of a network, it is computed each time that it is read.
+        ok: (m,), from a posterior: false for the rows of which a plain call warns or that it
+            refuses. It is how a caller's `jit` can tell.
     """
 
     mean: Array
@@ -101,6 +104,7 @@ class Prediction(_Predictive):
     likelihood: Likelihood | None
     output_covariance: Any = field(default=None, repr=False)
     _coupling: Array | None = field(default=None, repr=False)  # see `Likelihood.coupling`
+    ok: Array | None = field(default=None, repr=False)
 
     def __getattribute__(self, name: str) -> Any:
         value = object.__getattribute__(self, name)
@@ -237,7 +241,7 @@ class SampledPrediction(_Predictive):
     @compiled
     def _log_prob(self, y: Array) -> Array:
         losses = jax.vmap(lambda f: self.observed().nll(self._flat(f), y))(self.draws)
-        return logsumexp(-losses, axis=0) - jnp.log(len(losses))
+        return log_sum_exp(-losses) - jnp.log(len(losses))
 
     @compiled
     def _quantile(self, probability: float, noise: Array | None) -> Array:

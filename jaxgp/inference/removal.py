@@ -17,7 +17,8 @@ class Removal(NamedTuple):
     mean: Array  #: at its own input, (n, c)
     covariance: Array  #: likewise, (n, c, c)
     weights: Array  #: (n, c), from which a posterior's `shifts` at other inputs follow
-    blurred: Array  #: (n,), whether rounding has spoiled them
+    doubts: Any  #: (n,), of all of these: see `rounding`
+    errors: Array | None = None  #: (n, c), the further rounding error of the variances
     fallback: Any = None  #: see `settled`
 
     def settled(self) -> "Removal":
@@ -53,18 +54,18 @@ def without_sites(
     leverage, turn = jax.vmap(eigh_psd)(matmul(root.mT, pulled))
     root, pulled = matmul(root, turn), matmul(pulled, turn)
     slack = eps + (0 if errors is None else einsum("nck,nc->nk", root**2, errors))
-    left, blurred = jnp.maximum(1 - leverage, eps), (TRUSTED_ERROR * (1 - leverage) < slack).any(1)
+    left = jnp.maximum(1 - leverage, eps)
+    doubts = (slack / left).max(1) / TRUSTED_ERROR
     weights = residual + einsum("nck,ndk,nd->nc", root / left[:, None], pulled, residual)
     mean = f + einsum("ncd,nd->nc", covariance, weights)
-    removal = Removal(
-        mean, covariance + matmul(pulled / left[:, None], pulled.mT), weights, blurred
-    )
+    widened = covariance + matmul(pulled / left[:, None], pulled.mT)
+    removal = Removal(mean, widened, weights, doubts, errors)
     if ceiling is None:
         return removal
     most = einsum("nck,ncd,ndk->nk", root, ceiling, root)
     possible = leverage / left <= (1 + TRUSTED_ERROR) * most + jnp.sqrt(eps)
     mean = f + einsum("ncd,nd->nc", covariance, residual)
-    rough = Removal(mean, covariance, residual, jnp.zeros_like(blurred))
+    rough = Removal(mean, covariance, residual, jnp.zeros_like(doubts), errors)
     return removal._replace(fallback=((possible & (leverage < 1)).all(1), rough))
 
 

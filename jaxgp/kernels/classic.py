@@ -8,17 +8,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgp import checks, inputs
 from jaxgp.errors import InputError, InputWarning
-from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.base import Kernel, normal_sum
 from jaxgp.linalg.derivatives import not_negative
 from jaxgp.linalg.factor import matmul
-from jaxgp.linalg.tiling import map_rows
+from jaxgp.linalg.tiling import map_rows, tiles
 from jaxgp.pytrees import PyTree, pytree, static
 
 _FEW_INPUTS = 16  # up to here, differences cost no more than a matrix product
+_FAR = 256  # length scales from the origin, where a phase in float32 has four digits left
 
 
 def flatten_examples(x: PyTree) -> Array:
@@ -66,11 +67,11 @@ def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) ->
 
     def by_differences() -> Array:
         row_fn = jax.checkpoint(lambda row: (((b - row[None, :]) * scale) ** 2).sum(1))
-        return jax.lax.map(row_fn, a, batch_size=8)
+        return lax.map(row_fn, a, batch_size=8)
 
     if not smooth:
         return by_differences()
-    centre = jax.lax.stop_gradient(a.mean(0, keepdims=True))
+    centre = lax.stop_gradient(a.mean(0, keepdims=True))
     u, v = (a - centre) * scale, (b - centre) * scale
     rows, columns = (u * u).sum(1), (v * v).sum(1)
 
@@ -79,7 +80,7 @@ def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) ->
 
     # Its error is eps · ‖u‖², which is too much for points many length scales from their centre.
     near = jnp.maximum(rows.max(), columns.max()) < 0.1 / jnp.finfo(a.dtype).eps ** 0.5
-    return jax.lax.cond(near, by_product, by_differences)
+    return lax.cond(near, by_product, by_differences)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -100,6 +101,35 @@ def _matern_jvp(nu: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
         return jax.jvp(functools.partial(_matern.fun, nu), primals, tangents)
     slope = _matern(nu - 1, *primals) / (-6 if nu == 2.5 else -2)
     return _matern(nu, *primals), slope * tangents[0]
+
+
+@jax.custom_jvp
+def _turns(rows: Array, frequencies: Array, scales: Array) -> Array:
+    """rows @ frequencies, give or take whole numbers.
+
+    Far from the origin, as at a timestamp, float32 rounds away the fraction that matters. There
+    each number is split into two halves of 12 bits, whose products are exact and can be reduced.
+    """
+    turns = matmul(rows, frequencies)
+    if turns.dtype == jnp.float64:
+        return turns
+
+    def halves(values: Array) -> tuple[Array, Array]:
+        high = lax.reduce_precision(values, exponent_bits=8, mantissa_bits=11)
+        return high, values - high
+
+    def add_input(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        products = (u[:, None] * v[None] for u in halves(pair[0]) for v in halves(pair[1]))
+        return total + sum(product - jnp.rint(product) for product in products), None
+
+    far = ((rows / scales[None]) ** 2).sum(1).max() > _FAR**2
+    exact_fn = lambda: lax.scan(add_input, jnp.zeros_like(turns), (rows.T, frequencies))[0]
+    return lax.cond(far, exact_fn, lambda: turns)
+
+
+@_turns.defjvp
+def _turns_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _turns(*primals), jax.jvp(matmul, primals[:2], tangents[:2])[1]
 
 
 @pytree
@@ -137,19 +167,28 @@ class _Stationary(_Classic):
         return 1
 
     def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
-        """Random Fourier features. Each draw has its own, so their covariance is unbiased."""
-        rows, keys = flatten_examples(x), jax.random.split(key, 3)
-        rows = rows / jnp.reshape(self.lengthscale, (1, -1))
+        """Random Fourier features. Each draw has its own, so their covariance is unbiased.
+
+        Where the budget cannot hold all their frequencies, it is a sum of draws with fewer.
+        """
+        rows = flatten_examples(x)
+        size, starts = tiles(size, self.account(x).rows(16 * (rows.shape[1] + 2 * outputs)))
+        draw_fn = functools.partial(self._fourier_draw, rows, outputs, size)
+        return draw_fn(key) if len(starts) == 1 else normal_sum(draw_fn, key, len(starts))
+
+    def _fourier_draw(self, rows: Array, outputs: int, size: int, key: Array) -> Array:
+        keys = jax.random.split(key, 3)
+        scales = jnp.broadcast_to(jnp.asarray(self.lengthscale), rows.shape[1:])
         frequencies = jax.random.normal(keys[0], (rows.shape[1], size), rows.dtype)
-        frequencies *= self.stretch(keys[1], size, rows.dtype)
+        frequencies *= self.stretch(keys[1], size, rows.dtype) / (2 * math.pi * scales[:, None])
         weights = jax.random.normal(keys[2], (2, size, outputs), rows.dtype)
 
         def tile_fn(rows: Array) -> Array:
-            phases = matmul(rows, frequencies)
+            phases = 2 * math.pi * _turns(rows, frequencies, scales)
             return matmul(jnp.cos(phases), weights[0]) + matmul(jnp.sin(phases), weights[1])
 
-        scale = jnp.sqrt(self.variance / size)
-        return scale * map_rows(tile_fn, rows, self.account(x).rows(4 * size))
+        limit = self.account(rows).rows(6 * size + 2 * rows.shape[1])
+        return jnp.sqrt(self.variance / size) * map_rows(tile_fn, rows, limit)
 
 
 @pytree
@@ -185,7 +224,7 @@ class Matern(_Stationary):
     def stretch(self, key: Array, size: int, dtype: Any) -> Array:
         """Student's t, with 2ν degrees of freedom."""
         squares = jax.random.normal(key, (int(2 * self.nu), size), dtype) ** 2
-        return jax.lax.rsqrt(squares.mean(0, keepdims=True))
+        return lax.rsqrt(squares.mean(0, keepdims=True))
 
 
 @pytree

@@ -24,8 +24,11 @@ TRUSTED_ERROR = 0.02
 TRUSTED_SHIFT = 0.1
 """The same for a mean, in standard deviations."""
 
+LARGEST_ERROR = 0.25
+"""The error at which a factorisation is refused. It is a worst case, so results err by less."""
+
 LARGEST_DOUBT = 0.99
-"""The error given to a result that rounding may have spoiled entirely, but that did not fail."""
+"""The error given to a matrix that rounding may have spoiled entirely, but that is not singular."""
 
 
 def in_full_precision(fn: F) -> F:
@@ -194,7 +197,7 @@ def rounding_error(solve_fn: Callable[[Array], Array], diagonal: Array) -> Array
 
 
 def report_factorisation(error: Array, what: str, remedy: str) -> None:
-    """Raise if a factorisation failed, and warn if rounding spoiled it. Silent under a trace."""
+    """Raise if rounding ruined a factorisation, and warn if it shows. Silent under a trace."""
     if is_traced(error):
         return
     worst = float(np.asarray(error).max())
@@ -205,11 +208,12 @@ def report_factorisation(error: Array, what: str, remedy: str) -> None:
             f"{what} is singular, or not positive definite, at {error.dtype} precision. "
             f"To mend it, {remedy}."
         )
+    size = f"{worst:.0%}" if worst < 0.9 else "100% or more"
+    message = (
+        f"{what} is too ill-conditioned for {error.dtype} precision: rounding may change the "
+        f"results by {size}. To mend it, {remedy}."
+    )
+    if worst >= LARGEST_ERROR:
+        raise NumericalError(message)
     if worst > TRUSTED_ERROR:
-        size = f"{worst:.0%}" if worst < 0.9 else "100% or more"
-        warnings.warn(
-            f"{what} is too ill-conditioned for {error.dtype} precision: rounding may change the "
-            f"results by {size}. To mend it, {remedy}.",
-            PrecisionWarning,
-            stacklevel=3,
-        )
+        warnings.warn(message, PrecisionWarning, stacklevel=4)

@@ -11,8 +11,18 @@ from jax.scipy.special import logsumexp, ndtr
 from jax.scipy.stats import norm
 
 from jaxgp.linalg.scalar import bisect
+from jaxgp.linalg.tiling import isolated
 
 _NODES = 256
+
+
+def log_sum_exp(terms: Array) -> Array:
+    """log Σ exp over the first axis, which stays finite however large the terms are.
+
+    XLA may compute a term twice, for the largest and for the sum, and round it differently. Beside
+    1e9 in float32 that difference alone overflows, so the terms are put in memory first.
+    """
+    return isolated(functools.partial(logsumexp, axis=0), lax.optimization_barrier(terms))
 
 
 def log_expectation(loss_fn: Callable[[Array], Array], mean: Array, variance: Array) -> Array:
@@ -31,7 +41,7 @@ def log_expectation(loss_fn: Callable[[Array], Array], mean: Array, variance: Ar
     width = lax.stop_gradient(lax.rsqrt(jax.grad(jax.grad(energy))(peak)))
     nodes, weights = (jnp.asarray(a, mean.dtype) for a in np.polynomial.hermite_e.hermegauss(48))
     terms = jnp.log(weights) + nodes**2 / 2 - jax.vmap(energy)(peak + width * nodes)
-    return logsumexp(terms) + jnp.log(width / np.sqrt(2 * np.pi).item())
+    return log_sum_exp(terms) + jnp.log(width / np.sqrt(2 * np.pi).item())
 
 
 @functools.cache

@@ -69,6 +69,17 @@ def test_the_limit_of_any_architecture_can_be_drawn(name):
     assert_allclose(np.mean(draws**2), posterior.predict(x).variance.mean(), rtol=0.35)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("budget", "redraws"), [(1e6, False), (4e4, True)])
+def test_draws_that_a_budget_puts_in_groups_have_the_posteriors_moments(budget, redraws):
+    problem = jaxgp.Matern(), X, normal(2, 6), jaxgp.Gaussian(0.3)
+    posterior = jaxgp.condition(*problem, memory_budget=budget)
+    paths = posterior.sample_functions(KEY, 2000, size=128)
+    assert (paths.groups is not None, paths.redraws) == (True, redraws)
+    assert_allclose(paths(NEW)[:, 1:], paths(NEW[1:]))
+    assert_draws_follow(posterior, NEW, 128)
+
+
 def test_a_draw_is_one_function_that_can_be_climbed():
     posterior = jaxgp.condition(jaxgp.Matern(), X, normal(2, 6), jaxgp.Gaussian(1e-8))
     paths = posterior.sample_functions(KEY, 2)

@@ -188,6 +188,8 @@ def test_large_integers_neither_wrap_nor_merge_silently():
     with jax.enable_x64(False):
         assert_allclose(jaxgp.Linear()([3_000_000_000, 1])[0, 1], 3e9)
         with pytest.warns(jaxgp.PrecisionWarning, match="Subtract an offset"):
+            jaxgp.RBF(1e6)([1_700_000_000, 1_701_000_050])
+        with pytest.raises(jaxgp.NumericalError, match="varies by only 50"):
             jaxgp.RBF()([1_700_000_000, 1_700_000_050])
 
 

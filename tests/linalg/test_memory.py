@@ -12,6 +12,7 @@ import jaxgp
 from jaxgp.inference.tuning import network as network_tuning
 from jaxgp.linalg import backend, host, memory, spectral
 from tests.inference.test_dnn2gp import model_l
+from tests.marks import quick_only
 from tests.networks import normal
 
 NOISE, KEY, MANY = jaxgp.Gaussian(0.1), jax.random.key(0), np.zeros(3_000_000)
@@ -182,3 +183,24 @@ def test_an_accelerator_gets_large_tiles_from_what_it_has_free(monkeypatch):
         assert (tiles(70e9), tiles(None)) == (2**35, 2**33)
     with backend.assuming("cpu"):
         assert tiles(70e9) == 2**30
+
+
+def smooth(kernel, inputs=2, **options):
+    x = normal(0, 30, inputs)
+    return jaxgp.condition(kernel, x, x[:, 0], NOISE, **options)
+
+
+PATHS = {  # the kernel, the inputs of a row, the functions and the rows at which they are wanted
+    "a sum": (lambda: 2 * jaxgp.RBF() + jaxgp.Matern(), 2, 2, 20_000),
+    "long rows": (lambda: jaxgp.RBF(50.0), 3000, 2, 5),
+    "many functions": (jaxgp.RBF, 2, 30_000, 1),
+    "many weights": (lambda: jaxgp.jacobian_kernel(product, np.zeros(3000)), 3000, 1000, 5),
+}
+
+
+@pytest.mark.parametrize("name", quick_only(PATHS, "a sum"))
+def test_drawn_functions_keep_the_budget(name):
+    kernel_fn, inputs, count, rows = PATHS[name]
+    posterior, x = smooth(kernel_fn(), inputs, memory_budget=4e6), np.zeros((rows, inputs))
+    draw_fn = jax.jit(lambda posterior, x: posterior.sample_functions(KEY, count)(x))
+    assert draw_fn.lower(posterior, x).compile().memory_analysis().temp_size_in_bytes < 4e6

@@ -3,6 +3,7 @@
 That is Matheron's rule, as Wilson et al. (2020, arXiv 2002.09309) use it.
 """
 
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from jaxgp.compiling import compiled_with
 from jaxgp.inference.gp.systems import Projected
+from jaxgp.kernels.base import Kernel
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree
@@ -50,6 +52,18 @@ def _prior(posterior: Any, seeds: Array, x: PyTree, size: int) -> Array:
 
     def one(seed: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return posterior.kernel.path(key, x, posterior.problem.outputs, size)
+        return _sharing_budget(posterior.kernel).path(key, x, posterior.problem.outputs, size)
 
     return lax.map(jax.checkpoint(one), seeds)
+
+
+def _sharing_budget(kernel: Kernel) -> Kernel:
+    """The kernel with its budget shared out among the kernels inside it, which tile their draws."""
+    values = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
+    parts = {name: value for name, value in values.items() if isinstance(value, Kernel)}
+    share = max(1, kernel.memory_budget // max(1, len(parts)))
+    shared: Any = {
+        name: _sharing_budget(part.with_budget(min(share, part.memory_budget)))
+        for name, part in parts.items()
+    }
+    return replace(kernel, **shared) if shared else kernel

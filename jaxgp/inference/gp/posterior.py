@@ -1,30 +1,32 @@
 """The posterior of a GP, whichever solver found it."""
 
 import math
-import warnings
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp import checks, inputs
 from jaxgp.compiling import compiled
-from jaxgp.errors import InputError, NumericalError, PrecisionWarning
+from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference import room
 from jaxgp.inference.gp import paths, removal
 from jaxgp.inference.gp.conditional import conditional_joint, conditional_marginals
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.inference.gp.solver import Problem, Solver, coupled_outputs
 from jaxgp.inference.gp.systems import gram_matrix
-from jaxgp.inference.posterior import BLURRED_MEANS, Posterior
+from jaxgp.inference.posterior import Paths, Posterior
+from jaxgp.inference.rounding import GROSS, MEANS
+from jaxgp.jacobians.network import Network
 from jaxgp.kernels.base import Kernel, times_identity
 from jaxgp.linalg import memory
-from jaxgp.linalg.factor import einsum, report_factorisation
+from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.observations import Batch, refuse_data
-from jaxgp.pytrees import PyTree, first_row, pytree, row_count
+from jaxgp.pytrees import PyTree, first_row, is_traced, pytree, row_count
 
 _CHEAP_PAIR = 64  # elements; a fully connected limit's, but not a convolutional one's
 
@@ -67,6 +69,7 @@ class KernelPosterior(Posterior):
     solver: Solver
     rounding: Rounding | None = None
     prior_mean: PriorMean | None = None
+    draws_from_covariance: ClassVar[bool] = True
 
     @classmethod
     def of(cls, problem: Problem, solver: Solver, output_shape: tuple[int, ...]) -> Self:
@@ -137,7 +140,9 @@ class KernelPosterior(Posterior):
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x), or a variational fit's lower bound on it. `refit` changes nothing here."""
-        return self.solver.log_evidence()
+        evidence = self.solver.log_evidence()
+        sound = not is_traced(self.ok) and self.ok
+        return evidence if sound else checks.nan_unless(self.ok, evidence)
 
     @property
     def try_fn(self) -> Any:
@@ -174,6 +179,18 @@ class KernelPosterior(Posterior):
     def mean_rounding(self) -> Array | float:
         return 0.0 if self.rounding is None else self.rounding.mean
 
+    def largest_doubt(self) -> Array | float:
+        """Without noise a variance falls to zero at the data, where no type has a digit of it.
+
+        Zero to within rounding is then the right answer. Noise counts as none if this type could
+        not add it to the variance of the targets.
+        """
+        likelihood: Any = self.likelihood
+        if not likelihood.quadratic or not isinstance(self.data, Batch):
+            return math.inf
+        least = jnp.finfo(self.dtype).eps * jnp.nanvar(self.data.y, 0).max()
+        return jnp.where(jnp.max(likelihood.noise_variance) <= least, GROSS, jnp.inf)
+
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
         return self.mean_and_marginals(x)[1]
 
@@ -189,9 +206,20 @@ class KernelPosterior(Posterior):
     deviations = paths.deviations
 
     def drawn(self, key: Array, count: int, size: int) -> PyTree:
-        elements = 6.0 * count * self.solver.coefficients.size
-        memory.require_room(f"Drawing {count:,} functions", elements, self.dtype, "Take fewer.")
         return paths.drawn(self, key, count, size)
+
+    def path_limits(self) -> tuple[float, float | None]:
+        is_network = lambda node: isinstance(node, Network)
+        parts = jax.tree.leaves(self.kernel, is_leaf=is_network)
+        weights = sum(network.size for network in filter(is_network, parts))
+        each = 24 * self.solver.coefficients.size + 6 * weights
+        return self.kernel.account(self.example).rows(each), self.solver.memory_budget
+
+    def sample_functions(self, key: Array, count: int = 1, *, size: int = 1024) -> Paths:
+        if self.rounding is not None:
+            MEANS.report(doubt := _mean_doubt(self))
+            self = replace(self, ok=self.ok & (doubt[0] <= GROSS)) if is_traced(doubt) else self
+        return super().sample_functions(key, count, size=size)
 
     def joint(self, x1: PyTree, x2: PyTree) -> Array:
         joint = conditional_joint(self.kernel, self.anchors, self.solver.system, x1, x2)
@@ -227,7 +255,7 @@ class KernelPosterior(Posterior):
             data = self.data.whole()
             zeros = jnp.zeros((data.rows, c), self.dtype)
             self.likelihood.explain_failure(data.y, zeros + self.problem.offset(data.x))
-        report_factorisation(self.solver.system.doubt, what, self.solver.remedy)
+        self = self.judged(self.solver.system.doubt, what, self.solver.remedy)
         if checks.known_false(self.ok):
             raise NumericalError(
                 f"No finite mode or evidence was found at {self.dtype} precision. Lower the "
@@ -235,8 +263,8 @@ class KernelPosterior(Posterior):
             )
         if self.convergence is not None:
             self.convergence.report("The solve", "Raise rank, max_iterations or noise_variance.")
-        if self.rounding is not None and checks.known_false(_resolves_its_mean(self)):
-            warnings.warn(BLURRED_MEANS, PrecisionWarning, stacklevel=3)
+        if self.rounding is not None:  # `tune` may yet mend it, so only its results are refused
+            MEANS.report(_mean_doubt(self), refuse=False)
         return self
 
     def require_finite(self, finite: Array) -> None:
@@ -250,5 +278,6 @@ class KernelPosterior(Posterior):
 
 
 @compiled
-def _resolves_its_mean(posterior: KernelPosterior) -> Array:
-    return jnp.logical_not(posterior.blurs(jnp.zeros_like(posterior.solver.coefficients[:1])))
+def _mean_doubt(posterior: KernelPosterior) -> Array:
+    """That of any of its means, beside the noise."""
+    return posterior.mean_doubts(jnp.zeros_like(posterior.solver.coefficients[:1]))

@@ -4,13 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgp.inference.gp import systems
+from jaxgp.inference.gp.conditional import prior_marginals
 from jaxgp.inference.gp.systems import Projected
+from jaxgp.inference.posterior import cancellation
 from jaxgp.inference.removal import Removal, whole_marginals, without_sites
 from jaxgp.kernels.base import times_identity
-from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.factor import einsum, matmul, variances_of
 from jaxgp.observations import Batch
 from jaxgp.pytrees import PyTree
 
@@ -18,12 +20,7 @@ from jaxgp.pytrees import PyTree
 def removal(posterior: Any, tile: Batch) -> Removal:
     system, c = posterior.solver.system, posterior.problem.outputs
     if _inverts_noise(posterior):
-        # The row's own block of (K + σ²I)⁻¹ is its precision given the others. Nothing cancels in
-        # that, however small the noise is.
-        total = jnp.linalg.inv(whole_marginals(system.reduction(_units(posterior, tile)), c))
-        surprise = einsum("ncd,nd->nc", total, posterior.solver.coefficients[tile.row_numbers()])
-        noise = jax.vmap(jnp.diag)(tile.likelihood.moments(tile.y)[1] + posterior.jitter)
-        return Removal(tile.y - surprise, total - noise, -surprise, jnp.zeros(tile.rows, bool))
+        return _by_precision(posterior, tile)
     f, (marginals, errors) = posterior.mean_and_marginals(tile.x)
     residual, root = posterior.solver.sites(tile, f, marginals)
     covariance = whole_marginals(marginals, c)
@@ -31,7 +28,33 @@ def removal(posterior: Any, tile: Batch) -> Removal:
         return without_sites(f, covariance, residual, root, errors)
     spanned = whole_marginals(system.remaining(_cross(posterior, tile.x)), c)
     removed = without_sites(f, spanned, residual, root)  # a row has no say in the rest
-    return removed._replace(covariance=removed.covariance + covariance - spanned)
+    return removed._replace(covariance=removed.covariance + covariance - spanned, errors=errors)
+
+
+def _by_precision(posterior: Any, tile: Batch) -> Removal:
+    """A row's own block of (K + σ²I)⁻¹ is the precision of its target given the others.
+
+    Nothing cancels in that, however small the noise is. But a noise that is far above the latent
+    variance cannot be taken off again, so for such a target the posterior itself is widened.
+    """
+    system, c = posterior.solver.system, posterior.problem.outputs
+    total = jnp.linalg.inv(whole_marginals(system.reduction(_units(posterior, tile)), c))
+    surprise = einsum("ncd,nd->nc", total, posterior.solver.coefficients[tile.row_numbers()])
+    noise = tile.likelihood.moments(tile.y)[1] + posterior.jitter
+    plain = tile.y - surprise, total - jax.vmap(jnp.diag)(noise)
+    prior = variances_of(prior_marginals(posterior.kernel, tile.x, c, whole=False))
+    drowned = noise > 4 * prior
+
+    def widened() -> tuple[Array, Array]:
+        f, (marginals, _) = posterior.mean_and_marginals(tile.x)
+        gain = whole_marginals(marginals, c) / jnp.where(noise > 0, noise, 1)[:, None]
+        own = drowned[..., None] & jnp.eye(c, dtype=bool)[None]
+        mean = jnp.where(drowned, f - einsum("ncd,nd->nc", gain, surprise), plain[0])
+        return mean, jnp.where(own, matmul(gain, total), plain[1])
+
+    mean, covariance = lax.cond(drowned.any(), widened, lambda: plain)
+    errors = cancellation(prior + jnp.where(drowned, 0, noise))
+    return Removal(mean, covariance, -surprise, jnp.zeros(tile.rows, mean.dtype), errors)
 
 
 def shifts(posterior: Any, x: PyTree, tile: Batch, weights: Array) -> Array:
