@@ -24,7 +24,6 @@ Objective = Callable[[Factors], tuple[Any, Factors]]
 """The log evidence and its gradient. NaN marks a point where the arithmetic cannot be trusted."""
 
 _MAX_ITERATIONS = 200
-_MAX_ROUNDS = 30
 _MAX_RESTARTS = 6
 _PROBE, _MOST_PROBES = 1e-3, 12  # the step that measures a curvature, and for how many factors
 _NOISIEST = 2.0  # nats, beyond which a value that belies the gradients is believed
@@ -205,17 +204,3 @@ def _survey(evaluate_fn: _Evaluate, point: _Point) -> tuple[np.ndarray, float]:
         units[k] = np.fmax(abs(moved.gradient[k] - point.gradient[k]) / _PROBE, 1) ** -0.5
         noise = np.fmax(noise, abs(moved.value - _expected(point, moved)))
     return units, min(_NOISIEST, 3 * noise)
-
-
-def fixed_point(change_fn: Callable[[Factors], Factors], start: Factors) -> Found:
-    """Add `change_fn(factors)` until no factor moves by more than 1%."""
-    factors = start
-    for _ in range(_MAX_ROUNDS):
-        changes = change_fn(factors)
-        factors = jax.tree.map(jnp.add, factors, changes)
-        if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < 0.01:
-            return Found(factors, 0.0)
-    doubt = (
-        f"Tuning stopped after {_MAX_ROUNDS} rounds, with a value still moving by {largest:.0%}."
-    )
-    return Found(factors, 0.0, (doubt,))
