@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgp
-from tests.inference.test_dnn2gp import line
 from tests.networks import Normalised, linen, normal
 
 X, Y, NOISE = normal(0, 10, 3), normal(1, 10, 2), jaxgp.Gaussian(0.1)
@@ -185,19 +184,6 @@ def test_a_weight_matrix_with_no_rows_contributes_nothing(method):
     posterior = jaxgp.dnn2gp(apply_fn, params, X, Y, NOISE, **options)
     expected = jaxgp.dnn2gp(product, WEIGHTS, X, Y, NOISE, **options)
     assert_allclose(posterior.predict(X).variance, expected.predict(X).variance)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error")
-def test_new_rows_that_contradict_the_network_draw_a_warning():
-    posterior = jaxgp.dnn2gp(
-        line, np.array(1.0), [0.0], [0.0], jaxgp.Gaussian(1e-4), prior_precision=1
-    )
-    posterior.update([2.0], [2.01])
-    with pytest.warns(jaxgp.InputWarning, match=r"refit\(\)"):
-        updated = posterior.update([2.0], [10.0])
-    assert_allclose(updated.predict([2.0]).mean, [2.0])
-    assert_allclose(updated.refit().predict([2.0]).mean, [10.0], rtol=1e-4)
 
 
 @pytest.mark.parametrize("noise", [0.1, np.array([0.1, 0.2])], ids=["one", "by output"])

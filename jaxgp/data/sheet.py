@@ -115,10 +115,10 @@ class Sheet:
         numbers = self.rows[rows].tolist()
         return f"row{'s' * (len(numbers) > 1)} {listing(numbers, 6)}"
 
-    def place(self, name: str, at: int) -> str:
+    def place(self, name: str, at: int | np.integer) -> str:
         """Where the `at`-th cell of a column is, in the user's terms."""
         return f"row {self.rows[at]}, " + (f"column {name!r}" if self.named else name)
 
-    def error(self, name: str, at: int, problem: str) -> InputError:
+    def error(self, name: str, at: int | np.integer, problem: str) -> InputError:
         """An error about one cell."""
         return InputError(f"{self.path}, {self.place(name, at)}: {problem}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -17,19 +16,17 @@ def fit_kernel(method: Method, model: Any, data: Observed, config: Supervised) -
     """Tune on a random share of the rows, as a candidate costs their number cubed; then use all."""
     kernel, names = _start(method, model, data)
     likelihood = data.likelihood(data.noise)
-    # For a classifier, Laplace's method would be far too unsure of classes that lie apart.
-    condition_fn = functools.partial(jaxgp.condition, approximation="variational")
     if config.tuning.enabled:
         order = np.random.RandomState(config.seed).permutation(len(data.x))
         rows = np.sort(order[: config.tuning.rows])
         tuned = jaxgp.tune(
-            condition_fn(kernel, data.x[rows], data.y[rows], likelihood),
+            jaxgp.condition(kernel, data.x[rows], data.y[rows], likelihood),
             over=names + ["noise_variance"] * data.tune_noise,
         )
         if len(rows) == len(data.x):
             return tuned
         kernel, likelihood = tuned.kernel, tuned.likelihood
-    return condition_fn(kernel, data.x, data.y, likelihood)
+    return jaxgp.condition(kernel, data.x, data.y, likelihood)
 
 
 def _start(method: Method, model: Any, data: Observed) -> tuple[Any, list[str]]:
