@@ -20,16 +20,19 @@ from jaxgp.jacobians.view import View, plain
 from jaxgp.jacobians.weights import Leafwise, check_params, select
 from jaxgp.linalg.factor import in_full_precision
 from jaxgp.linalg.tiling import map_rows, sum_rows
+from jaxgp.models.pytorch import TorchModule
 from jaxgp.pytrees import (
     Fixed,
     PyTree,
     Static,
+    is_traced,
     one_row,
     owned,
     pytree,
     row_count,
     static,
     take_rows,
+    under_trace,
 )
 from jaxgp.tracing import inspection
 from jaxgp.tracing.discovery import PRODUCTS
@@ -76,11 +79,26 @@ class Network(Fixed):
 
     def at(self, x: PyTree) -> "Network":
         """This network for inputs like x: its function pinned, and "last_layer" resolved."""
+        self.compare_with_torch(x)
         network = replace(self, apply_fn=self._calling(self._pinned(x)))
         if self.active is not None:
             return network
         network = replace(network, active=_last_layer.eval_shape(network, one_row(x)).value)
         return network if self.precision is None else network.cast_to(self.precision)
+
+    def compare_with_torch(self, x: PyTree) -> None:
+        """Show real inputs to any PyTorch module in it, which would otherwise see only tracers."""
+        fn, x = self.apply_fn, plain(x)
+        callees = (one.func if isinstance(one, Partial) else one for one in fn.func.callees)
+        waiting = [one for one in callees if isinstance(one, TorchModule) and not one.compared]
+        if not waiting or is_traced(x) or not all(hasattr(a, "any") for a in jax.tree.leaves(x)):
+            return
+        if fn.func.original in waiting:
+            fn.func.original.compare(*fn.args, self.params, x)
+        elif not under_trace(self):
+            fn(self.params, checks.cast(inputs.spread_rows(x, _PROBE_ROWS), self.dtype))
+            for module in waiting:  # one under a vmap saw only tracers, and always will
+                module.compared = module.initial is None
 
     def cast_to(self, dtype: Any) -> "Network":
         """What `checks.cast` does to it."""

@@ -1,9 +1,13 @@
-"""A PyTorch module as a JAX function of its weights, through torchax."""
+"""A PyTorch module as a JAX function of its weights, which is compared with the module before use.
+
+Only this file is imported with jaxgp. The two that need the extra `torch` are `torch_operations`,
+which runs a module on JAX's arrays, and `torch_comparison`.
+"""
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +16,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxgp import checks
 from jaxgp.errors import InputError
-from jaxgp.pytrees import PyTree
+from jaxgp.pytrees import PyTree, is_traced
+
+Arrays = dict[str, Array]
 
 
 def from_torch(
     module: Any, trainable: Callable[[str], bool] | None = None
-) -> tuple[Partial, dict[str, Array]]:
+) -> tuple[Partial, Arrays]:
     """`(apply_fn, params)` for a PyTorch module, in evaluation mode. It needs the extra `torch`.
 
     A dict of inputs goes in as keyword arguments and a tuple as positional ones. Of a Hugging Face
     result, the logits come out. The weights are copied, so the module can change afterwards.
+
+    On a few rows of the first batch that `apply_fn` meets, its outputs and a gradient are compared
+    with PyTorch's. If they differ, that call raises an `InputError` that names the submodule.
 
     Args:
         module: A `torch.nn.Module`; or the name on the Hugging Face hub, or the folder, of a model
@@ -31,104 +39,103 @@ def from_torch(
         trainable: Says of each parameter's name whether it goes in `params`. By default those that
             require a gradient do. The others, and the buffers, are bound to `apply_fn`.
     """
-    torch = _environment()[0]
+    try:
+        import torch
+
+        from jaxgp.models.torch_operations import as_array, named_tensors
+    except ImportError as error:
+        raise InputError(
+            f"from_torch needs the extra `torch`, which is not installed ({error}). In a clone of "
+            'jaxgp, run pip install -e ".[torch]".'
+        ) from error
     if isinstance(module, str | os.PathLike):
         module = _pretrained(module)
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module must be a torch.nn.Module, but is a {type(module).__name__}.")
     if trainable is not None and not callable(trainable):
         raise InputError(f"trainable must be a function of a name, but is {trainable!r}.")
+    if any(map(torch.nn.parameter.is_lazy, named_tensors(module).values())):
+        raise InputError(
+            "The module has lazy layers with no weights yet. Call it on a batch first."
+        )
     weights = dict(module.named_parameters())
     names = [k for k, w in weights.items() if (trainable(k) if trainable else w.requires_grad)]
     if not names:
         raise InputError(f"No parameter is trainable. The last ones are {list(weights)[-4:]}.")
-    tensors = weights | dict(module.named_buffers())
-    arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
+    module = _in_evaluation_mode(module)
+    tensors = named_tensors(module)
+    with jax.ensure_compile_time_eval():
+        arrays = {name: as_array(tensor) for name, tensor in tensors.items()}
+    hollow = {id(tensor): tensor.detach().to("meta") for tensor in tensors.values()}
+    fn = TorchModule(copy.deepcopy(module, hollow), dict(arrays))
     params = {name: arrays.pop(name) for name in names}
-    hollow = {id(t): torch.nn.Parameter(t.detach().to("meta"), False) for t in weights.values()}
-    structure = copy.deepcopy(module, hollow).eval()
-    return Partial(TorchModule(structure), arrays), params
+    return Partial(fn, arrays), params
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class TorchModule:
-    """A module without its weights, called as `(frozen, params, x)`."""
+    """A module without its weights, called as `(frozen, params, x)`.
+
+    Attributes:
+        initial: The arrays that it came with. They stand in for traced ones in its first
+            comparison with PyTorch, and are then let go.
+        compared: Whether it has been compared on a user's own inputs.
+    """
 
     structure: Any
+    initial: Arrays | None
+    compared: bool = False
 
-    def __call__(self, frozen: dict[str, Array], params: dict[str, Array], x: PyTree) -> Any:
-        torch, environment = _environment()
-        # Tensors that a module keeps as plain attributes are constants.
-        constants = {
-            f"{prefix}.{name}".lstrip("."): _as_array(value)
-            for prefix, part in self.structure.named_modules()
-            for name, value in vars(part).items()
-            if isinstance(value, torch.Tensor)
-        }
-        x = jax.tree.map(jnp.asarray, dict(x) if isinstance(x, Mapping) else x)
-        tensors, x = environment.j2t_iso((constants | frozen | params, x))
-        arguments = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
-        with environment, torch.no_grad(), jax.numpy_rank_promotion("allow"):
-            result = torch.func.functional_call(self.structure, tensors, *arguments)
-            return environment.t2j_iso(_outputs(result))
+    def __call__(self, frozen: Arrays, params: Arrays, x: PyTree) -> Any:
+        from jaxgp.models.torch_operations import forward, in_jax
+
+        x = dict(x) if isinstance(x, Mapping) else x
+        self.compare(frozen, params, x)
+        return in_jax(forward, self.structure, frozen | params, jax.tree.map(jnp.asarray, x))
+
+    def compare(self, frozen: Arrays, params: Arrays, x: PyTree) -> None:
+        """Raise unless it computes what PyTorch does, the first time that it is given values.
+
+        If tracers come before that, made-up inputs of their shapes serve in the meantime.
+        """
+        if self.compared or (is_traced(frozen, params, x) and self.initial is None):
+            return
+        from jaxgp.models.torch_comparison import require_equal
+
+        arrays = self.initial if is_traced(frozen, params) else frozen | params
+        wide = jax.dtypes.canonicalize_dtype(float) == jnp.float64
+        with ThreadPoolExecutor(1) as pool:  # a new thread is outside any trace, or no_grad
+            pool.submit(require_equal, self.structure, arrays, list(params), x, wide).result()
+        self.initial, self.compared = None, not is_traced(x)
 
 
-def _outputs(result: Any) -> Any:
-    if not hasattr(result, "to_tuple"):  # which marks a Hugging Face result
-        return result
-    return result["logits"] if "logits" in result else result[0]
+def _in_evaluation_mode(module: Any) -> Any:
+    """A copy. Adapters that `eval()` would merge into other weights, as loralib's, stay apart."""
+    import torch
 
-
-def _as_array(tensor: Any) -> Array:
-    """A copy, in the same type."""
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == _environment()[0].bfloat16:  # which NumPy lacks
-        return checks.cast(tensor.float().numpy(), jnp.bfloat16)
-    values = tensor.numpy()
-    return checks.cast(values, jax.dtypes.canonicalize_dtype(values.dtype))
+    # Pruning and weight_norm keep the weights that they compute, which deepcopy refuses.
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    module = copy.deepcopy(module, computed).train()
+    sizes_fn = lambda: [float(w.detach().nansum()) for w in module.parameters()]
+    apart = sizes_fn()
+    module.eval()
+    if sizes_fn() != apart:
+        for part in module.train().modules():
+            part.training = False
+    for part in module.modules():
+        if isinstance(part, torch.nn.TransformerEncoder):
+            part.use_nested_tensor = False  # a shortcut that PyTorch takes only with no gradient
+    return module
 
 
 def _pretrained(name: Any) -> Any:
     import transformers
 
     try:
-        kinds = transformers.AutoConfig.from_pretrained(name).architectures or ["AutoModel"]
-        kind = getattr(transformers, kinds[0], transformers.AutoModel)
-        return kind.from_pretrained(name, attn_implementation="eager")
+        kind = (transformers.AutoConfig.from_pretrained(name).architectures or ["AutoModel"])[0]
+        if not hasattr(transformers, kind):
+            raise ValueError(f"it has no class {kind}. Load the model yourself, and pass that.")
+        return getattr(transformers, kind).from_pretrained(name, attn_implementation="eager")
     except (OSError, ValueError) as error:
         raise InputError(f"transformers cannot load {os.fspath(name)!r}: {error}") from error
-
-
-@functools.cache
-def _environment() -> tuple[Any, Any]:
-    """torch, and a torchax environment with two operations in forms whose layers can be found."""
-    try:
-        import torch
-        import torchax
-    except ImportError as error:
-        raise InputError(
-            f"from_torch needs the extra `torch`, which is not installed ({error}). In a clone of "
-            'jaxgp, run pip install -e ".[torch]".'
-        ) from error
-    with jax.ensure_compile_time_eval():
-        environment = torchax.tensor.Environment()
-
-    def call(fn: Callable[..., Array], *arguments: Any, **keywords: Any) -> Any:
-        return environment.j2t_iso(fn(*environment.t2j_iso(arguments), **keywords))
-
-    aten = torch.ops.aten
-    forms: dict[Any, Any] = {aten.embedding: _embedding, aten.addmm: _addmm}
-    for packet, fn in forms.items():
-        for operation in (packet, packet.default):
-            environment.override_op_definition(operation, functools.partial(call, fn))
-    return torch, environment
-
-
-def _embedding(table: Array, rows: Array, padding_idx: int = -1, *_: Any, **__: Any) -> Array:
-    """As in PyTorch, the padding's row takes no derivative."""
-    found = jnp.take(table, rows, axis=0)
-    return jnp.where((rows == padding_idx)[..., None], jax.lax.stop_gradient(found), found)
-
-
-def _addmm(bias: Array, a: Array, b: Array, *, beta: float = 1, alpha: float = 1) -> Array:
-    return (a @ b if alpha == 1 else alpha * (a @ b)) + (bias if beta == 1 else beta * bias)

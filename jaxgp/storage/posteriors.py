@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 from jaxgp import checks, inputs
 from jaxgp.archive.container import read_file, write_file
 from jaxgp.compiling import compiled
-from jaxgp.errors import InputError, PrecisionWarning
+from jaxgp.errors import InputError, InputWarning, PrecisionWarning
 from jaxgp.inference.gp.mean import PriorMean
 from jaxgp.jacobians.network import Network
 from jaxgp.jacobians.view import MANY_OUTPUTS, View
@@ -25,14 +25,17 @@ from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import ConvexLikelihood
+from jaxgp.linalg import memory
 from jaxgp.models import MLP
 from jaxgp.models.adapters import as_function, holds_weights
-from jaxgp.models.pytorch import TorchModule
+from jaxgp.models.pytorch import TorchModule, from_torch
 from jaxgp.pytrees import PyTree, join_rows, row_count, under_trace
 from jaxgp.storage import registry
 from jaxgp.storage.codec import Decoder, Encoder, Part
 from jaxgp.storage.upgrades import upgraded
 from jaxgp.tracing.snapshot import name_of
+
+_BULKY = 10**7  # bytes of frozen arrays in a file that are worth a warning
 
 
 def save(path: str | os.PathLike[str], posterior: Any, *, frozen: bool | None = None) -> None:
@@ -61,6 +64,18 @@ def save(path: str | os.PathLike[str], posterior: Any, *, frozen: bool | None = 
         samples = {"x": x, "outputs": few, "values": _samples(posterior, x, few)}
         header["samples"] = encoder.encode(samples)
     write_file(Path(path), header, encoder.arrays)
+    if frozen is None:
+        whole = sum(array.nbytes for array in encoder.arrays.values())
+        spare = sum(a.nbytes for a in _omitted(posterior, False))
+        spare -= sum(a.nbytes for a in _omitted(posterior, None))
+        if spare > max(_BULKY, whole / 2):
+            warnings.warn(
+                f"Frozen weights take {memory.describe(spare)} of the {memory.describe(whole)} in "
+                f"{path}. Pass frozen=False to leave them out, and give load the network with its "
+                "weights as like=; or pass frozen=True to keep them without this warning.",
+                InputWarning,
+                stacklevel=2,
+            )
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -69,10 +84,10 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: the file.
         like: the user's own code, if the posterior held any: the network (`apply_fn` or a Flax
-            model), activation, kernel, mean or likelihood; a tuple of several; or a posterior built
-            the same way. Add `params` if they are not plain dicts, lists and tuples. Only the code
-            and structure are taken from `like`; every array comes from the file, but for frozen
-            ones that `save` left out.
+            model, or what `from_torch` was given), activation, kernel, mean or likelihood; a tuple
+            of several; or a posterior built the same way. Add `params` if they are not plain dicts,
+            lists and tuples. Only the code and structure are taken from `like`; every array comes
+            from the file, but for frozen ones that `save` left out.
 
     Raises:
         InputError: if the file is truncated, damaged, foreign or of a newer format, or if `like`
@@ -84,11 +99,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise InputError(f"{path} is a checkpoint or a step of a run, and holds no posterior.")
     header = upgraded(header, version)
     supplied = Encoder(keep_arrays=False)
-    like = jax.tree.map(
-        lambda one: as_function(one, None) if holds_weights(one) else one,
-        like,
-        is_leaf=holds_weights,
-    )
+    like = _converted(like, header)
     supplied.encode(like)
     try:
         parts = _match(header.get("parts", []), supplied.parts)
@@ -113,6 +124,18 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             "If a later release wrote it, upgrade jaxgp."
         ) from error
     return posterior.restored()
+
+
+def _converted(like: Any, header: dict[str, Any]) -> Any:
+    """`like`, with `(apply_fn, params)` in the place of each module that holds its own weights."""
+    by_torch = any(part["name"] == TorchModule.__name__ for part in header.get("parts", []))
+
+    def convert(one: Any) -> Any:
+        if by_torch and (isinstance(one, str | os.PathLike) or hasattr(one, "named_parameters")):
+            return from_torch(one, lambda name: True)  # the file says which are trainable
+        return as_function(one, None) if holds_weights(one) else one
+
+    return jax.tree.map(convert, like, is_leaf=holds_weights)
 
 
 def _omitted(posterior: Any, frozen: bool | None) -> list[Any]:
@@ -208,7 +231,9 @@ def _verified(posterior: Any, saved: Any) -> Any:
             values = _samples(posterior, saved["x"], saved.get("outputs"))
             pairs = [
                 (a, b, np.abs(b[np.isfinite(b)]).max(initial=0))
-                for a, b in zip(values, saved["values"], strict=True)
+                for a, b in zip(
+                    *(_unmasked(v, saved["x"]) for v in (values, saved["values"])), strict=True
+                )
             ]
         else:
             pairs = _early_pairs(posterior, *saved)
@@ -220,6 +245,18 @@ def _verified(posterior: Any, saved: Any) -> Any:
         if got.shape != expected.shape or not np.allclose(got, expected, 0, tolerance, True):
             raise InputError(f"{problem}: it predicts differently on the saved inputs.")
     return posterior
+
+
+def _unmasked(samples: list[jax.Array], x: PyTree) -> list[np.ndarray]:
+    """The samples without the made-up rows in which an attention mask hides every token.
+
+    Two forms of one model's attention give different values there, and some give NaN.
+    """
+    kept = np.ones(row_count(x), bool)
+    if isinstance(x, dict) and "attention_mask" in x:
+        kept = np.asarray(x["attention_mask"]).reshape(len(kept), -1).any(1)
+    means, matrix, *losses = (np.asarray(values)[kept] for values in samples)
+    return [means, matrix[:, kept], *losses]
 
 
 def _early_pairs(posterior: Any, mean: jax.Array, variance: jax.Array) -> list[tuple[Any, ...]]:

@@ -42,6 +42,7 @@ class Snapshot:
     """What `original` computed when this was made: it goes on computing that, or refuses.
 
     Attributes:
+        callees: The function itself, and whatever else it names that can be called.
         program: Its graph, once it has been pinned.
     """
 
@@ -54,7 +55,9 @@ class Snapshot:
         # Under its own jit, the user's function would answer from that cache.
         inner = getattr(original, "__wrapped__", None)
         jitted = isinstance(original, _JITTED) and _is_the_users(inner)
-        self._fn, self._key = _capture(inner if jitted else original, {})
+        seen: dict[int, tuple[Any, Any, Any]] = {}
+        self._fn, self._key = _capture(inner if jitted else original, seen)
+        self.callees = [value for *_, value in seen.values() if callable(value)]
         self._pins: dict[Hashable, Self] = {}  # shared with the pinned copies
         self._digest: str | None = None
 

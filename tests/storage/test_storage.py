@@ -313,3 +313,15 @@ def test_code_that_agrees_only_at_the_first_input_is_refused(path):
     ]:
         with pytest.raises(InputError, match="predicts differently"):
             jaxgp.load(path, like=like)
+
+
+def test_a_file_that_is_mostly_frozen_weights_says_how_to_leave_them_out(tmp_path):
+    params = {"table": np.ones((1_300_000, 1)), "head": np.ones(1)}
+    apply_fn = lambda params, tokens: params["table"][tokens] @ params["head"]
+    problem = apply_fn, params, np.arange(2), np.ones(2), jaxgp.Gaussian(1.0)
+    posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, subset=lambda path: path == "head")
+    with pytest.warns(jaxgp.InputWarning, match=r"Frozen weights take 10.* MB.*frozen=False"):
+        jaxgp.save(path := tmp_path / "head.safetensors", posterior)
+    jaxgp.save(path, posterior, frozen=True)
+    jaxgp.save(path, posterior, frozen=False)
+    assert path.stat().st_size < 10_000
