@@ -17,7 +17,7 @@ from jaxgp.files import write_whole
 from jaxgp.version import __version__
 
 FORMAT = "jaxgp"
-VERSION = 2
+VERSION = 3
 
 
 def write_file(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:

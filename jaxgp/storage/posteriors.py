@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -290,8 +291,10 @@ def _refuse_other_limit(posterior: Any, like: Any) -> None:
         model = getattr(code, "__self__", code)
         if isinstance(code, NNGP) or isinstance(model, nn.Module):
             architecture = code.architecture if isinstance(code, NNGP) else Architecture.of(model)
-            fits = architecture.fits(x)
-            graph = architecture.graph if fits else architecture.read(x, posterior.dtype).graph
+            rules = next((one.rules for one in saved), None)  # it is read as the saved one was
+            graph = architecture.graph
+            if not architecture.fits(x) or architecture.rules != rules:
+                graph = replace(architecture, rules=rules).read(x, posterior.dtype).graph
             return graph is not None and graph.outline in outlines
         if not callable(code) or registry.function_name(code):
             return True

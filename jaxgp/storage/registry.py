@@ -101,6 +101,8 @@ CLASSES = MODELS | {
     "limit_pool": "jaxgp.storage.format_1:Pool",
     "limit_sum": "jaxgp.storage.format_1:Sum",
     "limit_weighted": "jaxgp.storage.format_1:Weighted",
+    # How a kernel of formats 1 and 2 draws its arrays
+    "format_2_rules": "jaxgp.storage.format_2:Rules",
     # Activations
     "limit_erf": "jaxgp.kernels.infinite.closed_forms:Erf",
     "limit_gelu": "jaxgp.kernels.infinite.closed_forms:Gelu",

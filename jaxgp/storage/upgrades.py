@@ -69,4 +69,10 @@ def _from_1(name: str, old: Outline) -> tuple[str, Outline]:
     return "gp_posterior", kept | {"data": data, "solver": _instance(_SOLVERS[name], solver)}
 
 
-_STEPS = [_from_1]
+def _from_2(name: str, old: Outline) -> tuple[str, Outline]:
+    """Limits and Monte Carlo kernels keep the rules for roles that they were fitted under."""
+    drawn = name in ("architecture", "monte_carlo_kernel")
+    return name, old | {"rules": _instance("format_2_rules", {})} if drawn else old
+
+
+_STEPS = [_from_1, _from_2]

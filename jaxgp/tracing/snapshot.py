@@ -6,11 +6,9 @@ own copy of the variables that the function names. And once the shapes of the ar
 it is compared by its traced graph too, which shows changes that lie out of the copy's reach.
 """
 
-import dis
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType
+from collections.abc import Callable, Hashable, Mapping
+from types import CellType, FunctionType, MethodType
 from typing import Any, Self
 
 import jax
@@ -18,7 +16,8 @@ import numpy as np
 
 from jaxgp.errors import InputError
 from jaxgp.pytrees import PyTree, array_digest, owned
-from jaxgp.tracing.program import LIBRARIES, Program
+from jaxgp.tracing.program import Program, is_installed
+from jaxgp.tracing.variables import global_names
 
 _JITTED = type(jax.jit(abs))
 # JAX's `Partial` holds a `functools.partial` in a stand-in with the same attributes.
@@ -144,15 +143,7 @@ def _settings() -> dict[str, Any]:
 
 def _is_the_users(fn: Any) -> bool:
     """Whether it is a plain function from outside the installed libraries, which do not change."""
-    return isinstance(fn, FunctionType) and not _is_installed(fn.__code__.co_filename)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_installed(file: str) -> bool:
-    """Whether it lies in this environment, or in another that it sees, as with `pip --user`."""
-    path = PurePath(file)
-    packaged = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return packaged or any(map(path.is_relative_to, LIBRARIES))
+    return isinstance(fn, FunctionType) and not is_installed(fn.__code__.co_filename)
 
 
 def _wraps_the_users(fn: Any, depth: int = 3) -> bool:
@@ -232,7 +223,7 @@ def _capture(value: Any, seen: dict[int, tuple[Any, Any, Any]]) -> tuple[Any, An
 
 def _capture_function(fn: Any, capture_fn: Callable[[Any], tuple[Any, Any]]) -> tuple[Any, Any]:
     """A library's wrapper, such as `jax.vmap`'s, keeps its own globals and has its cells copied."""
-    names = [name for name in _global_names(fn.__code__) if name in fn.__globals__]
+    names = [name for name in global_names(fn.__code__) if name in fn.__globals__]
     names = names if _is_the_users(fn) else []
     cells = list(fn.__closure__ or ())
     filled = [at for at, cell in enumerate(cells) if _is_filled(cell)]
@@ -252,19 +243,6 @@ def _capture_function(fn: Any, capture_fn: Callable[[Any], tuple[Any, Any]]) -> 
     copied.__kwdefaults__ = keywords
     vars(copied).update(vars(fn))
     return copied, (fn.__code__, key)
-
-
-@functools.lru_cache(maxsize=256)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    """The global variables that `code` reads, or a function or class inside it."""
-
-    def read(code: CodeType) -> Iterator[str]:
-        steps = dis.get_instructions(code)
-        yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        for inner in code.co_consts:
-            yield from read(inner) if isinstance(inner, CodeType) else ()
-
-    return tuple(sorted(set(read(code))))
 
 
 def _compares_by_value(value: Any) -> bool:

@@ -189,6 +189,7 @@ OTHER_KINDS |= {
     "gp-dense-2": lambda: jaxgp.condition(jaxgp.RBF(), np.float32(X), Y, GAUSSIAN),
     **{f"{name}-2": KINDS[name] for name in ("gp-blocked", "gp-iterative", "gp-inducing")},
     "calibrated": lambda: jaxgp.calibrate(classifier("kronecker"), -X, LABELS),
+    "saved-again-3": lambda: load("monte-carlo"),
     "gp-mean": lambda: exact(jaxgp.RBF(), mean=trend),
     "gp-missing": lambda: exact(jaxgp.RBF(), np.c_[Y, np.where(Y > 0, Y, np.nan)], mean=0.5),
     "gp-variational": lambda: exact(jaxgp.RBF(), LABELS, CATEGORICAL, approximation="variational"),
