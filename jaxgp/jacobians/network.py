@@ -1,5 +1,6 @@
 """A user's network as a function of one flat vector of weights."""
 
+import abc
 import functools
 import math
 from collections.abc import Callable
@@ -20,7 +21,6 @@ from jaxgp.jacobians.view import View, plain
 from jaxgp.jacobians.weights import Leafwise, check_params, select
 from jaxgp.linalg.factor import in_full_precision
 from jaxgp.linalg.tiling import map_rows, sum_rows
-from jaxgp.models.pytorch import TorchModule
 from jaxgp.pytrees import (
     Fixed,
     PyTree,
@@ -40,6 +40,16 @@ from jaxgp.tracing.program import Program, run_quickly
 from jaxgp.tracing.snapshot import ChangedFunctionError, Snapshot
 
 _PROBE_ROWS = 3
+
+
+class Conversion(abc.ABC):
+    """A function made from another library's model, which is compared with that model once."""
+
+    compared: bool = False
+
+    @abc.abstractmethod
+    def compare(self, frozen: PyTree, params: PyTree, x: PyTree) -> None:
+        """Raise unless the two agree on these arguments."""
 
 
 @pytree
@@ -79,26 +89,27 @@ class Network(Fixed):
 
     def at(self, x: PyTree) -> "Network":
         """This network for inputs like x: its function pinned, and "last_layer" resolved."""
-        self.compare_with_torch(x)
+        self.compare_conversions(x)
         network = replace(self, apply_fn=self._calling(self._pinned(x)))
         if self.active is not None:
             return network
         network = replace(network, active=_last_layer.eval_shape(network, one_row(x)).value)
         return network if self.precision is None else network.cast_to(self.precision)
 
-    def compare_with_torch(self, x: PyTree) -> None:
-        """Show real inputs to any PyTorch module in it, which would otherwise see only tracers."""
+    def compare_conversions(self, x: PyTree) -> None:
+        """Show real inputs to any `Conversion` in it, which would otherwise see only tracers."""
         fn, x = self.apply_fn, plain(x)
         callees = (one.func if isinstance(one, Partial) else one for one in fn.func.callees)
-        waiting = [one for one in callees if isinstance(one, TorchModule) and not one.compared]
-        if not waiting or is_traced(x) or not all(hasattr(a, "any") for a in jax.tree.leaves(x)):
+        waiting = [one for one in callees if isinstance(one, Conversion) and not one.compared]
+        shapes_only = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+        if not waiting or shapes_only or is_traced(x):
             return
-        if fn.func.original in waiting:
-            fn.func.original.compare(*fn.args, self.params, x)
+        if isinstance(fn.func.original, Conversion):
+            fn.func.original.compare(fn.args[0], self.params, x)
         elif not under_trace(self):
             fn(self.params, checks.cast(inputs.spread_rows(x, _PROBE_ROWS), self.dtype))
-            for module in waiting:  # one under a vmap saw only tracers, and always will
-                module.compared = module.initial is None
+            for one in waiting:  # one under a vmap saw only tracers, and always will
+                one.compared = True
 
     def cast_to(self, dtype: Any) -> "Network":
         """What `checks.cast` does to it."""

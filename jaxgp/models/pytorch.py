@@ -17,6 +17,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgp.errors import InputError
+from jaxgp.jacobians.network import Conversion
 from jaxgp.pytrees import PyTree, is_traced
 
 Arrays = dict[str, Array]
@@ -73,7 +74,7 @@ def from_torch(
 
 
 @dataclass(eq=False, repr=False)
-class TorchModule:
+class TorchModule(Conversion):
     """A module without its weights, called as `(frozen, params, x)`.
 
     Attributes:
@@ -98,7 +99,7 @@ class TorchModule:
 
         If tracers come before that, made-up inputs of their shapes serve in the meantime.
         """
-        if self.compared or (is_traced(frozen, params, x) and self.initial is None):
+        if self.initial is None and (self.compared or is_traced(frozen, params, x)):
             return
         from jaxgp.models.torch_comparison import require_equal
 

@@ -32,7 +32,7 @@ def observe(
     dtype = checks.common_dtype(network, first)
     example = checks.cast(first_row(first), dtype)
     network = checks.cast(network, dtype)
-    network.compare_with_torch(first)
+    network.compare_conversions(first)
     network = network.at(example)
     network.refuse_link(example, likelihood)
     shape, rows = network.output_shape(example), row_count(first)
