@@ -172,7 +172,7 @@ class _Stationary(_Classic):
         Where the budget cannot hold all their frequencies, it is a sum of draws with fewer.
         """
         rows = flatten_examples(x)
-        size, starts = tiles(size, self.account(x).rows(16 * (rows.shape[1] + 2 * outputs)))
+        size, starts = tiles(size, self.account(x).rows(32 * (rows.shape[1] + 2 * outputs)))
         draw_fn = functools.partial(self._fourier_draw, rows, outputs, size)
         return draw_fn(key) if len(starts) == 1 else normal_sum(draw_fn, key, len(starts))
 
