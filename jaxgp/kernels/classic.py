@@ -55,19 +55,20 @@ def _input_by_input_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _input_by_input(*primals), 2 * (scaled * change).sum(0)
 
 
-def _squared_distances(a: Array, b: Array, lengthscale: Any, *, smooth: bool) -> Array:
+def _squared_distances(kernel: "_Stationary", a: Array, b: Array, *, smooth: bool) -> Array:
     """‖(a − b) / lengthscale‖².
 
     Points are subtracted before they are scaled, which is exact however far out they lie. The
     matrix product cancels near zero, which only a smooth kernel forgives.
     """
-    scale = jnp.broadcast_to(1 / jnp.asarray(lengthscale), a.shape[1:])[None]
+    scale = jnp.broadcast_to(1 / jnp.asarray(kernel.lengthscale), a.shape[1:])[None]
     if a.shape[1] <= _FEW_INPUTS:
         return _input_by_input(a.T[:, :, None], b.T[:, None, :], scale.T[:, :, None])
 
     def by_differences() -> Array:
         row_fn = jax.checkpoint(lambda row: (((b - row[None, :]) * scale) ** 2).sum(1))
-        return lax.map(row_fn, a, batch_size=8)
+        rows = kernel.account(a).rows(4 * b.size)
+        return lax.map(row_fn, a, batch_size=int(max(1, min(8, rows))))
 
     if not smooth:
         return by_differences()
@@ -172,7 +173,7 @@ class _Stationary(_Classic):
         Where the budget cannot hold all their frequencies, it is a sum of draws with fewer.
         """
         rows = flatten_examples(x)
-        size, starts = tiles(size, self.account(x).rows(32 * (rows.shape[1] + 2 * outputs)))
+        size, starts = tiles(size, self.account(x).rows(16 * (rows.shape[1] + 2 * outputs)))
         draw_fn = functools.partial(self._fourier_draw, rows, outputs, size)
         return draw_fn(key) if len(starts) == 1 else normal_sum(draw_fn, key, len(starts))
 
@@ -199,7 +200,7 @@ class RBF(_Stationary):
     """
 
     def cross(self, a: Array, b: Array) -> Array:
-        squares = _squared_distances(a, b, self.lengthscale, smooth=True)
+        squares = _squared_distances(self, a, b, smooth=True)
         return self.variance * jnp.exp(-0.5 * squares)
 
 
@@ -218,7 +219,7 @@ class Matern(_Stationary):
         checks.require_choice("nu", self.nu, (0.5, 1.5, 2.5))
 
     def cross(self, a: Array, b: Array) -> Array:
-        squares = _squared_distances(a, b, self.lengthscale, smooth=self.nu > 1)
+        squares = _squared_distances(self, a, b, smooth=self.nu > 1)
         return self.variance * _matern(self.nu, 2 * self.nu * squares)
 
     def stretch(self, key: Array, size: int, dtype: Any) -> Array:
