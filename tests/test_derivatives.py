@@ -45,6 +45,27 @@ def test_a_limit_s_mixed_derivative_at_equal_inputs(name):
     assert_allclose(jax.jit(jax.jacfwd(jax.grad(k), 1))(0.0, 0.0), expected, rtol=2e-4)
 
 
+def slope(fn, argument):
+    """`jax.jacfwd` for two numbers, without the `vmap` that is slow to trace."""
+    return lambda s, t: jax.jvp(fn, (s, t), (1.0 - argument, 1.0 * argument))[1]
+
+
+@pytest.mark.slow
+def test_two_derivatives_in_each_input_give_the_variance_of_the_curvature():
+    model = jaxgp.MLP((4,), activation="tanh", weight_variance=1.0, bias_variance=1.0)
+    kernel, at = jaxgp.nngp_kernel(model), 0.7
+    fn = lambda s, t: kernel(s[None, None], t[None, None])[0, 0]
+    for argument in (0, 0, 1, 1):
+        fn = slope(fn, argument)
+    # The curvature of one unit is w² tanh″(w x + b), for standard normal w and b.
+    nodes, weights = np.polynomial.hermite_e.hermegauss(300)
+    value = np.tanh(nodes[:, None] * at + nodes[None])
+    squares = (nodes[:, None] ** 2 * 2 * value * (1 - value**2)) ** 2
+    fn, expected = jax.jit(fn), weights @ squares @ weights / (2 * np.pi)
+    assert_allclose(fn(at, at), expected, rtol=1e-8)
+    assert_allclose(fn(at - 1e-3, at + 1e-3), expected, rtol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.grad])
 def test_a_series_has_second_derivatives_in_either_mode(outer):

@@ -29,6 +29,7 @@ from jaxgp.models.base import chosen_prior
 from jaxgp.models.precision import chosen_precision
 from jaxgp.printing import Description
 from jaxgp.pytrees import PyTree, Static, is_traced, one_row, pytree, static, take_rows
+from jaxgp.tracing.inspection import BATCH, batch_dependence
 from jaxgp.tracing.program import Program
 from jaxgp.tracing.readout import Readout, find_readout
 from jaxgp.tracing.roles import Role, find_roles
@@ -385,6 +386,14 @@ def _survey(kernel: MonteCarloKernel, x: PyTree) -> Static:
     if kernel.rules:
         roles, readout = kernel.rules.survey(program, count, kernel)
     else:
+        batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((BATCH, *a.shape[1:]), a.dtype), x)
+        if cause := batch_dependence(
+            Program(lambda *both: apply_fn(*both), params, batch), program
+        ):
+            raise InputError(
+                f"The model's output for one example depends on its batch (see {cause}). "
+                "Put it in evaluation mode, and scale by fixed numbers."
+            )
         roles = find_roles(program, count)
         drawn = [role.leaf for role in roles if role.drawn or kernel._by_precision]
         if not drawn and all(role.kind != "unknown" for role in roles):

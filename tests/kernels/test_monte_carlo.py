@@ -13,6 +13,7 @@ from tests.marks import quick_only
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(7, 3))
 MODEL = jaxgp.MLP((16,), 2, "erf", weight_variance=(1.7, 0.8), bias_variance=0.3)
+VARIANCES = {"weight_variance": 2.0, "bias_variance": 0.5}
 LIMITS = {"nngp": jaxgp.nngp_kernel, "ntk": jaxgp.ntk_kernel}
 
 
@@ -124,6 +125,7 @@ def test_float32_stays_float32(kind):
         (MODEL, {"weight_variance": 1.0, "prior_precision": 1.0}, "not both"),
         (MODEL, {"prior_precision": {"other": 1.0}}, "prefix"),
         (nn.Dense(2), {}, "weight_variance must be given"),
+        (nn.Sequential([nn.Dense(2), lambda h: h / len(h)]), VARIANCES, "depends on its batch"),
         (jnp.sin, {}, "init and apply"),
     ],
 )
@@ -147,7 +149,6 @@ def test_a_derivative_written_with_grad_has_the_mixed_derivative_of_the_limit(ki
     assert_within_error(kernel, x, expected)
 
 
-VARIANCES = {"weight_variance": 2.0, "bias_variance": 0.5}
 PIXELS = np.random.default_rng(1).normal(size=(6, 4, 1))
 
 

@@ -286,5 +286,6 @@ class _Traced:
                 f"The model must return one array with a row an example, but for {rows} it gave "
                 f"{shapes}. A function of one example needs jax.vmap."
             )
-        if (suspect := inspection.mixing_operation(program, rows)) is not None:
+        suspect = inspection.mixing_operation(program, rows)
+        if suspect := suspect or inspection.batch_dependence(program, self.program):
             raise NoLimitError(suspect, "it lets one example affect another")

@@ -81,14 +81,18 @@ class Integrand:
         weighted = values * weights.reshape(shape)
         return z, weighted, (weighted * values).sum(-1)
 
-    def mean_square_slope(self, s: Array) -> Array:
-        """E[f'(s z)²]."""
-        z, weights = self.rule(s)
-        shape = (1,) * (s.ndim + 1 - z.ndim) + z.shape
-        points = s[..., None] * z.reshape(shape)
-        fn = lambda u: self.fn(u, *self.parameters).astype(s.dtype)
-        slopes = jax.jvp(fn, (points,), (jnp.ones_like(points),))
-        return (slopes[1] ** 2 * weights.reshape(shape)).sum(-1)
+    def derivative_product(self, order: int, s1: Array, s2: Array) -> Array:
+        """E[g(s1 z) g(s2 z)], where g is that derivative of f, and s1 is close to s2."""
+        z, weights = self.rule((s1 + s2) / 2)
+        shape = (1,) * (s1.ndim + 1 - z.ndim) + z.shape
+
+        def derivative(order: int, u: Array) -> Array:
+            if not order:
+                return self.fn(u, *self.parameters).astype(u.dtype)
+            return jax.jvp(functools.partial(derivative, order - 1), (u,), (jnp.ones_like(u),))[1]
+
+        left, right = derivative(order, jnp.stack([s1, s2])[..., None] * z.reshape(1, *shape))
+        return (left * right * weights.reshape(shape)).sum(-1)
 
     def deviation(self, q: Array) -> Array:
         """√q. A zero q is raised a little, or a smooth odd f would lose its derivative in k."""
@@ -151,34 +155,49 @@ def _product_mean(f: Integrand, pairs: Pairs, q1: Array, q2: Array, k: Array, *r
 
 @_product_mean.defjvp
 def _product_mean_jvp(family: Integrand, pairs: Pairs, primals: Any, tangents: Any) -> Any:
-    def with_slope_at_one(q1: Array, q2: Array, k: Array, *parameters: Any) -> Array:
+    def expanded_at_one(order: int, q1: Array, q2: Array, k: Array, *parameters: Any) -> Array:
+        """Where ρ = 1 the series is not summed, so a Taylor polynomial in k gives the derivatives.
+
+        By Price's theorem its m-th coefficient is E[f⁽ᵐ⁾ f⁽ᵐ⁾] / m!. That takes one quadrature a
+        point: there q2 equals q1, and a forward pass moves every q2 alike.
+        """
         f = replace(family, parameters=parameters)
-        # Where ρ = 1 the series is not summed. Its slope in k is then E[f'²], by Price's theorem.
         s1, s2, same = _deviations(f, pairs, q1, q2, k)
         gap = corrected(k - s1 * s2, jnp.zeros_like(k))
-        slope = pairs.spread(f.mean_square_slope(lax.stop_gradient(f.deviation(q1))), 0)
-        return _sum_series(f, pairs, q1, q2, k) + jnp.where(same, slope * gap, 0)
+        partner = corrected(jnp.broadcast_to(q2.ravel()[0], q1.shape), q1)
+        moving, terms = (f.deviation(q1), f.deviation(partner), parameters), []
+        for m in range(order + 1):
+            # The last term has no derivative left to give, and would be the slowest to trace.
+            *both, own = lax.stop_gradient(moving) if m == order else moving
+            term = replace(f, parameters=own).derivative_product(m, *both)
+            terms.append(pairs.spread(term, 0) / math.factorial(m))
+        taylor = polynomial(terms, gap)
+        series = _sum_series(f, pairs, q1, q2, k)
+        return corrected(jnp.where(same, taylor, series), series)
 
-    return _by_forward_passes(with_slope_at_one, pairs, primals, tangents)
+    return _by_forward_passes(expanded_at_one, pairs, 1, primals, tangents)
 
 
-def _by_forward_passes(fn: Callable[..., Array], pairs: Pairs, primals: Any, tangents: Any) -> Any:
-    """`jax.jvp` of `fn(q1, q2, k, *parameters)`, in a form that any mode can differentiate again.
+def _by_forward_passes(
+    fn: Callable[..., Array], pairs: Pairs, order: int, primals: Any, tangents: Any
+) -> Any:
+    """`jax.jvp` of `fn(order, q1, q2, k, *parameters)`, which any mode can differentiate again.
 
     Reverse mode cannot enter a loop of unknown length. But each entry depends on three numbers and
-    the parameters only, so a forward pass for each gives every partial derivative.
+    the parameters only, so a forward pass for each gives every partial derivative. `order` tells
+    `fn` how many times it is being differentiated.
     """
 
-    def stacked_fn(*primals: Array) -> Array:
+    def stacked_fn(order: int, *primals: Array) -> Array:
         def along(direction: Array) -> tuple[Array, Array]:
             seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))
-            return jax.jvp(fn, primals, seeds)
+            return jax.jvp(functools.partial(fn, order), primals, seeds)
 
         values, partials = lax.map(along, jnp.eye(len(primals), dtype=primals[2].dtype))
         return jnp.concatenate([values[:1], partials])
 
-    guarded_fn = jax.custom_jvp(stacked_fn)
-    guarded_fn.defjvp(lambda *arguments: _by_forward_passes(stacked_fn, pairs, *arguments))
+    guarded_fn = jax.custom_jvp(functools.partial(stacked_fn, order))
+    guarded_fn.defjvp(functools.partial(_by_forward_passes, stacked_fn, pairs, order + 1))
     value, *partials = guarded_fn(*primals)
     moves = pairs.spread(tangents[0], 0), pairs.spread(tangents[1], 1), *tangents[2:]
     terms = zip(partials, moves, strict=True)

@@ -139,6 +139,7 @@ def transposed_weights(net, x, w):
         (lambda net, x, w: dense(x, w).sum(-1, keepdims=True), VECTORS, "not been divided"),
         (lambda net, x, w: dense(x, w)[:, ::-1], VECTORS, "`rev`.*reorders"),
         (lambda net, x, w: dense(x - x.mean(0, keepdims=True), w), VECTORS, "affect another"),
+        (lambda net, x, w: dense(x / len(x), w), VECTORS, "number of rows"),
         (lambda net, x, w: nn.Dropout(0.5, deterministic=False)(x), VECTORS, "Dropout.*training"),
         (lambda net, x, w: dense(dense(x, w).mT, w).mean(1), SEQUENCES, "mix positions"),
         (lambda net, x, w: nn.Conv(w, (1, 1), feature_group_count=2)(x), IMAGES, "its groups"),
