@@ -76,6 +76,7 @@ def test_a_series_has_second_derivatives_in_either_mode(outer):
 
 
 def gp(likelihood, y, **options):
+    options["approximation"] = "laplace"
     return lambda t: jaxgp.condition(jaxgp.RBF(t, 3.0), X, y, likelihood, **options).log_evidence()
 
 

@@ -171,7 +171,8 @@ class _Problem:
     def at_prior(self, kernel: Any) -> _Snapshot:
         if self.y is None:
             return _Snapshot(np.asarray(kernel(self.x), float), None)
-        return self._snapshot(condition(kernel, self.x, self.y, self.likelihood))
+        data = self.x, self.y, self.likelihood
+        return self._snapshot(condition(kernel, *data, approximation="laplace"))  # as `dnn2gp` is
 
     def at_initialisation(
         self, apply_fn: Callable[..., Any], params: PyTree, precision: PyTree

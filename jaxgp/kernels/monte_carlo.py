@@ -222,8 +222,8 @@ class MonteCarloKernel(Kernel):
         return Network(apply_fn, params, {}, (0,))(x)
 
     def _in_readout(self, params: PyTree, x: PyTree) -> PyTree:
-        leaves, structure = self._survey(x).readout.leaves, jax.tree.structure(params)
-        return structure.unflatten([leaf in leaves for leaf in range(structure.num_leaves)])
+        chosen, (leaves, structure) = self._survey(x).readout.leaves, jax.tree.flatten(params)
+        return jax.tree.unflatten(structure, [leaf in chosen for leaf in range(len(leaves))])
 
     def _features(
         self, apply_fn: Partial, params: PyTree, precision: PyTree, x: PyTree

@@ -25,10 +25,10 @@ def fan_in(model: Any, params: Any, layer: Path, kernel: tuple[int, ...], bias: 
     if bias is not None:
         known = len(kernel) >= 2 and bias == kernel[-1:]
     elif len(kernel) == 2:
-        known = _class_name(model, params, layer) != "Einsum"
+        known = class_name(model, params, layer) != "Einsum"
     else:
         stacked = any(re.match("Scan|Vmap", name) for name in layer)  # these add a leading axis
-        known = _class_name(model, params, layer) == "Conv" and not stacked
+        known = class_name(model, params, layer) == "Conv" and not stacked
     if not known:
         raise InputError(
             f"The fan-in of {'/'.join((*layer, 'kernel'))!r}, of shape {kernel}, is unknown: it "
@@ -56,7 +56,7 @@ def require_order(model: Any, params: Any, layers: Sequence[Path]) -> None:
             )
 
 
-def _class_name(model: Any, params: Any, layer: Path) -> str:
+def class_name(model: Any, params: Any, layer: Path) -> str:
     module = _module_at(model, params, layer)
     if module is not None:
         return type(module).__name__

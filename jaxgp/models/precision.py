@@ -14,7 +14,7 @@ from jaxgp.jacobians.prior import checked_precision
 from jaxgp.jacobians.weights import paths, spread
 from jaxgp.models.adapters import as_function
 from jaxgp.models.base import layer_variances, variances
-from jaxgp.models.inspection import fan_in, in_order, require_order
+from jaxgp.models.inspection import class_name, fan_in, in_order, require_order
 from jaxgp.pytrees import PyTree, one_row
 from jaxgp.tracing.program import Program
 from jaxgp.tracing.roles import Role, find_roles, require_known
@@ -97,7 +97,8 @@ def _by_names(model: Any, params: PyTree, weight_variance: Any, bias_variance: A
             return _divide(count, weights[layers.index(name[:-1])])
         if name[-1:] == ("bias",) and name[:-1] in layers:
             return _divide(1.0, biases[layers.index(name[:-1])])
-        if name[-1:] in (("scale",), ("bias",)):
+        scaled = (*name[:-1], "scale") in shapes or "Norm" in class_name(model, params, name[:-1])
+        if name[-1:] in (("scale",), ("bias",)) and scaled:
             return math.inf
         raise InputError(
             f"params holds {'/'.join(name)!r}, which belongs to no dense, convolutional or "

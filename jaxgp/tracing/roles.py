@@ -73,9 +73,9 @@ def require_known(roles: Sequence[Role], names: Sequence[str]) -> None:
         raise InputError(
             f"It is not clear how to draw {', '.join(unknown)}: the model does not use each as one "
             "layer's weights, as a bias, a table or a gain. That is so where two arrays of weights "
-            "multiply each other, and where the parts of one array have different roles. Give each "
-            "role an array of its own and apply one layer at a time, or pass a prior_precision "
-            "with a number for each array in place of the variances."
+            "multiply each other, where one is reordered or taken row by row, and where the parts "
+            "of one have different roles. Give each role an array of its own and apply it as it "
+            "is, or pass a prior_precision with a number for each array in place of the variances."
         )
 
 
@@ -103,6 +103,7 @@ class _Signal(NamedTuple):
             for its own.
         gains: The leaves that it has just been scaled by.
         shifts: The vectors that were added to it before any layer.
+        reordered: The leaves that it is all of, after constant indices or a constant matrix.
     """
 
     layer: _Layer | None = None
@@ -111,6 +112,7 @@ class _Signal(NamedTuple):
     normalised: Spans | None = None
     gains: tuple[int, ...] = ()
     shifts: tuple[int, ...] = ()
+    reordered: tuple[int, ...] = ()
 
 
 class _Note(NamedTuple):
@@ -152,6 +154,7 @@ class _Search:
         self.shapes = shapes
         self.notes: dict[int, list[_Note]] = defaultdict(list)
         self._cut: set[int] = set()
+        self._unclear: set[int] = set()
         self._pairs: list[tuple[list[int], list[int]]] = []
         self._time, self._live = 0, True
 
@@ -169,7 +172,7 @@ class _Search:
         kind = next((kind for kind in _KINDS if kind in kinds), "unknown" if kinds else "unused")
         variances = {(n.kind == "bias", n.fan_in) for n in notes if n.live and n.kind in _DRAWN}
         mixed = len(variances) + bool(kinds & {"scale", "gain"}) > 1
-        if leaf in self._cut and mixed:
+        if leaf in self._unclear or (leaf in self._cut and mixed):
             return _Note("unknown")
         return next((note for note in notes if note.kind == kind), _Note(kind))
 
@@ -222,19 +225,27 @@ class _Search:
         weights = {k: one for k, one in enumerate(operands) if isinstance(one, _Weights)}
         signals = list(filter(_is_signal, operands))
         if name in PRODUCTS and weights:
-            return self._product(operation, operands)
+            return self._product(program, operation, operands)
         if name in ("gather", "dynamic_slice") and 0 in weights:
             tables = [leaf for leaf in weights[0].spans if len(self.shapes[leaf]) > 1]
             if signals or (tables and name == "gather"):
-                return self._layer("embedding", tables or _leaves(weights[0]))
-        if not signals:
+                rows = self._layer("embedding", tables or _leaves(weights[0]))
+                whole = _size(operation) == math.prod(operation.shapes[0][0])
+                return rows._replace(reordered=tuple(tables) * (whole and not signals))
+        if name in PRODUCTS and len(signals) == 2:  # weights in another order, or an embedding?
+            self._unclear.update(*(signal.reordered for signal in signals))
+        if not signals or (
+            name == "select_n" and weights and not any(map(_is_signal, operands[1:]))
+        ):
             return self._without_signal(operation, operands, weights)
         # Nothing that a product of two arrays meets tells which of them is the layer.
         spans = _spans_after(operation, {k: one for k, one in weights.items() if not one.pair})
         layer = max((signal.layer for signal in signals if signal.layer), default=None)
         if name in ("mul", "div"):
             return self._scaled(program, operation, operands, spans)
-        if name in _SUMS:
+        axis = operation.params.get("dimension" if name == "concatenate" else "axis")
+        stacked = name in ("concatenate", "stack") and axis in _summed_next(program, operation)
+        if name in _SUMS or stacked:
             return self._added(signals, spans, layer)
         joined = name in ("concatenate", "stack", "select_n", "dynamic_update_slice", "scatter")
         for leaf in spans:
@@ -254,7 +265,7 @@ class _Search:
         root = name in (*MOVES, "mul", "div", "add", "max") and any(one.root for one in operands)
         if not weights:
             # The root of one number, such as a width, normalises nothing.
-            stored = name in _ROOTS and math.prod(operation.shapes[1][0]) > 1
+            stored = name in _ROOTS and _size(operation) > 1
             return _Signal(constant=True, root=root or stored)
         spans = _spans_after(operation, weights)
         self._cut.update(spans if name in _CUTS else ())
@@ -279,7 +290,7 @@ class _Search:
         self.note(kind, leaves, fan_in)
         return _Signal(_Layer(self._time, leaves[0], units))
 
-    def _product(self, operation: Operation, operands: list[Any]) -> Any:
+    def _product(self, program: Program, operation: Operation, operands: list[Any]) -> Any:
         """A `dot_general` or a convolution that has weights on one side, or on both."""
         sides, spans = [], {}
         for side, one in enumerate(operands):
@@ -295,14 +306,47 @@ class _Search:
         if len(sides) == 2:
             self._pairs += [(list(a), list(b)) for a, b in (sides, sides[::-1])]
             return _Weights(spans, pair=tuple((list(one), max(one.values())) for one in sides))
-        other = operands[isinstance(operands[0], _Weights)]
-        if not summed and operation.params["dimension_numbers"][1][0] and _is_signal(other):
-            self.note("scale" if other.normalised is not None else "gain", spans)  # by `einsum`
-            return other._replace(gains=tuple(spans))
-        for leaf, fan_in in sides[0].items():
-            self.note("weights", [leaf], fan_in)
-        leaf = next(iter(sides[0]))
-        return _Signal(_Layer(self._time, leaf, math.prod(spans[leaf])))
+        at = int(isinstance(operands[0], _Weights))
+        other, leaf = operands[at], next(iter(sides[0]))
+        if not summed:  # `einsum` is multiplying elementwise
+            if other.constant:
+                return _Weights(spans)
+            shape = multiplied(operation.shapes[0][at], operation, at)
+            return self._weighted(program, operation, other, shape, spans)
+        same = other.constant and _size(operation) == math.prod(self.shapes[leaf])
+        if other.constant and len(self.shapes[leaf]) == 1 and (same or sides[0][leaf] == 1):
+            return _Weights(spans)  # a vector that is rotated, or repeated for each row
+        for one, fan_in in sides[0].items():
+            self._note_weights({one: spans[one]}, fan_in)
+        layer = _Layer(self._time, leaf, math.prod(spans[leaf]))
+        return _Signal(layer, reordered=tuple(sides[0]) * same)
+
+    def _note_weights(self, spans: dict[int, Spans], fan_in: int) -> None:
+        self.note("weights", spans, fan_in)
+        if fan_in == 1:  # one row of a matrix may be a layer, or one term of the matrix's product
+            self._unclear.update(
+                k for k in spans if math.prod(spans[k]) < math.prod(self.shapes[k])
+            )
+
+    def _weighted(
+        self,
+        program: Program,
+        operation: Operation,
+        signal: _Signal,
+        shape: Spans,
+        spans: dict[int, Spans],
+    ) -> _Signal:
+        """A signal of this `shape` times weights, elementwise: a gain, or a layer written out."""
+        summed = _summed_next(program, operation)
+        fan_in = max(math.prod(one[axis] for axis in summed) for one in spans.values())
+        # A feature of the input that scales a whole vector is a layer with a fan-in of 1.
+        axes = {axis for one in spans.values() for axis in long_axes(one)}
+        outer = signal.layer is None and axes - set(long_axes(shape))
+        if operation.name != "div" and not signal.root and (fan_in > 1 or outer):
+            self._note_weights(spans, fan_in)
+            return _Signal(_Layer(self._time, next(iter(spans))))
+        self.note("gain" if signal.normalised is None else "scale", spans)
+        return signal._replace(gains=(*signal.gains, *spans), shifts=())
 
     def _scaled(
         self, program: Program, operation: Operation, operands: list[Any], spans: dict[int, Spans]
@@ -310,24 +354,14 @@ class _Search:
         """An elementwise product or quotient, of a signal and anything."""
         at = max(range(2), key=lambda k: (_is_signal(operands[k]), not operands[k].root))
         signal, other, (shapes, _) = operands[at], operands[1 - at], operation.shapes
-        if spans and operation.name == "mul" and not signal.root:
-            summed = _summed_next(program, operation)
-            fan_in = max(math.prod(one[axis] for axis in summed) for one in spans.values())
-            # One feature of the input that scales a whole vector is a layer with a fan-in of 1.
-            axes = [axis for one in spans.values() for axis in long_axes(one)]
-            outer = axes and all(shapes[at][axis : axis + 1] in ((), (1,)) for axis in axes)
-            if fan_in > 1 or (outer and signal.layer is None):
-                return self._layer("weights", list(spans), fan_in)
-        normalised, gains = signal.normalised, (*signal.gains, *spans)
-        if not _is_signal(other):
-            normalised = _trimmed(shapes[1 - at]) if other.root else normalised
-            self.note("gain", spans)
-        elif other.root and other.layer == signal.layer:
-            normalised, gains = (), (*gains, *other.gains)
-        else:
-            return _Signal(max(filter(None, (signal.layer, other.layer)), default=None))
-        self.note("scale", gains if normalised is not None else ())
-        return _Signal(signal.layer, root=signal.root, normalised=normalised, gains=gains)
+        if _is_signal(other):
+            if not other.root or other.layer != signal.layer:
+                return _Signal(max(filter(None, (signal.layer, other.layer)), default=None))
+            signal = signal._replace(normalised=(), gains=(*signal.gains, *other.gains))
+        elif other.root:
+            signal = signal._replace(normalised=_trimmed(shapes[1 - at]))
+        self.note("scale", () if signal.normalised is None else signal.gains)
+        return self._weighted(program, operation, signal, shapes[at], spans) if spans else signal
 
     def _added(
         self, signals: list[_Signal], spans: dict[int, Spans], layer: _Layer | None
@@ -353,6 +387,11 @@ class _Search:
 def _summed_next(program: Program, operation: Operation) -> Sequence[int]:
     """The axes over which its result is summed, if nothing else but scaling is done with it."""
     use = program.only_use(operation.outputs[0])
-    if use is None or use.name == "reduce_sum":
-        return () if use is None else use.params["axes"]
-    return _summed_next(program, use) if use.name in ("mul", "div", "neg") else ()
+    if use is None or use.name not in ("reduce_sum", "transpose", "mul", "div", "neg"):
+        return ()
+    axes = use.params["axes"] if use.name == "reduce_sum" else _summed_next(program, use)
+    return [use.params["permutation"][axis] for axis in axes] if use.name == "transpose" else axes
+
+
+def _size(operation: Operation) -> int:
+    return math.prod(operation.shapes[1][0])

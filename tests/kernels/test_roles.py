@@ -48,6 +48,9 @@ PRODUCTS = {
     "vmap": lambda h, w: jax.vmap(partial(jnp.dot, w.T))(h),
     "negated": lambda h, w: -(h @ -w),
     "rows": lambda h, w: h[:, :1] @ w[:1] + h[:, 1:] @ w[1:],
+    "reordered": lambda h, w: h[:, ::-1] @ w[np.arange(len(w))[::-1]],
+    "row by row": lambda h, w: sum(h[:, k, None] @ w[k][None] for k in range(len(w))),
+    "einsum, then sum": lambda h, w: jnp.einsum("ni,io->nio", h, w).sum(1),
     "sum": lambda h, w: (h[:, :, None] * w[None]).sum(1),
 }
 SUMS = {
@@ -58,6 +61,13 @@ SUMS = {
     "sum": lambda dot, x, p, b: sum([b, dot(-x, p["B"]), dot(x, p["A"])]),
     "where": lambda dot, x, p, b: jnp.where(x[:, :1] < 9, dot(x, p["A"]) - dot(x, p["B"]), 0.0) + b,
     "stacked": lambda dot, x, p, b: jnp.stack([dot(x, p["A"]), -dot(x, p["B"])], 1).sum(1) + b,
+    "all stacked": lambda dot, x, p, b: jnp.stack(
+        jnp.broadcast_arrays(dot(x, p["A"]), b, -dot(x, p["B"]))
+    ).sum(0),
+    "repeated": lambda dot, x, p, b: (
+        dot(x, p["A"]) - dot(x, p["B"]) + jnp.einsum("n,w->nw", jnp.ones(len(x)), b[0])
+    ),
+    "halves": lambda dot, x, p, b: dot(x, p["A"]) + b / 2 - dot(x, p["B"]) + b / 2,
     "cumsum": lambda dot, x, p, b: (
         jnp.stack([dot(x, p["A"]), -dot(x, p["B"])], 1).cumsum(1)[:, 1] + b
     ),
@@ -84,7 +94,8 @@ CALLS = {
 PARAMS = zeros(A=(2, WIDTH), B=(2, WIDTH), b=WIDTH, V=(WIDTH, 1), c=1)
 PARTS = PRODUCTS, SUMS, ACTIVATIONS, PRODUCTS, CALLS
 # The ways in which each part may be refused. All others must work, in any combination.
-UNUSUAL = {"sum", "rows"}, {"concatenated", "side by side", "one matrix"}, (), {"sum", "rows"}, ()
+RECUT = {"sum", "einsum, then sum", "rows", "row by row", "reordered"}
+UNUSUAL = RECUT, {"concatenated", "side by side", "one matrix", "repeated"}, (), RECUT, ()
 
 
 def closed_form():
@@ -292,6 +303,24 @@ def test_a_posterior_s_kernel_is_described_at_its_model_s_own_widths():
         assert rows(kernel, X)["Dense_1/kernel"] == ("weights", 2 / width, "drawn")
     with pytest.raises(jaxgp.InputError, match="outside jit"):
         jax.jit(kernel.describe)(X)
+
+
+@pytest.mark.slow
+def test_a_file_describes_its_limit_if_it_holds_the_model(tmp_path):
+    def loaded(model):
+        kernel = jaxgp.nngp_kernel(model, **VARIANCES)
+        jaxgp.save(tmp_path / "file", jaxgp.condition(kernel, X, X[:, 0], jaxgp.Gaussian()))
+        return jaxgp.load(tmp_path / "file").kernel
+
+    assert rows(loaded(jaxgp.MLP((16,))), X)["Dense_1/kernel"] == ("weights", 2 / 16, "drawn")
+    with pytest.raises(jaxgp.InputError, match="Make the kernel again"):
+        loaded(nn.Dense(1)).describe(X)
+
+
+def test_a_lone_bias_is_not_known_by_its_name():
+    params = {"params": {"Dense_0": zeros(kernel=(2, 4)), "bias": np.zeros(4)}}
+    with pytest.raises(jaxgp.InputError, match="Pass a batch of inputs"):
+        jaxgp.matching_precision(lambda p, x: x, params, **VARIANCES)
 
 
 def test_a_precision_is_read_at_the_model_s_own_widths():

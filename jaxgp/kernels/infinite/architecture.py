@@ -75,7 +75,7 @@ class Architecture:
         places: For the prior precision and the learning rates, the leaf that each array takes.
         rules: From a file of an earlier format, the rules that it was made by.
         variables: What the model's code read from outside when the kernel was made.
-        original: The model at its own widths, if it is read at others.
+        original: The model at its own widths, since it may be read at others.
     """
 
     model: Any
@@ -84,7 +84,7 @@ class Architecture:
     places: tuple[tuple[int, ...], ...] = ()
     rules: Any = None
     variables: Variables = field(default=Variables(), repr=False, metadata={"saved": False})
-    original: Any = field(default=None, repr=False, metadata={"saved": False})
+    original: Any = field(default=None, repr=False)
     _readings: dict[Any, Reading] = field(
         default_factory=dict, repr=False, metadata={"saved": False}
     )
@@ -124,9 +124,11 @@ class Architecture:
 
     def read(self, x: PyTree, dtype: Any) -> Reading:
         """Whole numbers count as real ones, unless the model cannot take them so."""
-        self._require_model(
-            f"takes only examples of the shapes it was saved with, not {jax.tree.map(np.shape, x)}"
-        )
+        if isinstance(self.model, str):
+            raise InputError(
+                f"This kernel came from a file, and takes only examples of the shapes it was saved "
+                f"with. Make it again from {self.model} for {jax.tree.map(np.shape, x)}."
+            )
         leaves, structure = jax.tree.flatten(x)
         kinds = [None if checks.is_floating(leaf) else leaf.dtype for leaf in leaves]
         shapes = (leaf.shape[1:] for leaf in leaves)
@@ -141,16 +143,14 @@ class Architecture:
 
     def arrays(self, x: PyTree, dtype: Any) -> tuple[Program, tuple[Role, ...], PyTree]:
         """The model's program at its own widths, and the role and `Summary` of each array."""
-        self._require_model("holds no names of arrays")
+        if isinstance(self.model, str | Stack) and self.original is None:
+            raise InputError(
+                "This kernel came from a file, which lacks its model's arrays and widths. Make the "
+                "kernel again from the model to describe it."
+            )
         with self.variables.restored():
             traced = replace(self, model=self.original or self.model)._traced(x, dtype)
         return traced.program, *traced.arrays(self.rules)
-
-    def _require_model(self, problem: str) -> None:
-        if isinstance(self.model, str):
-            raise InputError(
-                f"This kernel came from a file, and {problem}. Make it again from {self.model}."
-            )
 
     def _read_by_values(self, x: PyTree, dtype: Any, refusal: NoLimitError) -> Reading:
         marks: dict[str, Moments] = {}
@@ -187,9 +187,10 @@ class Architecture:
 
     def for_file(self, name: str, needs_parts: bool) -> "Architecture":
         """With the graph if a file can hold that, and with the model if it is needed or free."""
+        kept = replace(self, original=None) if needs_parts else self
         if self.graph is None or self.graph.needs_code:
-            return replace(self, graph=None)
-        return replace(self, model=name, summaries=None) if needs_parts else self
+            return replace(kept, graph=None)
+        return replace(kept, model=name, summaries=None) if needs_parts else kept
 
 
 _shared = functools.lru_cache(maxsize=64)(Architecture)
@@ -287,5 +288,5 @@ class _Traced:
                 f"{shapes}. A function of one example needs jax.vmap."
             )
         suspect = inspection.mixing_operation(program, rows)
-        if suspect := suspect or inspection.batch_dependence(program, self.program):
-            raise NoLimitError(suspect, "it lets one example affect another")
+        if cause := suspect or inspection.batch_dependence(program, self.program):
+            raise NoLimitError(cause, "it lets one example affect another")
