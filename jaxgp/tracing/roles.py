@@ -99,6 +99,7 @@ class _Signal(NamedTuple):
     Attributes:
         layer: The last one that it has been through.
         root: Whether it is made of a root, as the deviation that normalises a layer is.
+        centred: Whether a constant has just been taken from it, as a stored mean is.
         normalised: If it has just been scaled by such a root, the spans of stored statistics, or ()
             for its own.
         gains: The leaves that it has just been scaled by.
@@ -109,6 +110,7 @@ class _Signal(NamedTuple):
     layer: _Layer | None = None
     constant: bool = False
     root: bool = False
+    centred: bool = False
     normalised: Spans | None = None
     gains: tuple[int, ...] = ()
     shifts: tuple[int, ...] = ()
@@ -246,7 +248,8 @@ class _Search:
         axis = operation.params.get("dimension" if name == "concatenate" else "axis")
         stacked = name in ("concatenate", "stack") and axis in _summed_next(program, operation)
         if name in _SUMS or stacked:
-            return self._added(signals, spans, layer)
+            centred = name == "sub" and len(signals) == 1 and not weights
+            return self._added(signals, spans, layer)._replace(centred=centred)
         joined = name in ("concatenate", "stack", "select_n", "dynamic_update_slice", "scatter")
         for leaf in spans:
             single = math.prod(self.shapes[leaf]) == 1
@@ -358,7 +361,7 @@ class _Search:
             if not other.root or other.layer != signal.layer:
                 return _Signal(max(filter(None, (signal.layer, other.layer)), default=None))
             signal = signal._replace(normalised=(), gains=(*signal.gains, *other.gains))
-        elif other.root:
+        elif other.root and (spans or signal.gains or signal.centred):
             signal = signal._replace(normalised=_trimmed(shapes[1 - at]))
         self.note("scale", () if signal.normalised is None else signal.gains)
         return self._weighted(program, operation, signal, shapes[at], spans) if spans else signal

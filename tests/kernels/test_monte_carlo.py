@@ -134,7 +134,8 @@ def test_bad_arguments_are_named(model, options, message):
         jaxgp.monte_carlo_kernel(model, KEY, **options).standard_error(X)
 
 
-@pytest.mark.parametrize("kind", quick_only(LIMITS, "nngp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LIMITS)
 def test_a_derivative_written_with_grad_has_the_mixed_derivative_of_the_limit(kind):
     model = jaxgp.MLP((64,), activation="tanh", weight_variance=1.0, bias_variance=1.0)
     x, limit = np.array([[-0.5], [0.8]]), LIMITS[kind](model)

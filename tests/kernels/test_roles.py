@@ -171,6 +171,7 @@ BETWEEN = {
     "activation": (lambda h, g: jnp.tanh(h), 0.5),
     "width": (lambda h, g: h * g / jnp.sqrt(3.0), 0.5),
     "fixed degrees": (lambda h, g: h * jax.lax.rsqrt(DEGREES), 0.5),
+    "fixed units": (lambda h, g: h * jnp.sqrt(np.ones((1, 1, 4))), 0.5),
     "normalisation": (lambda h, g: rms(h) * g, 0),
     "scale first": (lambda h, g: g * h / h.std(-1, keepdims=True), 0),
     "no scale": (lambda h, g: jax.nn.standardize(h), 0),
@@ -255,6 +256,7 @@ def test_an_array_without_a_role_is_refused_unless_it_has_a_precision(name):
     assert rows(kernel, X)["A"] == ("unknown", 0.25, "drawn")
 
 
+@pytest.mark.slow
 def test_a_gain_is_fixed_only_if_it_does_not_start_at_random():
     def model(start):
         gain = lambda net, w: net.param("g", start, (1, w))

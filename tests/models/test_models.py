@@ -100,10 +100,9 @@ class Named(nn.Module):
 
     def setup(self):
         self.hidden, self.final = nn.Conv(4, (3,), use_bias=False), nn.Dense(1)
-        self.shift = self.param("bias", nn.initializers.zeros, ())
 
     def __call__(self, x):
-        return self.final(self.hidden(x)) + self.shift
+        return self.final(self.hidden(x))
 
 
 class Compact(nn.Module):

@@ -149,7 +149,7 @@ def test_learning_rates_scale_each_array_s_share():
     start = line.init(KEY, X)
     start["params"]["Dense_0"]["bias"] *= 0
     unbiased = jaxgp.ntk_kernel(line, start, prior_precision=frozen, learning_rates=frozen)
-    assert_allclose(unbiased(X), X @ X.T)
+    assert_allclose(unbiased(X), X @ X.T + 1)
     with pytest.raises(
         jaxgp.InputError, match="learning_rates must be a scalar or a pytree prefix"
     ):
