@@ -26,7 +26,7 @@ class Fault(NamedTuple):
     cause: str
     remedy: str
 
-    def report(self, doubts: Array, *, refuse: bool = True) -> None:
+    def report(self, doubts: Array | np.ndarray, *, refuse: bool = True) -> None:
         """Raise or warn, if the doubts are concrete and call for it."""
         if is_traced(doubts):
             return
