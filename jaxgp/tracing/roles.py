@@ -168,6 +168,8 @@ class _Search:
         """The use that decides an array's role."""
         notes = self.notes.get(leaf, [])
         kinds = {note.kind for note in notes if note.live}
+        if "gain" in kinds and any(note.kind == "weights" for note in notes):
+            kinds.add("weights")  # all that a gradient keeps of a last layer is such a product
         partners = (other for own, others in self._pairs if leaf in own for other in others)
         if any(note.kind == "weights" for other in partners for note in self.notes[other]):
             kinds.add("token")  # a layer is applied to it, as to a recurrence's first state
@@ -388,9 +390,13 @@ class _Search:
 
 
 def _summed_next(program: Program, operation: Operation) -> Sequence[int]:
-    """The axes over which its result is summed, if nothing else but scaling is done with it."""
-    use = program.only_use(operation.outputs[0])
+    """The axes over which its result is summed, if it is at most scaled by numbers first."""
+    value = operation.outputs[0]
+    uses = program.uses[value] or [op for op in program.traced_operations if value in op.inputs]
+    use = uses[0] if len(uses) == 1 else None
     if use is None or use.name not in ("reduce_sum", "transpose", "mul", "div", "neg"):
+        return ()
+    if use.name in ("mul", "div") and () not in use.shapes[0]:
         return ()
     axes = use.params["axes"] if use.name == "reduce_sum" else _summed_next(program, use)
     return [use.params["permutation"][axis] for axis in axes] if use.name == "transpose" else axes

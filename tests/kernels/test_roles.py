@@ -225,6 +225,20 @@ def test_an_embedding_that_is_also_the_read_out_is_drawn_as_weights(order):
     assert variances(network, zeros(E=(5, 8), W=(4, 8)), TOKENS) == {"E": 2 / 8, "W": 2 / 4}
 
 
+@pytest.mark.parametrize("last", [jnp.dot, lambda h, v: (h * v).sum()])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, lambda u: jax.jit(jax.hessian(u))])
+def test_a_derivative_s_arrays_have_the_roles_of_its_function_s(derivative, last):
+    def network(p, x):
+        return jax.vmap(derivative(lambda t: last(jnp.tanh(t * p["w"] + p["b"]), p["v"])))(x)
+
+    assert variances(network, zeros(w=8, b=8, v=8), X[:, 0]) == {"w": 2, "b": 0.5, "v": 2 / 8}
+
+
+def test_a_scale_is_not_taken_for_the_vector_after_it():
+    network = lambda p, x: (rms(x @ p["W"]) * p["g"][None] * p["a"][None]).sum(-1)
+    assert variances(network, zeros(W=(2, 4), g=4, a=4), X) == {"W": 1, "g": 0, "a": 0.5}
+
+
 def test_learned_queries_and_first_states_are_tokens():
     def body(net, x, w):
         probe, state = (net.param(name, nn.initializers.zeros, (1, 1, w)) for name in "ps")
