@@ -118,7 +118,7 @@ def _checked(name: str, value: Any, count: int | None) -> Any:
             f"{name} must be one number, or one for each of the {count or ''} dense, "
             f"convolutional and embedding layers; got shape {array.shape}."
         )
-    if not traced and not np.all(np.isfinite(array) & (array >= 0)):
+    if not traced and not np.all(np.isfinite(np.asarray(array)) & (array >= 0)):
         raise InputError(f"{name} must be finite and not negative; got {value}.")
     return array if traced or array.ndim else float(array)
 

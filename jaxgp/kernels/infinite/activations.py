@@ -208,7 +208,7 @@ def _reach(activation: str | ActivationFn) -> float:
     with np.errstate(all="ignore"):
         errors = _expansions(activation)[0].quadrature_error(_CHECKED_VARIANCES)
     useless = np.flatnonzero(~(errors < _USELESS))
-    return _CHECKED_VARIANCES[max(useless[0] - 1, 0)] if useless.size else np.inf
+    return _CHECKED_VARIANCES[max(int(useless[0]) - 1, 0)] if useless.size else np.inf
 
 
 @functools.lru_cache(maxsize=128)

@@ -136,7 +136,7 @@ class Expansion:
             sum(_mass(part, np.sqrt(q), *rule) for part in self.parts) + self.constant**2
             for rule in ((NODES, REACH), (3 * NODES, 1.5 * REACH))
         )
-        return np.abs(coarse - fine) / np.maximum(fine, np.finfo(float).tiny)
+        return np.asarray(np.abs(coarse - fine) / np.maximum(fine, np.finfo(float).tiny))
 
     def error(self, q: np.ndarray) -> np.ndarray:
         """How far `product_mean` may be out at each variance q, relative to E[f²], in NumPy.
