@@ -151,7 +151,8 @@ def test_targets_far_from_zero_warn_when_fitted_and_are_not_predicted():
     x = np.float32(normal(0, 100))
     with pytest.warns(jaxgp.PrecisionWarning, match="Subtract their means"):
         posterior = jaxgp.condition(jaxgp.RBF(), x, np.float32(1e6 + x), jaxgp.Gaussian(0.01))
-    for call in (lambda: posterior.predict(x), lambda: posterior.sample_functions(KEY)):
+    draw_fn = lambda: posterior.sample_functions(KEY)
+    for call in (lambda: posterior.predict(x), posterior.leave_one_out, draw_fn):
         with pytest.raises(jaxgp.NumericalError, match="Some means"):
             call()
     assert np.isnan(jax.jit(lambda: posterior.predict(x).mean)()).all()

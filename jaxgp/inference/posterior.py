@@ -165,7 +165,9 @@ class Posterior:
         self, batch = self._removable(data)
         removal, cancelled = self._removal(batch)
         rounding.VARIANCES.report(cancelled)
-        return _left_out(self, batch, removal, cancelled)
+        prediction, blurred = _left_out(self, batch, removal, cancelled)
+        rounding.MEANS.report(blurred)
+        return prediction
 
     def influence(self, x: PyTree, *, data: Any = None) -> Array:
         """How the latent mean at x changes when each training row is removed, (m, c, n).
@@ -632,18 +634,23 @@ def _removal(posterior: Posterior, batch: Batch) -> tuple[Removal, Array]:
 
 
 @compiled
-def _left_out(posterior: Posterior, batch: Batch, removal: Removal, cancelled: Array) -> Prediction:
+def _left_out(
+    posterior: Posterior, batch: Batch, removal: Removal, cancelled: Array
+) -> tuple[Prediction, Array]:
+    """The prediction, and the doubts of its means."""
     correction, example = posterior.correction, posterior.example
-    doubts = jnp.maximum(cancelled, removal.doubts)
-    mean = rounding.unless_gross(removal.doubts, correction.mean(removal.mean))
-    covariance = rounding.unless_gross(doubts, correction.covariance(removal.covariance))
-    return Prediction(
+    blurred = posterior.mean_doubts(removal.mean, variances_of(removal.covariance))
+    of_mean, of_spread = (jnp.maximum(own, removal.doubts) for own in (blurred, cancelled))
+    mean = rounding.unless_gross(of_mean, correction.mean(removal.mean))
+    covariance = rounding.unless_gross(of_spread, correction.covariance(removal.covariance))
+    prediction = Prediction(
         posterior.shaped(mean, example),
         posterior.shaped(variances_of(covariance).clip(0), example),
         correction.likelihood(batch.likelihood),
         checks.nan_unless(posterior.ok, covariance) if covariance.shape[1] > 1 else None,
-        ok=posterior.ok & (doubts <= 1),
+        ok=posterior.ok & (jnp.maximum(of_mean, of_spread) <= 1),
     )
+    return prediction, blurred
 
 
 @compiled
