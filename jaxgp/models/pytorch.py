@@ -1,7 +1,7 @@
 """A PyTorch module as a JAX function of its weights, which is compared with the module before use.
 
-Only this file is imported with jaxgp. The two that need the extra `torch` are `torch_operations`,
-which runs a module on JAX's arrays, and `torch_comparison`.
+Only this file is imported with jaxgp. The others need the extra `torch`: `torch_running` runs a
+module on JAX's arrays, with the mended `torch_operations`, and `torch_comparison` checks it.
 """
 
 import copy
@@ -43,7 +43,7 @@ def from_torch(
     try:
         import torch
 
-        from jaxgp.models.torch_operations import as_array, named_tensors
+        from jaxgp.models.torch_running import as_array, in_evaluation_mode, named_tensors
     except ImportError as error:
         raise InputError(
             f"from_torch needs the extra `torch`, which is not installed ({error}). In a clone of "
@@ -51,6 +51,7 @@ def from_torch(
         ) from error
     if isinstance(module, str | os.PathLike):
         module = _pretrained(module)
+    module = getattr(module, "_orig_mod", module)  # from inside torch.compile
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module must be a torch.nn.Module, but is a {type(module).__name__}.")
     if trainable is not None and not callable(trainable):
@@ -63,7 +64,7 @@ def from_torch(
     names = [k for k, w in weights.items() if (trainable(k) if trainable else w.requires_grad)]
     if not names:
         raise InputError(f"No parameter is trainable. The last ones are {list(weights)[-4:]}.")
-    module = _in_evaluation_mode(module)
+    module = in_evaluation_mode(module)
     tensors = named_tensors(module)
     with jax.ensure_compile_time_eval():
         arrays = {name: as_array(tensor) for name, tensor in tensors.items()}
@@ -88,7 +89,7 @@ class TorchModule(Conversion):
     compared: bool = False
 
     def __call__(self, frozen: Arrays, params: Arrays, x: PyTree) -> Any:
-        from jaxgp.models.torch_operations import forward, in_jax
+        from jaxgp.models.torch_running import forward, in_jax
 
         x = dict(x) if isinstance(x, Mapping) else x
         self.compare(frozen, params, x)
@@ -104,30 +105,9 @@ class TorchModule(Conversion):
         from jaxgp.models.torch_comparison import require_equal
 
         arrays = self.initial if is_traced(frozen, params) else frozen | params
-        wide = jax.dtypes.canonicalize_dtype(float) == jnp.float64
         with ThreadPoolExecutor(1) as pool:  # a new thread is outside any trace, or no_grad
-            pool.submit(require_equal, self.structure, arrays, list(params), x, wide).result()
+            pool.submit(require_equal, self.structure, arrays, list(params), x).result()
         self.initial, self.compared = None, not is_traced(x)
-
-
-def _in_evaluation_mode(module: Any) -> Any:
-    """A copy. Adapters that `eval()` would merge into other weights, as loralib's, stay apart."""
-    import torch
-
-    # Pruning and weight_norm keep the weights that they compute, which deepcopy refuses.
-    held = (value for part in module.modules() for value in vars(part).values())
-    computed = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
-    module = copy.deepcopy(module, computed).train()
-    sizes_fn = lambda: [float(w.detach().nansum()) for w in module.parameters()]
-    apart = sizes_fn()
-    module.eval()
-    if sizes_fn() != apart:
-        for part in module.train().modules():
-            part.training = False
-    for part in module.modules():
-        if isinstance(part, torch.nn.TransformerEncoder):
-            part.use_nested_tensor = False  # a shortcut that PyTorch takes only with no gradient
-    return module
 
 
 def _pretrained(name: Any) -> Any:

@@ -7,11 +7,13 @@ the inputs that PyTorch gave them, to name the innermost that differs.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.utils import _pytree as torch_trees
@@ -19,7 +21,15 @@ from torch.utils import _pytree as torch_trees
 from jaxgp import checks, inputs
 from jaxgp.compiling import compiled
 from jaxgp.errors import InputError
-from jaxgp.models.torch_operations import ConversionError, as_array, filled, forward, in_jax, label
+from jaxgp.models.torch_running import (
+    ConversionError,
+    as_array,
+    filled,
+    forward,
+    in_jax,
+    label,
+    named_tensors,
+)
 from jaxgp.pytrees import PyTree, is_traced
 from jaxgp.tracing.inspection import coarsest_rounding
 from jaxgp.tracing.program import Program
@@ -28,41 +38,44 @@ _ROWS = 4
 _TOLERANCES = {"outputs": 1e-4, "gradients": 3e-3}  # as a share of each array's norm
 
 
-def require_equal(
-    structure: Any, arrays: dict[str, Any], trainable: list[str], x: PyTree, wide: bool
-) -> None:
-    """Raise unless JAX and PyTorch agree on a few rows of x. `wide` is JAX's 64-bit mode."""
-    wide = wide and any(array.dtype == np.float64 for array in arrays.values())
+def require_equal(structure: Any, arrays: dict[str, Any], trainable: list[str], x: PyTree) -> None:
+    """Raise unless JAX and PyTorch agree on a few rows of x."""
+    tree, failures = jax.tree.structure(x), []
+    call_fn = lambda module, leaves: forward(module, jax.tree.unflatten(tree, leaves))
     with torch.random.fork_rng([]), jax.default_matmul_precision("highest"):
-        for batch in _batches(x):
-            leaves, tree = jax.tree.flatten(batch)
-            call_fn = functools.partial(_whole, tree)
-            trial = _Trial(structure, arrays, trainable, call_fn, leaves, [], wide)
+        for dtype, batch in itertools.product((np.float32, None), _batches(x)):
+            given = arrays if dtype else _in_own_types(structure, arrays)
+            trial = _Trial(structure, given, trainable, call_fn, jax.tree.leaves(batch), [], dtype)
             try:
                 expected = trial.in_torch()
                 break
             except InputError:
                 raise
             except Exception as error:
-                failure = error
+                failures.append(error)
         else:
             advice = " Call apply_fn on a real batch first, outside jit." * is_traced(x)
             raise InputError(
                 f"PyTorch itself cannot run the module on {'made-up' if advice else 'these'} "
-                f"inputs.{advice} {type(failure).__name__}: {failure}"
-            ) from failure
+                f"inputs.{advice} {type(failures[0]).__name__}: {failures[0]}"
+            ) from failures[0]
         if not (difference := trial.difference(expected)):
             return
-        if not wide:
-            with contextlib.suppress(RuntimeError, InputError):  # a module may be tied to float32
-                if not replace(trial, wide=True).difference():
-                    return
+        with contextlib.suppress(RuntimeError, InputError):  # a module may be tied to one type
+            if not replace(trial, dtype=np.float64).difference():
+                return
         path, difference = _innermost(trial, "", difference)
     raise ConversionError(
         f"{label(structure, path)} computes something else in JAX than in PyTorch: its "
         f"{difference}. Write that part with other operations; or, if only its gradients differ "
         "and it comes before all the weights that you want, leave it out of trainable=."
     )
+
+
+def _in_own_types(structure: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The arrays in the types that the module had, which a kernel or a fit may have widened."""
+    types = {k: str(t.dtype).removeprefix("torch.") for k, t in named_tensors(structure).items()}
+    return {name: np.asarray(arrays[name], jnp.dtype(kind)) for name, kind in types.items()}
 
 
 def _batches(x: PyTree) -> Iterator[PyTree]:
@@ -86,10 +99,6 @@ def _batches(x: PyTree) -> Iterator[PyTree]:
         yield batch
 
 
-def _whole(tree: Any, module: Any, leaves: list[Any]) -> Any:
-    return forward(module, jax.tree.unflatten(tree, leaves))
-
-
 @dataclass(frozen=True)
 class _Trial:
     """`call_fn(module, leaves)`, to be run in both libraries.
@@ -97,7 +106,8 @@ class _Trial:
     Attributes:
         trainable: The names of the arrays that the gradient is taken in.
         moving: The positions of the leaves that it is taken in too.
-        wide: Whether to compute in float64, and not float32.
+        dtype: The floating type to compute in. None leaves each array in its own, for a module
+            that insists on that.
     """
 
     structure: Any
@@ -106,7 +116,7 @@ class _Trial:
     call_fn: Callable[[Any, list[Any]], Any]
     leaves: list[Any]
     moving: list[int]
-    wide: bool
+    dtype: Any
 
     def outputs(self, module: Any, leaves: list[Any]) -> list[Any]:
         results = torch_trees.tree_leaves(self.call_fn(module, leaves))
@@ -115,9 +125,13 @@ class _Trial:
     def tensor(self, array: Any) -> Any:
         """A copy, in the trial's floating type or in PyTorch's type for indices."""
         values = np.asarray(array)
-        kind = np.int64 if values.dtype == np.int32 else values.dtype
-        kind = (np.float64 if self.wide else np.float32) if checks.is_floating(values) else kind
-        return torch.from_numpy(values.astype(kind))
+        if not checks.is_floating(values):
+            return torch.tensor(
+                values.astype(np.int64 if values.dtype == np.int32 else values.dtype)
+            )
+        kind = np.dtype(self.dtype or values.dtype)
+        by_numpy = values.astype(np.promote_types(kind, np.float32))  # which lacks bfloat16
+        return torch.from_numpy(by_numpy).to(getattr(torch, kind.name))
 
     def in_torch(self) -> dict[str, list[Any]]:
         """The outputs, random weights for them, and the gradient of their weighted sum."""
@@ -132,8 +146,9 @@ class _Trial:
         if getattr(total, "requires_grad", False):
             total.backward()
         gradients = [torch.zeros_like(t) if t.grad is None else t.grad.to_dense() for t in moving]
-        outputs = [f.detach().double().numpy() for f in outputs]
-        return {"outputs": outputs, "weights": weights, "gradients": [g.numpy() for g in gradients]}
+        as_numpy = lambda t: t.detach().to(torch.promote_types(t.dtype, torch.float32)).numpy()
+        results = jax.tree.map(as_numpy, {"outputs": outputs, "gradients": gradients})
+        return results | {"weights": weights}
 
     def in_jax(self, arrays: dict[str, Any], leaves: list[Any], weights: list[Any]) -> Any:
         def total_fn(moving: list[Any]) -> Any:
@@ -151,9 +166,12 @@ class _Trial:
     def difference(self, expected: dict[str, list[Any]] | None = None) -> str | None:
         """In words, how JAX's results differ from PyTorch's, if by more than rounding."""
         expected = expected or self.in_torch()
-        with jax.enable_x64(self.wide):
+        with jax.enable_x64(self.dtype != np.float32):
             given = self.arrays, jax.tree.map(np.asarray, self.leaves)
-            arguments = *checks.cast(given, float if self.wide else np.float32), expected["weights"]
+            arguments = (
+                *(checks.cast(given, self.dtype) if self.dtype else given),
+                expected["weights"],
+            )
             run_fn = lambda *arguments: self.in_jax(*arguments)
             try:
                 eps = coarsest_rounding(Program(jax.jit(run_fn).trace(*arguments).jaxpr))
@@ -171,7 +189,7 @@ class _Trial:
             sizes += (kind == "gradients") * max(tolerance, eps) * sizes.max(initial=0)
             wrong = ~(errors <= max(tolerance, 8 * eps) * sizes)
             if wrong.any():
-                share = (errors[wrong] / np.maximum(sizes[wrong], errors[wrong] / 10)).max()
+                share = (errors[wrong] / np.maximum(sizes[wrong], errors[wrong])).max()
                 return f"{kind} are " + ("not finite" if np.isnan(share) else f"{share:.2%} out")
         return None
 

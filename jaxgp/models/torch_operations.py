@@ -1,14 +1,11 @@
-"""Running a PyTorch module on JAX's arrays, through torchax.
+"""Operations of PyTorch, written in JAX to take the place of torchax's own.
 
-Some of torchax's operations differ from PyTorch's, in their values or their derivatives, or hide a
-layer from `tracing.discovery`. Their replacements are in the second half of this file.
+Those differ from PyTorch's in their values or their derivatives, or hide a layer from
+`tracing.discovery`. The arguments are PyTorch's, with JAX's arrays for tensors.
 """
 
-import copy
 import functools
 import math
-import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,131 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-import torchax
 from jax import Array
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 from torchax.ops.ops_registry import all_aten_ops
 
-from jaxgp import checks
-from jaxgp.errors import InputError
-from jaxgp.pytrees import F, PyTree
+from jaxgp.pytrees import F
 
 aten = torch.ops.aten
-
-
-class ConversionError(InputError):
-    """A PyTorch module cannot be run in JAX, or computes something else there."""
-
-
-def named_tensors(module: Any) -> dict[str, Any]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def filled(structure: Any, tensors: dict[str, Any]) -> Any:
-    """A copy of the module with these tensors, so that nothing one call stores reaches the next."""
-    hollow = named_tensors(structure)
-    if missing := hollow.keys() - tensors.keys():
-        raise InputError(f"params lacks {sorted(missing)}, which from_torch gave.")
-    return copy.deepcopy(structure, {id(old): tensors[name] for name, old in hollow.items()})
-
-
-def forward(module: Any, x: PyTree) -> Any:
-    """The module's outputs. Of a Hugging Face result, they are its logits or its hidden states."""
-    result = module(**x) if isinstance(x, dict) else module(*(x if isinstance(x, tuple) else [x]))
-    if not hasattr(result, "to_tuple"):  # which marks a Hugging Face result
-        return result
-    if "logits" in result:
-        return result["logits"]
-    if "start_logits" in result:
-        return torch.stack([result["start_logits"], result["end_logits"]], 1)
-    if sum("logits" in name for name in result) > 1 or "loss" in result:
-        raise InputError(
-            f"{type(module).__name__} gives {list(result)}, and it is not clear which to use. "
-            "Wrap it in a module that returns the ones you want."
-        )
-    return result[0]
-
-
-def in_jax(call_fn: Callable[..., Any], structure: Any, arrays: dict[str, Any], x: PyTree) -> Any:
-    """`call_fn(module, x)`, for the module with these arrays, from JAX's arrays to JAX's arrays."""
-    tensors, x = _ENVIRONMENT.j2t_iso((jax.tree.map(jnp.asarray, arrays), x))
-    module = filled(structure, tensors)
-    try:
-        with (
-            _ENVIRONMENT,
-            torch.no_grad(),
-            jax.numpy_rank_promotion("allow"),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "Explicitly requested dtype.*int64")  # for indices
-            return _ENVIRONMENT.t2j_iso(call_fn(module, x))
-    except InputError:
-        raise
-    except Exception as error:
-        paths = {id(part): path for path, part in module.named_modules()}
-        owners = (id(at.f_locals.get("self")) for at, _ in traceback.walk_tb(error.__traceback__))
-        path = ["", *(paths[owner] for owner in owners if owner in paths)][-1]
-        traced = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        raise ConversionError(
-            f"{label(module, path)} cannot be run in JAX"
-            + ", where no branch or shape may depend on a tensor's values" * traced
-            + f". {type(error).__name__}: {error}"
-        ) from error
-
-
-def label(module: Any, path: str) -> str:
-    """A submodule as an error names it."""
-    kind = type(module.get_submodule(path)).__name__
-    return f"The submodule {path!r} ({kind})" if path else f"The module {kind}"
-
-
-def as_array(tensor: Any) -> Array:
-    """A copy, in the same type."""
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-        return checks.cast(tensor.float().numpy(), jnp.bfloat16)
-    values = tensor.numpy()
-    return checks.cast(values, jax.dtypes.canonicalize_dtype(values.dtype))
-
-
-class _Environment(torchax.tensor.Environment):
-    def t2j_iso(self, tensors: Any) -> Any:
-        """Tensors that the module holds as plain attributes, or makes as it runs, are constants."""
-
-        def wrapped(tensor: Any) -> Any:
-            if isinstance(tensor, torchax.tensor.Tensor | torchax.view.View):
-                return tensor
-            with torch.utils._mode_utils.no_dispatch(), torch._C.DisableTorchFunction():
-                return tensor if tensor.ndim == 0 else self.j2t_iso(jnp.asarray(as_array(tensor)))
-
-        return super().t2j_iso(tree_map_only(torch.Tensor, wrapped, tensors))
-
-    def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """A blank tensor is made in JAX, since it may be written to, or start a recurrent layer."""
-        if func in (torch.zeros, torch.ones, torch.empty):
-            kwargs = {"device": "jax", **(kwargs or {})}
-        return super().dispatch(func, types, args, kwargs)
-
-    def get_and_rotate_prng_key(self, generator: Any = None) -> NoReturn:
-        raise NotImplementedError("It draws random numbers, even in evaluation mode.")
-
-
-with jax.ensure_compile_time_eval():
-    _ENVIRONMENT = _Environment()
+REPLACEMENTS: dict[Any, Callable[..., Array]] = {}
 
 
 def _replaces(*operations: Any) -> Callable[[F], F]:
-    """Run a function of JAX's arrays in the place of those operations."""
-
     def register(fn: F) -> F:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            arguments, keywords = _ENVIRONMENT.t2j_iso((arguments, keywords))
-            return _ENVIRONMENT.j2t_iso(fn(*arguments, **keywords))
-
         for operation in operations:
-            for one in (operation, getattr(operation, "default", operation)):
-                _ENVIRONMENT.override_op_definition(one, call)
+            REPLACEMENTS[operation] = REPLACEMENTS[getattr(operation, "default", operation)] = fn
         return fn
 
     return register
@@ -180,7 +66,7 @@ def _attention(
 ) -> Array:
     """A query that may see no key, as with left padding, gives zero and not NaN."""
     if dropout_p:
-        _ENVIRONMENT.get_and_rotate_prng_key()
+        raise NotImplementedError("It drops attention weights, even in evaluation mode.")
     if enable_gqa:
         key, value = (jnp.repeat(a, query.shape[-3] // a.shape[-3], -3) for a in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -234,10 +120,12 @@ def _average_pool(
 
 
 def _adaptive_max_pool(d: int, x: Array, sizes: Any, return_indices: bool = False) -> Array:
-    for axis, size in zip(range(-d, 0), np.resize(sizes, d).tolist(), strict=True):
+    """The gradient goes to the first of equal values, as in PyTorch. `max` would share it out."""
+    for axis, size in zip(range(-1, -d - 1, -1), np.resize(sizes, d).tolist()[::-1], strict=True):
         n, size = x.shape[axis], size or x.shape[axis]
         bounds = ((k * n // size, math.ceil((k + 1) * n / size)) for k in range(size))
-        x = jnp.stack([jax.lax.slice_in_dim(x, *ends, 1, axis).max(axis) for ends in bounds], axis)
+        places = [a + jax.lax.slice_in_dim(x, a, b, 1, axis).argmax(axis) for a, b in bounds]
+        x = jnp.take_along_axis(x, jnp.stack(places, axis), axis)
     return x
 
 

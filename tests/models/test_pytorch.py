@@ -198,6 +198,24 @@ def test_rounding_is_no_difference():
     assert_allclose(apply_fn(params, X), model(torch.tensor(X)).detach(), atol=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_module_that_keeps_its_weights_to_itself_is_refused():
+    apply_fn, params = jaxgp.from_torch(torch.jit.script(around(nn.Tanh())))
+    with pytest.raises(InputError, match="TorchScript"):
+        apply_fn(params, X)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_module_that_insists_on_its_type_with_inputs_in_float64(dtype):
+    class Typed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(dtype))
+
+    with jax.enable_x64(True):
+        converted = jaxgp.from_torch(Typed(2, 1, bias=False, dtype=dtype))
+        assert_allclose(jaxgp.jacobian_kernel(*converted)(np.float64(X)), X @ X.T, atol=0.02)
+
+
 def test_inputs_that_pytorch_rejects_are_refused():
     apply_fn, params = jaxgp.from_torch(nn.Embedding(3, 2))
     with pytest.raises(InputError, match=r"PyTorch itself cannot run.*index out of range"):
@@ -223,9 +241,10 @@ class Adapted(nn.Linear):
         return super().forward(x) + (0 if self.merged else self.dropout(x) @ self.a.T @ self.b.T)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_adapters_that_merge_on_eval_keep_their_variance(training):
-    model = nn.Sequential(layer := Adapted()).train(training)
+@pytest.mark.parametrize(("training", "size"), [(True, 1), (False, 1), (False, 0)])
+def test_adapters_that_merge_on_eval_keep_their_variance(training, size):
+    (layer := Adapted()).b.data *= size
+    model = nn.Sequential(layer).train(training)
     apply_fn, params = jaxgp.from_torch(model)
     assert layer.merged != training
     assert_allclose(apply_fn(params, X), model.eval()(torch.tensor(X)).detach(), atol=1e-5)
@@ -249,6 +268,12 @@ def test_weights_that_are_computed_from_others(change):
     model = around(change(nn.Linear(3, 3)))
     model(torch.tensor(X))
     assert_equals_torch(model, X)
+
+
+def test_layers_that_fold_the_batch_into_their_groups_keep_their_rows_apart():
+    normalised = nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)
+    model = nn.Sequential(*normalised, nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    assert_equals_torch(model, torch.randn(2, 1, 8, 8).numpy())
 
 
 def test_tensors_that_a_module_makes_or_stores_as_it_runs():

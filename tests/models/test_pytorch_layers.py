@@ -102,6 +102,7 @@ for d, image in IMAGES.items():
     add("Upsample", f"{(8, 3, 7)[:d]}", f"None, 1.5, '{mode}'", f"4, None, '{mode}', True", x=x)
     pooled = (3, 4, *[1] * d)
     add(f"MaxUnpool{d}d", "2", "4, 1, 1", x=(pooled, np.arange(12).reshape(pooled) % 2))
+add("AdaptiveMaxPool2d", "(None, 2)", "2, return_indices=True", x=(IMAGES[2],))
 for d in (2, 3):
     add(f"AvgPool{d}d", "2, divisor_override=3", x=(IMAGES[d],))
     add(f"AvgPool{d}d", "3, 3, 1, True, False", x=((1, 1, *[3] * d),))
@@ -169,6 +170,7 @@ add("CTCLoss", "", "3, 'none', True", x=((5, 3, 4), TOKENS % 2 + 1, np.full(3, 5
 REFUSED = (
     *("AdaptiveLogSoftmaxWithLoss", "CTCLoss", "GaussianNLLLoss", "MultiLabelMarginLoss"),
     *("CrossMapLRN2d", "EmbeddingBag", "FractionalMaxPool", "MaxUnpool", "RReLU"),
+    "AdaptiveMaxPool2d(2, return_indices",
     *("Embedding(5, 2, max_norm", "Embedding(5, 2, scale_grad_by_freq", "Fold((3, 5)"),
     *(f"MaxPool{d}d(2, 1, 1, 2)" for d in IMAGES),  # JAX has no gradient for a dilated window
 )
