@@ -99,13 +99,14 @@ class Network(Fixed):
     def compare_conversions(self, x: PyTree) -> None:
         """Show real inputs to any `Conversion` in it, which would otherwise see only tracers."""
         fn, x = self.apply_fn, plain(x)
-        callees = (one.func if isinstance(one, Partial) else one for one in fn.func.callees)
+        snapshot = Snapshot.of(fn.func)
+        callees = (one.func if isinstance(one, Partial) else one for one in snapshot.callees)
         waiting = [one for one in callees if isinstance(one, Conversion) and not one.compared]
         shapes_only = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
         if not waiting or shapes_only or is_traced(x):
             return
-        if isinstance(fn.func.original, Conversion):
-            fn.func.original.compare(fn.args[0], self.params, x)
+        if isinstance(snapshot.original, Conversion):
+            snapshot.original.compare(fn.args[0], self.params, x)
         elif not under_trace(self):
             fn(self.params, checks.cast(inputs.spread_rows(x, _PROBE_ROWS), self.dtype))
             for one in waiting:  # one under a vmap saw only tracers, and always will

@@ -104,7 +104,7 @@ class TorchModule(Conversion):
             return
         from jaxgp.models.torch_comparison import require_equal
 
-        arrays = self.initial if is_traced(frozen, params) else frozen | params
+        arrays = self.initial if self.initial and is_traced(frozen, params) else frozen | params
         with ThreadPoolExecutor(1) as pool:  # a new thread is outside any trace, or no_grad
             pool.submit(require_equal, self.structure, arrays, list(params), x).result()
         self.initial, self.compared = None, not is_traced(x)

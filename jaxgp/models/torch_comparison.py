@@ -142,7 +142,7 @@ class _Trial:
         outputs = self.outputs(filled(self.structure, tensors), [a.clone() for a in leaves])
         rng = np.random.default_rng(0)
         weights = [rng.standard_normal(tuple(output.shape), np.float32) for output in outputs]
-        total = sum((f * torch.tensor(w)).sum() for f, w in zip(outputs, weights, strict=True))
+        total: Any = sum((f * torch.tensor(w)).sum() for f, w in zip(outputs, weights, strict=True))
         if getattr(total, "requires_grad", False):
             total.backward()
         gradients = [torch.zeros_like(t) if t.grad is None else t.grad.to_dense() for t in moving]

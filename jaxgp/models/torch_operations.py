@@ -70,7 +70,7 @@ def _attention(
     if enable_gqa:
         key, value = (jnp.repeat(a, query.shape[-3] // a.shape[-3], -3) for a in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    mask = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else attn_mask
+    mask: Any = np.tril(np.ones(scores.shape[-2:], bool)) if is_causal else attn_mask
     if mask is None:
         return jax.nn.softmax(scores) @ value
     if mask.dtype != bool:

@@ -253,7 +253,7 @@ def _unmasked(samples: list[jax.Array], x: PyTree) -> list[np.ndarray]:
 
     Two forms of one model's attention give different values there, and some give NaN.
     """
-    kept = np.ones(row_count(x), bool)
+    kept: Any = np.ones(row_count(x), bool)
     if isinstance(x, dict) and "attention_mask" in x:
         kept = np.asarray(x["attention_mask"]).reshape(len(kept), -1).any(1)
     means, matrix, *losses = (np.asarray(values)[kept] for values in samples)
