@@ -8,6 +8,7 @@ the inputs that PyTorch gave them, to name the innermost that differs.
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +63,7 @@ def require_equal(structure: Any, arrays: dict[str, Any], trainable: list[str], 
         if not (difference := trial.difference(expected)):
             return
         with contextlib.suppress(RuntimeError, InputError):  # a module may be tied to one type
-            if not replace(trial, dtype=np.float64).difference():
+            if _is_rounding(trial, expected, difference):
                 return
         path, difference = _innermost(trial, "", difference)
     raise ConversionError(
@@ -79,7 +80,7 @@ def _in_own_types(structure: Any, arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _batches(x: PyTree) -> Iterator[PyTree]:
-    """A few rows of x, and then all of it, in case its first axis is not the batch's.
+    """A few rows of x, and then all of a small x, in case its first axis is not the batch's.
 
     For tracers they are made up. Ones suit tokens and masks, and zeros suit any other index.
     """
@@ -94,9 +95,10 @@ def _batches(x: PyTree) -> Iterator[PyTree]:
     for whole in (1, 0) if is_traced(x) else (1,):
         batch = jax.tree.map(functools.partial(made_up, whole), x)
         lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
-        if len(lengths) == 1 and lengths.pop() > (_ROWS,):
+        if long := len(lengths) == 1 and lengths.pop() > (_ROWS,):
             yield inputs.spread_rows(batch, _ROWS)
-        yield batch
+        if not long or sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(batch)) < 2**18:
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -168,10 +170,8 @@ class _Trial:
         expected = expected or self.in_torch()
         with jax.enable_x64(self.dtype != np.float32):
             given = self.arrays, jax.tree.map(np.asarray, self.leaves)
-            arguments = (
-                *(checks.cast(given, self.dtype) if self.dtype else given),
-                expected["weights"],
-            )
+            given = checks.cast(given, self.dtype) if self.dtype else given
+            arguments = *given, expected["weights"]
             run_fn = lambda *arguments: self.in_jax(*arguments)
             try:
                 eps = coarsest_rounding(Program(jax.jit(run_fn).trace(*arguments).jaxpr))
@@ -202,6 +202,17 @@ def _distance(actual: Any, expected: np.ndarray) -> tuple[float, float]:
     )
     error = float(np.linalg.norm(actual - expected))
     return error if np.isfinite(error) else np.nan, float(np.linalg.norm(expected))
+
+
+def _is_rounding(trial: _Trial, expected: dict[str, list[Any]], difference: str) -> bool:
+    """Whether the difference goes in float64, and outputs that differ are unsteady in PyTorch too.
+
+    The second keeps an overflow of JAX's 32-bit integers from passing for rounding.
+    """
+    exact = (wide := replace(trial, dtype=np.float64)).in_torch()
+    distances = map(_distance, expected["outputs"], exact["outputs"])
+    unsteady = any(error > _TOLERANCES["outputs"] / 30 * size for error, size in distances)
+    return (unsteady or not difference.startswith("outputs")) and not wide.difference(exact)
 
 
 def _innermost(trial: _Trial, path: str, difference: str) -> tuple[str, str]:

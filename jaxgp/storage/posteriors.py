@@ -27,6 +27,7 @@ from jaxgp.kernels.infinite.architecture import Architecture
 from jaxgp.kernels.infinite.kernel import NNGP
 from jaxgp.likelihoods import ConvexLikelihood
 from jaxgp.linalg import memory
+from jaxgp.linalg.factor import variances_of
 from jaxgp.models import MLP
 from jaxgp.models.adapters import as_function, holds_weights
 from jaxgp.models.pytorch import TorchModule, from_torch
@@ -262,10 +263,11 @@ def _unmasked(samples: list[jax.Array], x: PyTree) -> list[np.ndarray]:
 
 def _early_pairs(posterior: Any, mean: jax.Array, variance: jax.Array) -> list[tuple[Any, ...]]:
     """For a file that kept only one prediction: that, and the loss on any data it holds."""
-    with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
-        prediction = posterior.predict(posterior.example)
+    x = posterior.example
+    means, (marginals, _) = posterior.mean_and_marginals(x)  # `predict` refuses ruined variances
+    means, variances = (posterior.shaped(a, x) for a in (means, variances_of(marginals).clip(0)))
     size = np.max(np.abs(mean)) + np.sqrt(np.max(variance))
-    pairs = [(prediction.mean, mean, size), (prediction.variance, variance, size**2)]
+    pairs = [(means, mean, size), (variances, variance, size**2)]
     if getattr(posterior, "loss", None) is not None and posterior.y is not None:
         loss = posterior.model.loss_and_gradient(posterior.observations(None))[0]
         pairs.append((loss, posterior.loss, np.abs(posterior.loss) + len(posterior.y)))

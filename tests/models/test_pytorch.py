@@ -216,6 +216,16 @@ def test_a_module_that_insists_on_its_type_with_inputs_in_float64(dtype):
         assert_allclose(jaxgp.jacobian_kernel(*converted)(np.float64(X)), X @ X.T, atol=0.02)
 
 
+def test_an_overflow_of_32_bit_integers_is_no_rounding():
+    class Hashed(nn.Embedding):
+        def forward(self, x):
+            return super().forward(x * 1_000_003 % 7)
+
+    apply_fn, params = jaxgp.from_torch(Hashed(7, 2))
+    with pytest.raises(InputError, match="outputs are"):
+        apply_fn(params, np.array([3000, 5000]))
+
+
 def test_inputs_that_pytorch_rejects_are_refused():
     apply_fn, params = jaxgp.from_torch(nn.Embedding(3, 2))
     with pytest.raises(InputError, match=r"PyTorch itself cannot run.*index out of range"):
