@@ -125,14 +125,14 @@ def test_matrix_free_is_within_its_sampling_error_or_warns(problem):
 
 
 @pytest.mark.slow
-def test_kronecker_on_raw_protein_rows_warns():
+def test_kronecker_on_raw_protein_rows_is_refused():
     if "JAXGP_DATA" not in os.environ:
         pytest.skip("needs the protein data: set JAXGP_DATA")
     data = jaxgp.data.load_dataset("protein")
     x, y = np.float32(data.x[:500]), np.float32(data.y[:500])
     params = {"w": normal(0, 9, 8) / x.std(0)[:, None] / 3, "b": np.zeros(8), "v": normal(1, 8, 1)}
     params = jax.tree.map(np.float32, params | {"c": np.zeros(1)})
-    with pytest.warns(jaxgp.PrecisionWarning, match='"kronecker" is too ill-conditioned'):
+    with pytest.raises(jaxgp.NumericalError, match='"kronecker" is too ill-conditioned'):
         jaxgp.dnn2gp(
             network, params, x, y, jaxgp.Gaussian(), prior_precision=1.0, method="kronecker"
         )
@@ -225,6 +225,36 @@ def test_variances_that_are_lost_are_not_left_out():
     posterior = traced(5e-5, LINE[:6])[0]
     with pytest.raises(jaxgp.NumericalError, match="Some variances"):
         posterior.leave_one_out()
+
+
+@pytest.mark.slow
+def test_a_network_s_small_variances_are_found_without_cancelling():
+    features = np.float32(np.tanh(LINE[:, None] * normal(0, 1, 500) + normal(1, 1, 500)))
+    x, new, y = features[::2], features[1::40], np.sin(LINE[::2])
+    problem = lambda w, x: x @ w, np.zeros(500, np.float32), x, y, jaxgp.Gaussian(0.03)
+    posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, method="function")
+
+    def expected(x, new):
+        precision = np.float64(x).T @ np.float64(x) / 0.03 + np.eye(500)
+        return (new.T * np.linalg.solve(precision, new.T)).sum(0)
+
+    with pytest.raises(jaxgp.NumericalError, match="Some variances"):
+        posterior.covariance(new)
+    for predict_fn in (posterior.predict, jax.jit(posterior.predict)):
+        assert_allclose(predict_fn(new).variance, expected(x, new), rtol=0.01)
+    assert_allclose(posterior.leave_one_out().variance[0], expected(x[1:], x[:1]), rtol=0.01)
+
+
+@pytest.mark.slow
+def test_kronecker_fails_under_jit_where_a_plain_call_refuses():
+    def fit(x):
+        problem = lambda w, x: x @ w, np.zeros((3, 1), np.float32), x, x[:, 1:2], jaxgp.Gaussian()
+        return jaxgp.dnn2gp(*problem, prior_precision=1.0, method="kronecker")
+
+    near = np.float32(normal(0, 200, 3))
+    with pytest.raises(jaxgp.NumericalError, match='"kronecker" is too ill-conditioned'):
+        fit(near + 5000)
+    assert [bool(jax.jit(fit)(x).ok) for x in (near, near + 5000)] == [True, False]
 
 
 def test_functions_are_drawn_at_timestamps_as_at_the_origin():

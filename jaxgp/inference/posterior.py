@@ -355,7 +355,7 @@ class Posterior:
 
     def path_limits(self) -> tuple[float, float | None]:
         """How many functions the tiles have room for at once, and the budget if one was stated."""
-        return math.inf, None
+        raise NotImplementedError
 
     def deviations(self, drawn: PyTree, x: PyTree, size: int) -> Array:
         """Those functions less the mean, (count, m, c)."""

@@ -15,11 +15,11 @@ from jaxgp.errors import InputError
 from jaxgp.linalg.factor import add_diagonal, einsum, matmul
 from jaxgp.linalg.quadrature import log_expectation, normal_rule
 from jaxgp.linalg.spectral import psd_sqrt
-from jaxgp.pytrees import Owner, is_traced, pytree, static
+from jaxgp.pytrees import Extensible, is_traced, pytree, static
 
 
 @pytree
-class Likelihood(Owner):
+class Likelihood(Extensible):
     """The contract. A subclass gives `nll`; the derivatives have automatic defaults.
 
     Attributes:

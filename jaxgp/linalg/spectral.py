@@ -13,13 +13,13 @@ from jaxgp.linalg import backend, memory
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
 
-LARGEST_EIGENPROBLEM = 32_766
-"""Beyond this size, LAPACK's workspace of 2n² numbers overflows a 32-bit count."""
-
 
 def largest_eigenproblem() -> int:
-    """The most rows that can be decomposed. cuSOLVER's workspace overflows near 23,000."""
-    return 22_000 if backend.platform() == "gpu" else LARGEST_EIGENPROBLEM
+    """The most rows that can be decomposed before the workspace overflows a 32-bit count.
+
+    LAPACK's has 2n² numbers. cuSOLVER's is larger, and overflows near 23,000 rows.
+    """
+    return 22_000 if backend.platform() == "gpu" else 32_766
 
 
 def require_eigenproblem(what: str, size: int, dtype: Any) -> None:

@@ -175,6 +175,16 @@ def test_a_plain_subclass_inherits_fields_and_is_tuned_and_saved(tmp_path):
     assert_allclose(jaxgp.load(path, like=Power(1.0, 2)).kernel.variance, 3**2 - 1, rtol=1e-3)
 
 
+def test_users_likelihoods_with_the_same_fields_differ_too():
+    plain, decorated = (
+        [recipe(type(name, (jaxgp.Gaussian,), {}))() for name in "AB"]
+        for recipe in (lambda cls: cls, by_decorators)
+    )
+    for first, second in (plain, decorated):
+        assert jax.tree.structure(first) != jax.tree.structure(second)
+        assert jax.tree.leaves(first) == [1.0]
+
+
 def test_a_subclass_that_hides_its_numbers_in_an_init_is_refused():
     class Hidden(jaxgp.Kernel):
         def __init__(self, variance):

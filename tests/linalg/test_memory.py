@@ -76,7 +76,7 @@ def test_a_result_too_large_for_the_machine_is_refused(call):
 
 
 def test_tuning_takes_another_route_where_no_eigendecomposition_is_possible(monkeypatch):
-    monkeypatch.setattr(network_tuning, "LARGEST_EIGENPROBLEM", 0)
+    monkeypatch.setattr(network_tuning, "largest_eigenproblem", lambda: 0)
     monkeypatch.delattr(network_tuning.spectral, "spectrum_of")
     assert_allclose(jaxgp.tune(model_l(), over="prior_precision").prior_precision, 1.25, rtol=1e-5)
 
@@ -204,3 +204,13 @@ def test_drawn_functions_keep_the_budget(name):
     posterior, x = smooth(kernel_fn(), inputs, memory_budget=4e6), np.zeros((rows, inputs))
     draw_fn = jax.jit(lambda posterior, x: posterior.sample_functions(KEY, count)(x))
     assert draw_fn.lower(posterior, x).compile().memory_analysis().temp_size_in_bytes < 4e6
+
+
+@pytest.mark.slow
+def test_a_network_s_drawn_functions_keep_the_budget():
+    x, options = normal(0, 5, 900), {"prior_precision": 1.0, "memory_budget": 4e6}
+    posterior = jaxgp.dnn2gp(product, np.zeros(900), x, x[:, 0], NOISE, **options)
+    draw_fn = jax.jit(lambda posterior, x: posterior.sample_functions(KEY, 10_000)(x))
+    compiled = draw_fn.lower(posterior, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4e6
+    assert_allclose(compiled(posterior, x).var(0), posterior.predict(x).variance, 0.06)

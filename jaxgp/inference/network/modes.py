@@ -2,19 +2,20 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.compiling import compiled
-from jaxgp.errors import NumericalError, PrecisionWarning
+from jaxgp.errors import NumericalError
 from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.inference.rounding import Fault
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.factor import TRUSTED_ERROR, TRUSTED_SHIFT
@@ -23,6 +24,10 @@ from jaxgp.observations import Observations
 from jaxgp.pytrees import is_traced, under_trace
 
 _MAX_ITERATIONS = 2000
+_UNSETTLED = Fault(
+    "Refitting cannot find the mode to within a fraction of a standard deviation at {} precision.",
+    "Standardise x and y, or use float64.",
+)
 _REFINEMENTS = 2
 
 
@@ -137,13 +142,8 @@ def _gaussian_mode(posterior: P, data: Observations) -> P:
             return posterior
         if not posterior.curvature.doubt(posterior.model) < TRUSTED_ERROR:  # which is reported
             return posterior
-    if length > 3 * TRUSTED_SHIFT:  # which is shared among all the directions that it moves in
-        warnings.warn(
-            f"Refitting finds the mode only to within {length:.2g} standard deviations at "
-            f"{posterior.model.network.dtype} precision. Standardise x and y, or use float64.",
-            PrecisionWarning,
-            stacklevel=4,
-        )
+    # The step's length is shared among all the directions that it moves in.
+    _UNSETTLED.report(np.asarray(length / (3 * TRUSTED_SHIFT), posterior.model.network.dtype))
     return posterior
 
 

@@ -19,6 +19,7 @@ from jaxgp.inference import room
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature import METHODS, workspace
 from jaxgp.inference.network.curvature.base import Curvature, Problem
+from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel, Sampling
 from jaxgp.inference.network.outputs import in_turns
 from jaxgp.inference.options import Options
@@ -31,7 +32,7 @@ from jaxgp.kernels.finite import LARGE_ARRAY, JacobianKernel
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import memory, sharding
 from jaxgp.linalg.derivatives import first_order_only
-from jaxgp.linalg.factor import einsum, report_factorisation
+from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.iterative import Convergence
 from jaxgp.linalg.tiling import map_rows, tiles
 from jaxgp.observations import Batch, Observations, Stream, refuse_data
@@ -449,7 +450,12 @@ class NetworkPosterior(Posterior):
         return self.model(x)
 
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
+        if self.careful and isinstance(self.curvature, Woodbury):
+            return self.curvature.careful_marginals(self.model, x)
         return self.curvature.marginals(self.model, x)
+
+    def refines(self) -> bool:
+        return isinstance(self.curvature, Woodbury)
 
     def moments(self, view: View, likelihood: Likelihood | None) -> Moments:
         view = self.model.primed(view)
@@ -494,9 +500,13 @@ class NetworkPosterior(Posterior):
         return self.joint(x, View.of(tile.x, weights[..., None]))[..., 0]
 
     def drawn(self, key: Array, count: int, size: int) -> Array:
-        elements, remedy = 2.0 * count * self.model.network.size, "Take fewer, or call sample."
-        memory.require_room(f"Drawing {count:,} functions", elements, self.dtype, remedy)
         return _offsets(self, key, count)
+
+    def path_limits(self) -> tuple[float, float | None]:
+        """Groups have keys of their own, so one must take all the draws of a pool."""
+        weights = self.kernel.account(self.example).rows(2 * _DRAW_COPIES * self.model.network.size)
+        limit = min(weights, self.model.row_limit(self.example, passes=1))
+        return max(limit, 2 * (self.curvature.pool or 0)), self.options.memory_budget
 
     def deviations(self, drawn: Array, x: PyTree, size: int) -> Array:
         return self.model.directional(self.model.primed(x), drawn)
@@ -560,10 +570,8 @@ class NetworkPosterior(Posterior):
         remedy = "standardise x, raise prior_precision or noise_variance"
         if not self.likelihood.quadratic:
             remedy = "raise prior_precision, check that the loss is convex in the outputs"
-        report_factorisation(
-            self.curvature.doubt(self.model), f'The curvature of method="{self.method}"', remedy
-        )
-        return self
+        what = f'The curvature of method="{self.method}"'
+        return self.judged(self.curvature.doubt(self.model), what, remedy)
 
 
 def warn_of_passes(outputs: int, remedy: str) -> None:

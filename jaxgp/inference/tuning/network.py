@@ -32,7 +32,7 @@ from jaxgp.inference.tuning.search import Factors
 from jaxgp.jacobians.view import plain
 from jaxgp.jacobians.weights import spread
 from jaxgp.linalg.factor import TRUSTED_ERROR
-from jaxgp.linalg.spectral import LARGEST_EIGENPROBLEM
+from jaxgp.linalg.spectral import largest_eigenproblem
 from jaxgp.observations import Observations, Stream, refuse_data
 from jaxgp.pytrees import PyTree
 
@@ -172,7 +172,7 @@ class NetworkEvidence(Evidence):
         )
         curvature = self.posterior.curvature
         factor = curvature.whitened()
-        usable = factor is not None and len(factor.lower) <= LARGEST_EIGENPROBLEM
+        usable = factor is not None and len(factor.lower) <= largest_eigenproblem()
         spectral_mode = curvature.is_exact(self.posterior.model) and self.gaussian
         reads_targets = self.refit and not curvature.is_direct(self.posterior.model)
         if spectral_mode and reads_targets:

@@ -1,7 +1,7 @@
 """One layer's two Kronecker factors: how they are summed, and their eigenbases."""
 
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -195,25 +195,30 @@ class Basis:
             parts[piece] = _times(piece.of(scales)[None] * rotated, right)
         return parts
 
-    def doubt(self, values: np.ndarray, precision: float) -> float:
+    def doubt(self, values: Any, precision: Any, arrays: Any) -> Any:
         """The relative error of a variance, given this layer's flat eigenvalues and its prior.
 
         It is a mean over the eigenvectors: for inputs like the training ones, or for a random one.
+        `arrays` is NumPy, or under a trace `jax.numpy`.
         """
-        values = self.layout.to_matrix(values)[-self.rank :].astype(float)
-        if self.errors is None or not values[-1, -1] > 0:
+        if self.errors is None:
             return 0.0
+        values = self.layout.to_matrix(values)[-self.rank :].astype(float)
         a, g = values[:, -1], values[-1]
+        positive_fn = lambda total: arrays.where(total > 0, total, 1)
+        times_fn = np.matmul if arrays is np else matmul
 
-        def moved(spectrum: np.ndarray, vectors: Array | None, lost: Array) -> np.ndarray:
-            squares = np.asarray(vectors) ** 2  # each entry of the factor was rounded as well
-            diagonal = squares @ (spectrum / spectrum[-1]).astype(squares.dtype)
-            return np.abs(np.asarray(lost)) + np.finfo(squares.dtype).eps * (diagonal @ squares)
+        def moved(spectrum: Any, vectors: Array | None, lost: Array) -> Any:
+            squares = arrays.asarray(vectors) ** 2  # each entry of the factor was rounded as well
+            shares = (spectrum / positive_fn(spectrum[-1])).astype(squares.dtype)
+            entries = times_fn(times_fn(squares, shares), squares)
+            return abs(arrays.asarray(lost)) + np.finfo(squares.dtype).eps * entries
 
         of_a, of_g = map(moved, (a, g), (self.inputs, self.units), self.errors)
-        errors, variances = np.outer(of_a, g) + np.outer(a, of_g), 1 / (values + precision)
+        errors, variances = arrays.outer(of_a, g) + arrays.outer(a, of_g), 1 / (values + precision)
         seen, unseen = (values + errors) * variances, variances * g[None]
-        return max(np.vdot(w, errors * variances) / (w.sum() or 1) for w in (seen, unseen))
+        means = ((w * errors * variances).sum() / positive_fn(w.sum()) for w in (seen, unseen))
+        return arrays.maximum(*means)
 
 
 def _decomposed(factor: Array) -> tuple[Array, Array | None, Array | None]:

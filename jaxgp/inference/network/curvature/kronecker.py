@@ -101,20 +101,20 @@ class Kronecker(Diagonal):
         return replace(self, values=values, bases=bases, rows=sums.rows)
 
     def doubt(self, model: LinearModel) -> Array:
-        """Found in NumPy, since only the host reports it and compiling it would take a second."""
-        if is_traced(error := self.error):
-            return error
-        sizes = model.network.sizes
+        """Found in NumPy outside a trace, since compiling it would take a second."""
+        error, sizes = self.error, model.network.sizes
+        arrays: Any = jnp if is_traced(error, self) else np
         stops = np.cumsum(list(sizes.values()))[:-1]
         values, precision = (
-            dict(zip(sizes, np.split(np.asarray(flat), stops), strict=True))
+            dict(zip(sizes, arrays.split(arrays.asarray(flat), stops), strict=True))
             for flat in (self.values, self.precision)
         )
         worst = 0.0
         for basis in self.bases:
             piece: Any = basis.layout.weights
-            worst = max(worst, basis.doubt(piece.of(values), piece.of(precision)[0]))
-        return error + np.asarray(min(worst, LARGEST_DOUBT), error.dtype)
+            own = basis.doubt(piece.of(values), piece.of(precision)[0], arrays)
+            worst = arrays.fmax(worst, own)
+        return error + arrays.asarray(arrays.minimum(worst, LARGEST_DOUBT), error.dtype)
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:

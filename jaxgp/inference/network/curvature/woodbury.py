@@ -1,5 +1,7 @@
 """What follows from H = WᵀW with few rows in W: Σ = V − V Wᵀ (I + W V Wᵀ)⁻¹ W V, for V = Δ⁻¹."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,8 +12,11 @@ from jaxgp.inference.network.curvature.base import Curvature, white_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.posterior import cancellation
 from jaxgp.jacobians.blocks import Jacobian
-from jaxgp.linalg.factor import Cholesky
-from jaxgp.pytrees import PyTree
+from jaxgp.linalg.factor import Cholesky, variances_of
+from jaxgp.linalg.tiling import map_rows
+from jaxgp.pytrees import PyTree, row_count
+
+_CAREFUL_ROWS = 16  # whose Jacobians are formed together, each by a pass over all of them
 
 
 class Woodbury(Curvature):
@@ -54,6 +59,30 @@ class Woodbury(Curvature):
         prior = model.kernel.diagonal_blocks(features)
         explained = inner_products(self.factor.whiten, self.cross(model, x, features))
         return prior - explained, cancellation(jnp.einsum("mcc->mc", prior))
+
+    def careful_marginals(self, model: LinearModel, x: PyTree) -> tuple[Array, Array]:
+        """`marginals` as a sum of squares, in which nothing cancels, at three products with W.
+
+        For a row j of the Jacobian, the variance is the least of ‖j − Wᵀu‖²_V + ‖u‖². Rounding
+        leaves u short of that minimum by an excess, which its residual measures.
+        """
+        k, variances = model.kernel.outputs(x), 1 / model.prior().precision[None]
+
+        def tile_fn(x: PyTree) -> tuple[Array, Array]:
+            m = row_count(x)
+            units = jnp.eye(m * k, dtype=variances.dtype).reshape(m, k, -1)
+            rows = model.network.pull(x, units, model.row_limit(x, passes=m * k))
+            weights = self.factor.solve(self.times(model, rows * variances))
+            rest = rows - self.combined(model, weights)
+            residual = self.factor.whiten(self.times(model, rest * variances) - weights)
+            squares_fn = functools.partial(inner_products, lambda a: a.reshape(-1, m, k))
+            prior, left = (squares_fn((part * jnp.sqrt(variances)).T) for part in (rows, rest))
+            upper, excess = left + squares_fn(weights), squares_fn(residual)
+            digits = cancellation(jnp.sqrt(variances_of(prior) * variances_of(upper)))
+            return upper - excess, digits + self.error * variances_of(excess)
+
+        each = 6 * k * (model.network.size + len(self.factor.lower))
+        return map_rows(tile_fn, x, min(_CAREFUL_ROWS, model.kernel.account(x).rows(each)))
 
     def joint(self, model: LinearModel, x1: PyTree, x2: PyTree) -> Array:
         explained = inner_products(lambda x: self.factor.whiten(self.cross(model, x, None)), x1, x2)
