@@ -80,6 +80,12 @@ def test_draws_that_a_budget_puts_in_groups_have_the_posteriors_moments(budget, 
     assert_draws_follow(posterior, NEW, 128)
 
 
+@pytest.mark.slow
+def test_a_limit_s_weights_may_be_drawn_a_few_units_at_a_time():
+    problem = BUILDERS["ntk"](), X, normal(2, 6), jaxgp.Gaussian(0.3)
+    assert_draws_follow(jaxgp.condition(*problem, memory_budget=1e6), NEW, 64, 0.1, count=400)
+
+
 def test_a_draw_is_one_function_that_can_be_climbed():
     posterior = jaxgp.condition(jaxgp.Matern(), X, normal(2, 6), jaxgp.Gaussian(1e-8))
     paths = posterior.sample_functions(KEY, 2)

@@ -193,6 +193,7 @@ def smooth(kernel, inputs=2, **options):
 PATHS = {  # the kernel, the inputs of a row, the functions and the rows at which they are wanted
     "a sum": (lambda: 2 * jaxgp.RBF() + jaxgp.Matern(), 2, 2, 20_000),
     "long rows": (lambda: jaxgp.RBF(50.0), 3000, 2, 5),
+    "a deep limit": (lambda: jaxgp.ntk_kernel(jaxgp.MLP((4,) * 3)), 2, 2, 200),
     "many functions": (jaxgp.RBF, 2, 30_000, 1),
     "many weights": (lambda: jaxgp.jacobian_kernel(product, np.zeros(3000)), 3000, 1000, 5),
 }

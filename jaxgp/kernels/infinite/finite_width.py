@@ -21,18 +21,20 @@ from jaxgp.kernels.infinite.ordinary import Given
 from jaxgp.kernels.infinite.passes import Pass
 from jaxgp.kernels.infinite.positions import PADDED, Pairs
 from jaxgp.linalg.factor import einsum
+from jaxgp.linalg.tiling import tiles
 
 _REGROUPING = steps.Channels, steps.Concatenate, steps.Flatten, steps.Split
 
 
-def draw(graph: Graph, run: Pass, key: Array, outputs: int, width: int) -> Array:
-    """(n, outputs)."""
+def draw(graph: Graph, run: Pass, key: Array, outputs: int, width: int, room: float) -> Array:
+    """(n, outputs), where the tiles have `room` for so many array elements."""
+    most = room / (24 * _layers(graph) + 1)
     widths, zero = _widths(graph, outputs, width), jnp.zeros((), run.variances.dtype)
 
     def outputs_fn(moved: Array | None) -> Array:
         values: list[Array] = []
         for k, entry in enumerate(graph.entries):
-            layer = _Layer(entry, run, jax.random.fold_in(key, k), widths[k], moved)
+            layer = _Layer(entry, run, jax.random.fold_in(key, k), widths[k], moved, most)
             values.append(layer(*(values[i] for i in entry.inputs)))
         return _resized(values[-1], outputs, jax.random.fold_in(key, len(values)))
 
@@ -44,7 +46,12 @@ def row_elements(graph: Graph, width: int) -> float:
     taps = math.prod(
         {e.step.axis: len(e.step.taps[0]) for e in graph.entries if type(e.step) is Taps}.values()
     )
-    return 8.0 * width * taps * max(math.prod(e.shape) for e in graph.entries if e.step.wide)
+    positions = max(math.prod(e.shape) for e in graph.entries if e.step.wide)
+    return width * positions * (8.0 * taps + 2 * _layers(graph))
+
+
+def _layers(graph: Graph) -> int:
+    return sum(isinstance(entry.step, steps.Affine) for entry in graph.entries)
 
 
 def _widths(graph: Graph, outputs: int, width: int) -> list[int]:
@@ -67,11 +74,16 @@ def _resized(value: Array, channels: int, key: Array) -> Array:
 
 
 class _Layer:
-    """One entry at a finite width. Its weights have `moved` so far along their random direction."""
+    """One entry at a finite width. Its weights have `moved` so far along their random direction.
 
-    def __init__(self, entry: Entry, run: Pass, key: Array, width: int, moved: Any) -> None:
+    It draws at `most` so many of them at once, since XLA may draw those of all layers together.
+    """
+
+    def __init__(
+        self, entry: Entry, run: Pass, key: Array, width: int, moved: Any, most: float
+    ) -> None:
         self.entry, self.run, self.key, self.width, self.moved = entry, run, key, width, moved
-        self.dtype = run.variances.dtype
+        self.dtype, self.most = run.variances.dtype, most
 
     def __call__(self, *inputs: Array) -> Array:
         step, shape = self.entry.step, (*self.run.points, *self.entry.shape)
@@ -137,8 +149,18 @@ class _Layer:
         return weights
 
     def _affine(self, value: Array, trained: bool) -> Array:
-        weights = self._weights(0, self.key, (value.shape[1], self.width), trained)
-        value = einsum("ni...,io->no...", value, weights) / math.sqrt(len(weights))
+        size, starts = tiles(self.width, self.most / value.shape[1])
+
+        def units_fn(key: Array) -> Array:
+            weights = self._weights(0, key, (value.shape[1], size), trained)
+            return einsum("ni...,io->no...", value, weights) / math.sqrt(len(weights))
+
+        if len(starts) == 1:
+            value = units_fn(self.key)
+        else:
+            unused = jax.random.fold_in(self.key, 2 * len(self.entry.slots))  # by any bias
+            parts = lax.map(jax.checkpoint(units_fn), jax.random.split(unused, len(starts)))
+            value = lax.collapse(jnp.moveaxis(parts, 0, 1), 1, 3)[:, : self.width]
         for k in range(1, len(self.entry.slots)):
             value += self._weights(k, self.key, (1, self.width, *[1] * len(self.entry.shape)))
         return value

@@ -262,7 +262,8 @@ class NNGP(Kernel):
 
     def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
         """A random network of width `size`, or for the NTK its linearisation."""
-        tile_fn = lambda x: finite_width.draw(self.graph, self._pass(x), key, outputs, size)
+        room = self.account(x).elements
+        tile_fn = lambda x: finite_width.draw(self.graph, self._pass(x), key, outputs, size, room)
         limit = self.account(x).rows(finite_width.row_elements(self.graph, size))
         return map_rows(tile_fn, x, limit)
 
