@@ -6,7 +6,7 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   *.py
   __pycache__/
-watch: [README.md, jaxgp]
+watch: [README.md, CHANGELOG.md, jaxgp]
 
 validation:
   omitted_files: warn
@@ -66,3 +66,4 @@ nav:
       - mathematics.md
       - api.md
       - architecture.md
+      - CHANGELOG.md

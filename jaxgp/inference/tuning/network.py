@@ -162,7 +162,8 @@ class NetworkEvidence(Evidence):
         """
         factorised = self.posterior.curvature.whitened() is not None
         names = ["noise_variance", *["prior_precision"] * factorised]
-        growth = -sum(min(map(np.min, jax.tree.leaves(found.factors.get(k, 0.0)))) for k in names)
+        logs = (jax.tree.leaves(found.factors.get(name, 0.0)) for name in names)
+        growth = -sum(min(float(np.min(leaf)) for leaf in leaves) for leaves in logs)
         return growth + math.log(jnp.finfo(self.posterior.dtype).eps) > math.log(tolerance)
 
     def _objective(self, start: Factors) -> tuple[search.Objective, Factors]:

@@ -42,8 +42,9 @@ def tune(
     """The posterior whose hyperparameters maximise the evidence.
 
     This is a host-side driver: it runs L-BFGS on their logarithms, from their present values and
-    from values in the units of the data. A variance of zero and a precision of `inf` stay as they
-    are. A fit that ends as noise alone draws a `ConvergenceWarning`. Any calibration is dropped.
+    from values in the units of the data. A precision of `inf` stays as it is. So does a value of
+    zero, which a `ConvergenceWarning` names, as it does a fit that ends as noise alone. Any
+    calibration is dropped.
 
     Under Gaussian noise, an approximate curvature gets the values of the exact posterior wherever
     its own evidence would mislead. An approximate classifier is refused if its probabilities come
@@ -115,7 +116,7 @@ def _rows_to_check(posterior: Any, data: Any) -> tuple[PyTree, Array]:
         reason = "and with so many outputs the result cannot be checked"
         raise InputError(_CALIBRATE.format(posterior.method, reason))
     held = posterior.compact().observations(data)
-    batch = next(iter(held)) if isinstance(held, Stream) else held.whole()
+    batch = (next(iter(held)) if isinstance(held, Stream) else held).whole()
     batch = batch.take(np.arange(0, batch.rows, -(-batch.rows // _CHECKED_ROWS)))
     return plain(batch.x), batch.y
 

@@ -84,9 +84,10 @@ class Curvature:
     @property
     def error(self) -> Array:
         """The relative rounding error; NaN or at least 1 if the factorisation failed."""
-        log_det = self.log_det()
+        log_det: Any = self.log_det()
+        log_det = log_det if is_traced(log_det) else np.asarray(log_det)
         with np.errstate(invalid="ignore"):
-            return 0 * (log_det if is_traced(log_det) else np.asarray(log_det))
+            return 0 * log_det
 
     def doubt(self, model: LinearModel) -> Array:
         """`error`, with any further rounding that can spoil a result but not make it fail."""
