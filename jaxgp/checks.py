@@ -243,7 +243,9 @@ def require_resolved(name: str, values: np.ndarray, dtype: DTypeLike) -> None:
     rows = np.atleast_1d(values).astype(float)
     rows = rows.reshape(len(rows), -1)
     ranges, moved = np.ptp(rows, axis=0), np.abs(rows.astype(dtype) - rows).max(0)
-    varies = ranges > 1e-12 * np.abs(rows[0])  # by more than float64's own rounding
+    # Not by rounding alone: float64's, or float32's in shares that were meant to sum to 1 or 100.
+    sizes = np.abs(rows[0])
+    varies = ranges > np.maximum(1e-12 * sizes, 4 * np.finfo(np.float32).eps * sizes.clip(max=100))
     if (lost := np.flatnonzero(varies & (moved > 0.02 * ranges))).size:
         raise NumericalError(
             f"{name} lies near {rows[0, lost[0]]:.3g} in column {lost[0]} but varies by only "

@@ -148,6 +148,9 @@ class Extensible(Owner):
                 if issubclass(base, Extensible) and base is not Extensible:
                     _require_fields(base)
                     _frozen(base)
+            for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+                if field.type in (str, bool, int, "str", "bool", "int") and not field.metadata:
+                    field.metadata = static().metadata  # as JAX could not differentiate it
             pytree(cls)
         return node
 

@@ -181,7 +181,8 @@ def test_under_jit_a_variance_is_right_or_flagged_and_nan_if_grossly_out(noise):
     _, prediction, covariance = traced(noise, new)
     errors = np.abs(prediction.variance / dense_variances(LINE, noise, new) - 1)
     assert (errors[prediction.ok] < 0.05).all()
-    assert not (errors > 0.2).any()
+    exact = dense_variances(LINE, noise, new)
+    assert not ((errors > 0.2) & (errors * exact > 0.05 * (exact + noise))).any()
     assert not np.isnan(errors[prediction.ok]).any()
     assert np.isnan(covariance).all() or np.isfinite(errors).all()
     assert prediction.ok.all() or noise < 3e-3
@@ -189,7 +190,7 @@ def test_under_jit_a_variance_is_right_or_flagged_and_nan_if_grossly_out(noise):
 
 def test_a_plain_call_raises_where_a_traced_one_gives_nan():
     new = np.float32([-4.5, -1, 0, 0.7, 4.5, 8])
-    posterior, prediction, _ = traced(5e-5, new)
+    posterior, prediction, _ = traced(1.5e-5, new)
     assert posterior.ok
     assert np.isnan(prediction.variance).tolist() == [False, True, True, True, False, False]
     for call in (posterior.predict, posterior.covariance, lambda x: posterior.sample(KEY, x)):
@@ -200,6 +201,17 @@ def test_a_plain_call_raises_where_a_traced_one_gives_nan():
     assert np.isnan(posterior.log_evidence())
     with pytest.raises(jaxgp.NumericalError, match="float32 precision"):
         jaxgp.condition(jaxgp.RBF(), LINE, np.sin(LINE), jaxgp.Gaussian(3e-6))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxgp.PrecisionWarning", "ignore::jaxgp.ConvergenceWarning")
+def test_what_tune_finds_can_be_predicted_from():
+    x = np.float32(np.linspace(-2, 2, 100))
+    y = np.float32(x + 0.1 * normal(1, 100))
+    tuned = jaxgp.tune(jaxgp.condition(jaxgp.RBF(), x, y, jaxgp.Gaussian(0.1)))
+    kernel, noise = jax.tree.map(np.float64, (tuned.kernel, tuned.likelihood.noise_variance))
+    exact = jaxgp.condition(kernel, np.float64(x), y, jaxgp.Gaussian(noise)).predict(x)
+    assert_allclose(tuned.predict(x).variance + noise, exact.variance + noise, rtol=0.02)
 
 
 def test_without_noise_a_variance_of_zero_is_an_answer():
@@ -222,7 +234,7 @@ def test_a_very_noisy_row_is_left_out_as_in_float64(large):
 
 
 def test_variances_that_are_lost_are_not_left_out():
-    posterior = traced(5e-5, LINE[:6])[0]
+    posterior = traced(1.5e-5, LINE[:6])[0]
     with pytest.raises(jaxgp.NumericalError, match="Some variances"):
         posterior.leave_one_out()
 

@@ -434,7 +434,12 @@ class Posterior:
         """(m,), for (m, c) variances and their rounding errors, if they cancel."""
         if errors is None or variances.dtype == jnp.float64:
             return jnp.zeros(len(variances), variances.dtype)
-        return jnp.minimum(rounding.variance_doubts(variances, errors), self.largest_doubt())
+        doubts = rounding.variance_doubts(variances, errors)
+        if not self.refines():  # with no better route, an error that y's noise hides only warns
+            noise = jnp.min(jnp.asarray(getattr(self.likelihood, "noise_variance", 0.0)))
+            hidden = rounding.variance_doubts(variances + noise.astype(errors.dtype), errors) <= 1
+            doubts = jnp.where(hidden, jnp.minimum(doubts, rounding.GROSS), doubts)
+        return jnp.minimum(doubts, self.largest_doubt())
 
     def inputs(self, x: PyTree) -> PyTree:
         """New inputs, checked and in the posterior's floating type."""

@@ -49,6 +49,7 @@ class ConvexLikelihood(Likelihood):
     def _pairs_columns(self, shape: tuple[int, ...]) -> bool:
         """Whether the loss stays the same when f and y are rolled together, and not for f alone."""
         f, y = np.random.default_rng(0).uniform(0.1, 0.9, (2, math.prod(shape))).astype(np.float32)
+        f = 10 * f - 5  # far enough from y to leave any flat part of the loss
         with jax.ensure_compile_time_eval():
             losses = [
                 self.nll_fn(jnp.asarray(np.roll(f, i)), jnp.asarray(np.roll(y, j).reshape(shape)))

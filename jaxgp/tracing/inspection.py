@@ -34,9 +34,9 @@ def batch_dependence(many: Program, few: Program) -> str | None:
         if span % BATCH or (operation.name, span) in spans:
             continue
         # With a second axis of rows, a mask may pick out each row's own. A maximum may only
-        # steady a softmax, and cancel. Those are left to a trial.
+        # steady a softmax, or feed an assertion. Those are left to a trial.
         masked = any(shape and math.prod(shape) % BATCH**2 == 0 for shape in operation.shapes[0])
-        if not masked and not (operation.name == "reduce_max" and _feeds_exp(program, operation)):
+        if not masked and not (operation.name == "reduce_max" and _may_cancel(program, operation)):
             return str(operation)
     ours, theirs = _numbers(steps), _numbers(others)
     changed = (
@@ -71,10 +71,13 @@ def _span(operation: Operation) -> int:
     return math.prod(operation.shapes[0][0][axis] for axis in axes) if floating else 1
 
 
-def _feeds_exp(program: Program, operation: Operation) -> bool:
-    reached = program.downstream(operation.outputs)
+def _may_cancel(program: Program, maximum: Operation) -> bool:
+    """Whether it is only compared with something, or goes on to an exponential."""
+    readers = {one.name for one in program.operations if maximum.outputs[0] in one.inputs}
+    reached = program.downstream(maximum.outputs)
     later = (one for one in program.operations if reached.intersection(one.inputs))
-    return any(op.name == "exp" for one in later for op in (one, *one.inner()))
+    feeds_exp = any(op.name == "exp" for one in later for op in (one, *one.inner()))
+    return feeds_exp or (bool(readers) and readers <= {"gt", "ge", "lt", "le"})
 
 
 def _numbers(steps: list[tuple[Program, Operation]]) -> dict[str, Operation | None]:
@@ -139,7 +142,7 @@ def coarsest_rounding(program: Program) -> float:
 def final_link(program: Program) -> str | None:
     """The function that the outputs last went through, if it is "sigmoid", "softmax" or "exp".
 
-    They may since have been reshaped, picked from or clipped.
+    They may since have been reshaped, picked from, joined, averaged, clipped or kept off zero.
     """
     varying = program.downstream(range(program.arguments))
 
@@ -154,12 +157,24 @@ def final_link(program: Program) -> str | None:
     def is_exp(value: int, *also: str) -> bool:
         return getattr(maker(value, *also), "name", None) == "exp"
 
-    last = maker(program.results[0]) if len(program.results) == 1 else None
-    if last is not None and last.name in ("custom_jvp_call", "scan"):  # softmax, or lax.map
-        return final_link(last.bodies()[0])
-    if last is None or last.name != "div":
-        return last and {"logistic": "sigmoid", "exp": "exp"}.get(last.name)
-    above, below = last.inputs
-    if is_exp(below, "add") and (above not in varying or is_exp(above)):
-        return "sigmoid"
-    return "softmax" if is_exp(above) and is_exp(below, "add", "reduce_sum") else None
+    def is_tiny(value: int) -> bool:
+        constant = program.constants.get(value)
+        return constant is not None and not is_traced(constant) and np.max(np.abs(constant)) <= 1e-3
+
+    def link_of(value: int) -> str | None:
+        if (last := maker(value)) is None:
+            return None
+        if last.name in ("custom_jvp_call", "scan"):  # softmax, or lax.map
+            return final_link(last.bodies()[0])
+        if last.name == "concatenate" or (last.name == "add" and any(map(is_tiny, last.inputs))):
+            return next(filter(None, map(link_of, varying.intersection(last.inputs))), None)
+        if last.name != "div":
+            return {"logistic": "sigmoid", "exp": "exp"}.get(last.name)
+        above, below = last.inputs
+        if below not in varying and (total := maker(above)) and total.name == "reduce_sum":
+            return link_of(total.inputs[0])  # a mean
+        if is_exp(below, "add") and (above not in varying or is_exp(above)):
+            return "sigmoid"
+        return "softmax" if is_exp(above) and is_exp(below, "add", "reduce_sum") else None
+
+    return link_of(program.results[0]) if len(program.results) == 1 else None

@@ -55,11 +55,14 @@ class Variables:
 def _read(owner: Any, name: str) -> Any:
     if isinstance(owner, CellType) and owner == CellType():
         return _MISSING
+    if isinstance(owner, list):
+        return owner[name] if name < len(owner) else _MISSING
     return owner.get(name, _MISSING) if isinstance(owner, dict) else getattr(owner, name, _MISSING)
 
 
 def _write(owner: Any, name: str, value: Any) -> None:
-    (dict.__setitem__ if isinstance(owner, dict) else setattr)(owner, name, value)
+    kind = dict if isinstance(owner, dict) else list if isinstance(owner, list) else None
+    (kind.__setitem__ if kind else setattr)(owner, name, value)
 
 
 def _places(model: Any) -> list[_Place]:
@@ -88,7 +91,12 @@ def _places(model: Any) -> list[_Place]:
             settings += [(value, name) for name in value if isinstance(name, str)]
             waiting += value.values()
         elif isinstance(value, list | tuple):
+            settings += [(value, at) for at in range(len(value)) if isinstance(value, list)]
             waiting += value
+        elif isinstance(value, staticmethod | classmethod):
+            waiting += [value.__func__]
+        elif isinstance(value, property):
+            waiting += [value.fget]
         elif isinstance(value, functools.partial):
             waiting += [value.func, value.args, value.keywords]
         elif inspect.ismethod(value):
@@ -96,8 +104,11 @@ def _places(model: Any) -> list[_Place]:
         elif isinstance(value, ModuleType):
             waiting += [vars(value)] if _is_the_users(value) else []
         elif callable(value) or _holds_settings(value):  # a wrapper leads on by `__wrapped__`
-            waiting += [type(value), getattr(value, "__dict__", None)]
-    return variables + [p for p in settings if p[1] in named and _is_setting(_read(*p))]
+            slots = [(value, name) for name in getattr(type(value), "__slots__", ())]
+            settings += slots
+            waiting += [type(value), getattr(value, "__dict__", None), *(_read(*p) for p in slots)]
+    chosen = (p for p in settings if isinstance(p[1], int) or p[1] in named)
+    return variables + [p for p in chosen if _is_choice(_read(*p))]
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,6 +127,13 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _is_setting(value: Any) -> bool:
     is_array = hasattr(type(value), "__array__") and not isinstance(value, type)
     return isinstance(value, numbers.Number | str) or is_array
+
+
+def _is_choice(value: Any) -> bool:
+    """A setting, a function such as an activation, or a sequence of those."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_choice, value))
+    return value is None or _is_setting(value) or (callable(value) and not inspect.ismethod(value))
 
 
 def _holds_settings(value: Any) -> bool:

@@ -64,6 +64,8 @@ def test_a_column_of_weights_is_not_taken_for_a_second_target():
     expected = fit(y[:, 0], jaxgp.Gaussian(noise))
     assert_allclose(fit(y, jaxgp.ConvexLikelihood(weighted, outputs=1)), expected, rtol=1e-7)
     paired = jaxgp.ConvexLikelihood(lambda f, y: ((f - y) ** 2).sum() / 2)
+    flat_near_zero = jaxgp.ConvexLikelihood(lambda f, y: (jax.nn.relu(abs(f - y) - 1) ** 2).sum())
+    assert flat_near_zero.latent_shape(y) == (2,)
     assert_allclose(jax.jit(fit)(y, paired), fit(y, jaxgp.Gaussian(1.0)), rtol=1e-7)
 
 
@@ -78,9 +80,8 @@ def test_rows_that_contradict_the_mean_move_it_or_are_refused():
     with pytest.warns(jaxgp.InputWarning, match="refitted"):
         assert_allclose(model_l().update([3.0], [30.0]).predict([1.0]).mean, 95 / 15)
     assert_allclose(model_l().update([3.0], [30.0], refit=False).predict([1.0]).mean, 5 / 6)
-    update_fn = jax.jit(lambda y: model_l().update([3.0], y).ok)
-    assert update_fn(np.array([2.5]))
-    assert not update_fn(np.array([30.0]))
+    ahead_fn = jax.vmap(lambda y: model_l().update([3.0], y).predict([1.0]).variance)
+    assert_allclose(ahead_fn(np.array([[2.5], [30.0]])), 1 / 15)
     problem = line, np.array(5 / 6), [([1.0, 2.0], [1.0, 2.0])], None, jaxgp.Gaussian()
     with pytest.raises(InputError, match="cannot be refitted"):
         jaxgp.dnn2gp(*problem, prior_precision=1.0, method="full").update([3.0], [30.0])

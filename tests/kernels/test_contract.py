@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -216,3 +217,20 @@ def test_64_bit_mode_may_be_turned_on_after_a_call():
     wide = kernel(x)
     assert wide.dtype == np.float64
     assert_allclose(narrow, wide, rtol=1e-5)
+
+
+def test_a_users_words_and_counts_need_not_be_marked_static():
+    class Polynomial(jaxgp.Kernel):
+        variance: float
+        degree: int = 2
+        kind: str = "plain"
+
+        def cross(self, a, b):
+            powers = range(self.kind != "plain", self.degree + 1)
+            return self.variance * sum(jnp.outer(a, b) ** k for k in powers)
+
+        def diagonal(self, a):
+            return jnp.diagonal(self.cross(a, a))
+
+    assert_allclose(Polynomial(3.0)(np.array([2.0])), [[3 * (1 + 4 + 16)]])
+    assert_allclose(Polynomial(3.0, 1, "no constant")(np.array([2.0])), [[3 * 4]])

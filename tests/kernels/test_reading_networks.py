@@ -4,6 +4,7 @@ import functools
 import runpy
 from functools import partial
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -122,6 +123,7 @@ SEPARATE = {
     "branch not taken": lambda x: jax.lax.cond(False, lambda: x - x.mean(), lambda: x),
     "unused statistics": with_unused_statistics,
     "printing": printing,
+    "assertion": lambda x: eqx.error_if(x, jnp.abs(x).max() > 1e6, "too large"),
     "attention": attention,
 }
 
@@ -132,6 +134,11 @@ def test_networks_that_keep_their_rows_apart_are_accepted(name):
     features = SEPARATE[name](jnp.asarray(x))
     kernel = jaxgp.jacobian_kernel(lambda w, x: SEPARATE[name](x) @ w, w)
     assert_allclose(kernel(x), features @ features.T, rtol=1e-4, atol=1e-5)
+
+
+def both_chances(z):
+    p = jax.nn.sigmoid(z[:, :1])
+    return jnp.concatenate([1 - p, p], 1)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +152,13 @@ def test_networks_that_keep_their_rows_apart_are_accepted(name):
         (lambda z: jax.nn.sigmoid(z[:, 0]).clip(0.01, 0.99), jaxgp.Bernoulli(), "sigmoid"),
         (lambda z: 1 / (1 + jnp.exp(-z[:, 0])), jaxgp.Bernoulli(), "sigmoid"),
         (lambda z: jnp.exp(z[:, 0]), jaxgp.Poisson(), "exp"),
+        (lambda z: jnp.exp(z[:, 0]) + 1e-6, jaxgp.Poisson(), "exp"),
+        (
+            lambda z: jax.nn.softmax(jnp.stack([z, 2 * z], 1)).mean(1),
+            jaxgp.Categorical(),
+            "softmax",
+        ),
+        (both_chances, jaxgp.Categorical(), "sigmoid"),
     ],
 )
 def test_a_network_that_already_ends_in_the_link_is_refused(ending, likelihood, name):

@@ -424,3 +424,18 @@ def test_a_limit_reads_the_numbers_of_when_it_was_made(name, monkeypatch):
     assert amplified(1) == 30
     with pytest.raises(jaxgp.InputError, match="something that it reads has changed"):
         sampled(X)
+
+
+def test_a_limit_keeps_the_lists_and_functions_of_its_config():
+    config = {"widths": [8], "activation": nn.relu}
+
+    class Configured(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for width in config["widths"]:
+                x = config["activation"](nn.Dense(width)(x))
+            return nn.Dense(1)(x)
+
+    kernel = jaxgp.nngp_kernel(Configured(), weight_variance=2.0, bias_variance=0.5)
+    config.update(widths=[8, 8, 8], activation=jnp.abs)
+    assert_allclose(kernel(np.array([[1.0, 0.0]])), [[2.0]])

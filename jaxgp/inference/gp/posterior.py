@@ -188,7 +188,7 @@ class KernelPosterior(Posterior):
         likelihood: Any = self.likelihood
         if not likelihood.quadratic or not isinstance(self.data, Batch):
             return math.inf
-        least = jnp.finfo(self.dtype).eps * jnp.nanvar(self.data.y, 0).max()
+        least = 100 * jnp.finfo(self.dtype).eps * jnp.nanvar(self.data.y, 0).max()
         return jnp.where(jnp.max(likelihood.noise_variance) <= least, GROSS, jnp.inf)
 
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:

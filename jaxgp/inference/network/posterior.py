@@ -38,7 +38,7 @@ from jaxgp.linalg.tiling import map_rows, tiles
 from jaxgp.observations import Batch, Observations, Stream, refuse_data
 from jaxgp.observations.batch import total
 from jaxgp.observations.stream import survey
-from jaxgp.pytrees import PyTree, first_row, is_traced, owned, pytree, row_count
+from jaxgp.pytrees import PyTree, first_row, is_traced, owned, pytree, row_count, under_trace
 
 _DRAW_COPIES = 6  # weight vectors that each draw holds at once
 _SURPRISING = 5  # times the pull that rows are expected to have
@@ -217,13 +217,12 @@ class NetworkPosterior(Posterior):
     def _settled(self, updated: Self, data: Batch | None, refit: bool | None) -> Self:
         """`updated`, with this mean if that was asked for or its new rows agree with it.
 
-        Rows that contradict a mean would leave narrow error bars around the wrong value.
+        Rows that contradict a mean would leave narrow error bars around the wrong value. A trace
+        cannot choose by values, and keeps the mean.
         """
-        if refit is not None:
+        if refit is not None or under_trace(self, updated):
             return updated
         distance, expected = _surprise(self, updated)
-        if is_traced(distance):
-            return replace(updated, ok=updated.ok & ~(distance > _SURPRISING * expected))
         if not float(distance) > _SURPRISING * float(expected):
             return updated
         problem = f"The new rows move the mean by about {float(distance):.0f} standard deviations"

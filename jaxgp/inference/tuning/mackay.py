@@ -78,8 +78,8 @@ def _step(
     """The changes of the log factors, and how far the weights have moved from ε."""
     model, options, targets = posterior.model, posterior.options, float(posterior.output_count())
     room = model.kernel.account(data.example).rows(_PROBE_COPIES * model.network.size)
-    wanted = max(_FEWEST_PROBES, _PROBED_TARGETS / targets)
-    count = max(1, int(min(_MOST_PROBES, wanted, room)))
+    wanted = min(max(_FEWEST_PROBES, _PROBED_TARGETS / targets), _MOST_PROBES)
+    count = max(1, int(min(posterior.curvature.pool or wanted, room)))
     prior_key, noise_key = jax.random.split(options.key)
     keys, limit = jax.random.split(noise_key, count), model.row_limit(data.example, passes=count)
 

@@ -1,5 +1,6 @@
 """`tune`: what was asked for, and what to tell of the result."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxgp.compiling import compiled
 from jaxgp.errors import ConvergenceWarning, InputError, NumericalError
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.posterior import Posterior
@@ -16,8 +18,10 @@ from jaxgp.inference.tuning import search
 from jaxgp.inference.tuning.evidence import Evidence, Peak
 from jaxgp.inference.tuning.kernel import KernelEvidence
 from jaxgp.inference.tuning.network import NetworkEvidence
-from jaxgp.jacobians.view import plain
-from jaxgp.observations import Stream, refuse_data
+from jaxgp.jacobians.view import View
+from jaxgp.linalg.factor import variances_of
+from jaxgp.linalg.tiling import map_rows
+from jaxgp.observations import Batch, Stream, refuse_data
 from jaxgp.pytrees import PyTree, under_trace
 
 P = TypeVar("P", bound=Posterior)
@@ -25,7 +29,7 @@ _MAX_RESTARTS = 3
 _CHECKED_ROWS = 500
 _HARMLESS = 0.02  # nats a row
 _CALIBRATE = (
-    'The evidence does not mend the variance that method="{}" overstates, {}. Leave out tune, and '
+    'The evidence does not mend the variance that method="{}" overstates, {}. Instead of tune, '
     "call calibrate(posterior, x, y) with a few hundred held-out rows."
 )
 
@@ -72,7 +76,7 @@ def tune(
     rows = _rows_to_check(posterior, data) if doubtful and posterior.likelihood.classifies else None
     tuned = by_evidence(posterior, over, grid, data, refit, per_layer)
     if rows is not None:
-        _require_harmless(tuned, *rows)
+        _require_harmless(tuned, rows)
     return tuned
 
 
@@ -107,26 +111,34 @@ def by_evidence(
     return replace(tuned, grown=posterior.grown).reported()
 
 
-def _rows_to_check(posterior: Any, data: Any) -> tuple[PyTree, Array]:
+def _rows_to_check(posterior: Any, data: Any) -> Batch:
     """Some of the training rows: from all over the arrays, or of a stream's first batch."""
     if posterior.kept_y is None and data is None:
-        reason = "and without data= the result cannot be checked"
+        reason = "and the result can be checked only if you pass the batches as data="
         raise InputError(_CALIBRATE.format(posterior.method, reason))
     if not posterior.checks_cheaply(posterior.example):
         reason = "and with so many outputs the result cannot be checked"
         raise InputError(_CALIBRATE.format(posterior.method, reason))
     held = posterior.compact().observations(data)
     batch = (next(iter(held)) if isinstance(held, Stream) else held).whole()
-    batch = batch.take(np.arange(0, batch.rows, -(-batch.rows // _CHECKED_ROWS)))
-    return plain(batch.x), batch.y
+    return batch.take(np.arange(0, batch.rows, -(-batch.rows // _CHECKED_ROWS)))
 
 
-def _require_harmless(tuned: Any, x: PyTree, y: Array) -> None:
+@compiled
+def _losses(posterior: NetworkPosterior, rows: Batch) -> tuple[Array, Array]:
+    """The mean NLL of the posterior's probabilities, and of those of its mean alone."""
+    likelihood, view = rows.likelihood, View.of(rows.x)
+    moments_fn = functools.partial(posterior.moments, likelihood=likelihood)
+    f, covariance, *_ = map_rows(moments_fn, view, posterior.row_limit(view, variance=True))
+    variances = variances_of(covariance)
+    coupling = likelihood.coupling(f, variances, lambda: covariance)
+    own = -likelihood.log_predictive(rows.y, f, variances, coupling)
+    return own.mean(), likelihood.nll(f, rows.y).mean()
+
+
+def _require_harmless(tuned: Any, rows: Batch) -> None:
     """Doubt about rows that a classifier was trained on costs about as much on unseen ones."""
-    prediction = tuned.predict(x)
-    f, likelihood = prediction.latent()[0], prediction.observed()
-    own = float(-likelihood.log_predictive(y, *prediction.latent()).mean())
-    bare = float(likelihood.nll(f, y).mean())
+    own, bare = map(float, _losses(tuned, rows))
     if own > bare + _HARMLESS:
         reason = (
             "so the tuned probabilities are worse than the plain network's: their NLL on training "
