@@ -95,7 +95,8 @@ def test_an_earlier_checkpoint_is_resumed(tmp_path):
 
 def test_every_class_that_a_posterior_can_hold_has_a_name():
     for module in pkgutil.walk_packages(jaxgp.__path__, "jaxgp."):
-        if module.name.split(".")[1] in ("inference", "kernels", "models"):
+        needs_torch = module.name.startswith("jaxgp.models.torch_")
+        if module.name.split(".")[1] in ("inference", "kernels", "models") and not needs_torch:
             importlib.import_module(module.name)
 
     def finest(base):
