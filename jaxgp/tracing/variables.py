@@ -17,7 +17,7 @@ from typing import Any
 
 from jaxgp.tracing.program import is_installed
 
-_Place = tuple[Any, str]  #: a dictionary and a key; or a cell or a class, and an attribute
+_Place = tuple[Any, Any]  #: a dictionary or a list, and a key; or an object and an attribute
 _MISSING = object()
 
 
@@ -52,7 +52,7 @@ class Variables:
         return self
 
 
-def _read(owner: Any, name: str) -> Any:
+def _read(owner: Any, name: Any) -> Any:
     if isinstance(owner, CellType) and owner == CellType():
         return _MISSING
     if isinstance(owner, list):
@@ -60,9 +60,11 @@ def _read(owner: Any, name: str) -> Any:
     return owner.get(name, _MISSING) if isinstance(owner, dict) else getattr(owner, name, _MISSING)
 
 
-def _write(owner: Any, name: str, value: Any) -> None:
-    kind = dict if isinstance(owner, dict) else list if isinstance(owner, list) else None
-    (kind.__setitem__ if kind else setattr)(owner, name, value)
+def _write(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, list):
+        owner[name] = value
+    else:
+        (dict.__setitem__ if isinstance(owner, dict) else setattr)(owner, name, value)
 
 
 def _places(model: Any) -> list[_Place]:
