@@ -182,8 +182,8 @@ class KernelPosterior(Posterior):
     def largest_doubt(self) -> Array | float:
         """Without noise a variance falls to zero at the data, where no type has a digit of it.
 
-        Zero to within rounding is then the right answer. Noise counts as none if this type could
-        not add it to the variance of the targets.
+        Zero to within rounding is then the right answer. Noise counts as none if it is a mere
+        jitter: under a hundred machine epsilons of the targets' variance.
         """
         likelihood: Any = self.likelihood
         if not likelihood.quadratic or not isinstance(self.data, Batch):

@@ -19,6 +19,7 @@ from jaxgp.inference import room
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature import METHODS, workspace
 from jaxgp.inference.network.curvature.base import Curvature, Problem
+from jaxgp.inference.network.curvature.matrix_free import SOLVE_COPIES
 from jaxgp.inference.network.curvature.woodbury import Woodbury
 from jaxgp.inference.network.linearised import LinearModel, Sampling
 from jaxgp.inference.network.outputs import in_turns
@@ -371,9 +372,9 @@ class NetworkPosterior(Posterior):
             return super().influence(x, data=data)
         x, (self, batch) = self.inputs(x), self._removable(data)
         size = row_count(x) * self.kernel.outputs(x)
-        held = size * (12.0 * self.model.network.size + 2 * batch.rows * self.kernel.outputs(x))
+        each = SOLVE_COPIES * self.model.network.size + 2 * batch.rows * self.kernel.outputs(x)
         what = f"The influence of {batch.rows:,} rows on {size:,} values"
-        memory.require_room(what, held, self.dtype, "Take fewer at a time.")
+        memory.require_room(what, size * each, self.dtype, "Take fewer at a time.")
         directions = modes.solve(self, batch, _gradients(self.model, x))
         return self.finite(
             _first_order(self, batch, directions).reshape(row_count(x), -1, batch.rows)

@@ -21,7 +21,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgp.compiling import compiled
 from jaxgp.inference.network import modes
-from jaxgp.inference.network.curvature.matrix_free import pulled_noise, target_noise
+from jaxgp.inference.network.curvature.matrix_free import SOLVE_COPIES, pulled_noise, target_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning.search import Factors, Found
@@ -31,7 +31,6 @@ from jaxgp.pytrees import PyTree, Static
 
 _PROBED_TARGETS = 8192  # over all probes. A count γ from k probes is out by about √(2γ / k).
 _FEWEST_PROBES, _MOST_PROBES = 4, 32
-_PROBE_COPIES = 12  # weight vectors that each holds at once
 _TOLERANCE = 0.1  # times √(nc). A residual r biases a count by at most ‖r‖².
 # The counts settle long before the residual is small, so each round takes only so many steps of
 # conjugate gradients, and the next goes on from there.
@@ -77,7 +76,7 @@ def _step(
 ) -> tuple[Factors, Array]:
     """The changes of the log factors, and how far the weights have moved from ε."""
     model, options, targets = posterior.model, posterior.options, float(posterior.output_count())
-    room = model.kernel.account(data.example).rows(_PROBE_COPIES * model.network.size)
+    room = model.kernel.account(data.example).rows(SOLVE_COPIES * model.network.size)
     wanted = min(max(_FEWEST_PROBES, _PROBED_TARGETS / targets), _MOST_PROBES)
     count = max(1, int(min(posterior.curvature.pool or wanted, room)))
     prior_key, noise_key = jax.random.split(options.key)

@@ -17,6 +17,8 @@ from jaxgp.linalg.iterative import Convergence, conjugate_gradients
 from jaxgp.observations import Batch, Observations
 from jaxgp.pytrees import PyTree, is_traced, pytree
 
+SOLVE_COPIES = 12.0  #: the weight vectors that conjugate gradients hold for each right-hand side
+
 
 @pytree
 class MatrixFree(Curvature):
@@ -54,7 +56,7 @@ class MatrixFree(Curvature):
 
     @classmethod
     def elements(cls, problem: Problem, options: Options) -> float:
-        return 12.0 * options.draws * problem.network.size
+        return SOLVE_COPIES * options.draws * problem.network.size
 
     def log_det(self) -> Array:
         return self.log_dets.mean()
