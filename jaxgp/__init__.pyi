@@ -37,8 +37,11 @@ from .likelihoods import Categorical as Categorical
 from .likelihoods import ConvexLikelihood as ConvexLikelihood
 from .likelihoods import Elementwise as Elementwise
 from .likelihoods import Gaussian as Gaussian
+from .likelihoods import Heteroscedastic as Heteroscedastic
 from .likelihoods import Likelihood as Likelihood
+from .likelihoods import NegativeBinomial as NegativeBinomial
 from .likelihoods import Poisson as Poisson
+from .likelihoods import StudentT as StudentT
 from .limits import nngp_kernel as nngp_kernel
 from .limits import ntk_kernel as ntk_kernel
 from .limits.monte_carlo import monte_carlo_kernel as monte_carlo_kernel

@@ -1,6 +1,5 @@
-"""The three numbers by which `calibrate` corrects a posterior's predictions."""
+"""What corrects a posterior's predictions: `calibrate`'s numbers, and `conformal`'s scores."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,12 +15,16 @@ class Calibration:
     Attributes:
         variance: The factor on the posterior covariance.
         temperature: For a classifier; otherwise 1.
-        noise: The factor on a Gaussian likelihood's variance at new points; otherwise 1.
+        noise: The factor on the variance of a regression's noise at new points; otherwise 1.
+        scores: From `conformal`: those of the held-out rows, ascending, (n, targets).
+        classifier: The likelihood at new points, if the fit was a regression on class labels.
     """
 
     variance: Any = 1
     temperature: Any = 1
     noise: Any = 1
+    scores: Array | None = None
+    classifier: Any = None
 
     def mean(self, mean: Array) -> Array:
         return mean / self.temperature
@@ -34,6 +37,4 @@ class Calibration:
         return deviations * jnp.sqrt(jnp.asarray(self.variance, deviations.dtype))
 
     def likelihood(self, likelihood: Any) -> Any:
-        if likelihood is None or not likelihood._quadratic:
-            return likelihood
-        return replace(likelihood, noise_variance=likelihood.noise_variance * self.noise)
+        return self.classifier or (likelihood and likelihood._noisier(self.noise))

@@ -186,7 +186,13 @@ class Posterior:
         return first_order_only(evidence, _ESTIMATED.format(self.method))
 
     def update(
-        self, x: PyTree, y: Any, *, likelihood: Likelihood | None = None, refit: bool | None = None
+        self,
+        x: PyTree,
+        y: Any,
+        *,
+        weights: Any = None,
+        likelihood: Likelihood | None = None,
+        refit: bool | None = None,
     ) -> Self:
         """The posterior that has seen these rows too. It equals a fit to all the rows at once.
 
@@ -194,6 +200,7 @@ class Posterior:
         old rows' share of them stays the same. Any calibration is kept.
 
         Args:
+            weights: How many copies each new row stands for.
             likelihood: The new rows' Gaussian noise, if not that of the old.
             refit: Whether a network's mean moves to the linearised model's new mode. By default it
                 does if it was refitted before, or if the new rows contradict it. A kernel's mean
@@ -212,7 +219,8 @@ class Posterior:
                 "The noise was given by example: pass likelihood=Gaussian(...) for the new rows."
             )
         y = likelihood._targets(y, (row_count(x), *old.shape_at(x)), old.dtype)
-        new = room.after_update(old, self._updated(old, Batch(x, y, likelihood), refit))
+        rows = Batch(x, y, likelihood).weighing(weights, old.dtype)
+        new = room.after_update(old, self._updated(old, rows, refit))
         return type(self)(replace(new, calibration=self.calibration, grown=True).reported())
 
     def compact(self) -> Self:

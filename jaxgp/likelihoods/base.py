@@ -5,6 +5,7 @@ predictions call. Each has a default that follows from the contract, and the lik
 with jaxgp replace some by a closed form or a cheaper one.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, ClassVar, Self
@@ -47,6 +48,9 @@ class Likelihood(Extensible):
     _alike_for_outputs: ClassVar[bool] = False  # and that is one number for a row's outputs
     _per_example: ClassVar[bool] = False  # each row has its own, so a new point's is unknown
     _classifies: ClassVar[bool] = False  # its mean is a probability: it has `_probit`, `_entropy`
+    _noise: ClassVar[tuple[str, int] | None] = None  # a field, and its power in y's noise variance
+    _canonical: ClassVar[bool] = False  # its own `root` is known to be that of the Hessian
+    _convex: ClassVar[bool] = True  # as far as is known
     _link: ClassVar[str | None] = None  # what it applies to f, which a network must not apply too
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -114,6 +118,20 @@ class Likelihood(Extensible):
         real_fn = lambda v: float(v) if type(v) is int or isinstance(v, np.integer) else v
         return checks.cast(jax.tree.map(real_fn, self), dtype)
 
+    def _with_shared(self, outputs: int, dtype: DTypeLike) -> Self:
+        """With each of its numbers checked to be positive: one, or a row with one an output."""
+        values = {}
+        for name in (one.name for one in fields(self) if not one.metadata.get("static")):
+            checks.require_positive(name, value := checks.as_array(name, vars(self)[name]))
+            if value.size != 1 and value.shape not in ((outputs,), (1, outputs)):
+                raise InputError(
+                    f"{name} must be one number, or one for each of the {outputs} outputs, but has "
+                    f"shape {value.shape}."
+                )
+            value = value.reshape((1, -1) if value.size > 1 else ())
+            values[name] = checks.as_reals(checks.positive_or_nan(value), dtype)
+        return replace(self, **values)
+
     def _targets(self, y: Any, shape: Shape, dtype: DTypeLike) -> Array:
         """y, checked against the outputs, in the form that `nll` takes."""
         y = self._read(y, shape[0])
@@ -130,6 +148,14 @@ class Likelihood(Extensible):
         if len(y) != rows:
             raise InputError(f"y has {len(y)} rows, but x has {rows}.")
         return y
+
+    def _in_one_form(self, targets: list[Array]) -> list[Array]:
+        """Several batches' prepared targets, in a form in which they can be joined."""
+        return targets
+
+    def _shaped(self, values: Array, shape: Shape) -> Array:
+        """Values for each target, (n, k), in the shape of the outputs if there are as many."""
+        return values.reshape(shape) if values.size == math.prod(shape) else values
 
     def _observed(self, y: Any) -> Any:
         """Whether each target counts, as opposed to being missing. It is concrete if y is."""
@@ -173,6 +199,13 @@ class Likelihood(Extensible):
             if checks.is_floating_array(value)
         }
 
+    def _noisier(self, factor: Any) -> Self:
+        """With the variance of its noise, if it has any, multiplied by `factor`."""
+        if self._noise is None:
+            return self
+        name, power = self._noise
+        return replace(self, **{name: vars(self)[name] * factor ** (1 / power)})
+
     # Derivatives of the loss.
 
     def _residual(self, f: Array, y: Array) -> Array:
@@ -195,6 +228,15 @@ class Likelihood(Extensible):
         """Whether Λ is found by differentiating the loss, which must then be convex."""
         return type(self).root is Likelihood.root
 
+    @property
+    def _fisher(self) -> bool:
+        """Whether Λ may be another curvature than the loss's Hessian."""
+        return not (self._canonical or self._needs_convexity())
+
+    def _stepping(self) -> "Likelihood":
+        """The same loss, with the curvature by which its mode is found soonest."""
+        return self
+
     def _explain_failure(self, y: Array | None, f: Array | None = None) -> None:
         """After a failed fit, raise if a loss that is not convex is to blame.
 
@@ -204,8 +246,8 @@ class Likelihood(Extensible):
             return
         problem = f"The likelihood {self._name()} is not convex in the outputs"
         remedy = (
-            "Its second derivative must never be negative: for heavy tails, take Huber's loss or "
-            "log cosh in the place of Student's t. Or give a subclass of Likelihood its own root."
+            "Its second derivative must never be negative: for heavy tails, take jaxgp.StudentT, "
+            "Huber's loss or log cosh. Or give a subclass of Likelihood its own root."
         )
         if y is None or f is None:
             raise NumericalError(f"{problem}, or else has no finite curvature. {remedy}")
@@ -244,6 +286,14 @@ class Likelihood(Extensible):
         """
         return covariance_fn()
 
+    def _cdf(self, y: Array, f: Array, variance: Array | None, coupling: Any) -> Array:
+        """The probability of each target's being at most y, (n, k). No variance means exact f."""
+        raise InputError(f"{self._name()} has no interval for an observation of y.")
+
+    def _spread(self, f: Array) -> Array:
+        """The variance of y given f or, where that may be infinite, a squared width."""
+        return self.moments(f)[1]
+
     def _epistemic(self, f: Array, variance: Array, coupling: Any) -> Array:
         """The variance of E[y | f], to first order in f, (n, k)."""
         slope = jax.vmap(jax.jacfwd(lambda f: self.moments(f[None])[0][0]))(f)
@@ -278,6 +328,15 @@ def without_ones(shape: Shape) -> Shape:
 def shrunk(logits: Array, variance: Array) -> Array:
     """The probit rule: logits whose plain probabilities approximate the average over a Gaussian."""
     return logits / jnp.sqrt(1 + np.pi / 8 * variance)
+
+
+def log_rising(a: Array, b: Any) -> Array:
+    """log Γ(a + b) − log Γ(a). For a large a those two cancel, so Stirling's series takes over."""
+    large, small = jnp.maximum(a, 20), jnp.where(a > 20, 20, a)
+    rest_fn = lambda x: (1 / 12 - (1 / 360 - (1 / 1260 - 1 / 1680 / x**2) / x**2) / x**2) / x
+    series = (large - 0.5) * jnp.log1p(b / large) + b * jnp.log(large + b) - b
+    series += rest_fn(large + b) - rest_fn(large)
+    return jnp.where(a > 20, series, jax.lax.lgamma(small + b) - jax.lax.lgamma(small))
 
 
 def require_valid(y: Any, valid: Any, wanted: str, *, labels: bool) -> None:

@@ -1,5 +1,6 @@
 """The softmax likelihood, with a label for each example or for each position."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,11 +27,13 @@ class Categorical(Likelihood):
     """Integer labels 0 … classes − 1, with probabilities softmax(f) along the last axis.
 
     Outputs (n, ..., classes) take labels (n, ...): one an example, or one for each token or pixel.
+    Targets in the shape of the outputs are soft labels: probabilities that sum to 1.
 
     Attributes:
         classes: By default the outputs' last size or, for a kernel that serves any number, the
             largest label plus one.
-        ignore: The label of positions that are not observed, such as padding.
+        ignore: The label of positions that are not observed, such as padding. If it is
+            given, so is a row of zeros among soft labels.
         per_position: Whether an example has several labels. It is set from the outputs.
     """
 
@@ -38,7 +41,7 @@ class Categorical(Likelihood):
     ignore: int | None = static(default=None)
     per_position: bool = static(default=False, kw_only=True, repr=False)
     _link = "softmax"
-    _classifies = True
+    _classifies = _canonical = True
 
     @property
     def _form(self) -> str:  # type: ignore[override]
@@ -47,10 +50,12 @@ class Categorical(Likelihood):
     def latent_shape(self, y: Any) -> Shape:
         if self.classes is not None:
             return (checks.require_count("classes", self.classes, 2),)
+        if len(without_ones(y.shape[1:])) == 1:  # soft labels
+            return without_ones(y.shape[1:])
         if is_traced(y):
             raise InputError("Traced labels cannot be counted: pass Categorical(classes=...).")
         labels = np.unique(np.asarray(y))
-        labels = labels[self._observed(labels)]
+        labels = labels[self._labelled(labels)]
         classes = int(labels.max(initial=1)) + 1
         if 1 < len(labels) < classes and labels[0] >= 0 and not (labels % 1).any():
             absent = next(k for k, label in enumerate(labels) if k != label)
@@ -77,21 +82,46 @@ class Categorical(Likelihood):
 
     def _targets(self, y: Any, shape: Shape, dtype: DTypeLike) -> Array:
         y, (*positions, c) = self._read(y, shape[0]), without_ones(shape[1:])
+        if without_ones(y.shape[1:]) == (*positions, c):
+            return self._probabilities(y.reshape(len(y), *[-1] * bool(positions), c), dtype)
         if without_ones(y.shape[1:]) != tuple(positions):
             each = f"for each row of the outputs {shape}" if positions else "an example"
             raise InputError(
                 f"y must hold one integer label {each}, but has shape {y.shape}. The classes go on "
-                "the outputs' last axis. For one-hot rows pass y.argmax(-1)."
+                "the outputs' last axis. Soft labels have the shape of the outputs."
             )
         arrays = jnp if is_traced(y) else np
         y = arrays.asarray(y).reshape((len(y), -1) if positions else len(y))
-        valid = ((y >= 0) & (y < c) & (y % 1 == 0)) | ~self._observed(y)
+        valid = ((y >= 0) & (y < c) & (y % 1 == 0)) | ~self._labelled(y)
         advice = ", or the one given as Categorical(ignore=...)" * bool(positions or self.ignore)
         require_valid(y, valid, f"the labels 0 to {c - 1}{advice}", labels=True)
         return checks.cast(arrays.where(valid, y.astype(np.int32), _NO_LABEL), dtype)
 
+    def _probabilities(self, y: Any, dtype: DTypeLike) -> Array:
+        """Soft labels, checked and scaled to a sum of exactly 1. They alone are floating."""
+        arrays = jnp if is_traced(y) else np
+        y = arrays.asarray(y, dtype)
+        sums = y.sum(-1, keepdims=True)
+        whole = (abs(sums - 1) <= 0.02) | ((sums == 0) & (self.ignore is not None))
+        require_valid(y, y >= 0, "probabilities", labels=False)
+        require_valid(sums, whole, "probabilities whose sum is 1", labels=False)
+        y = arrays.where(whole & (y >= 0), y / arrays.where(sums > 0, sums, 1), np.nan)
+        return checks.cast(y, dtype)
+
+    def _in_one_form(self, targets: list[Array]) -> list[Array]:
+        if not (soft := list(filter(checks.is_floating, targets))):
+            return targets
+        hot_fn = functools.partial(jax.nn.one_hot, num_classes=self.classes, dtype=soft[0].dtype)
+        unseen_fn = lambda y: jnp.where(self._labelled(y), y, -1)  # which gives a row of zeros
+        return [y if checks.is_floating(y) else hot_fn(unseen_fn(y)) for y in targets]
+
+    def _labelled(self, labels: Any) -> Any:
+        return np.ones(labels.shape, bool) if self.ignore is None else labels != self.ignore
+
     def _observed(self, y: Any) -> Any:
-        return super()._observed(y) if self.ignore is None else y != self.ignore
+        if not checks.is_floating(y):
+            return self._labelled(y)
+        return np.ones(y.shape[:-1], bool) if self.ignore is None else y.sum(-1) != 0
 
     def _softmaxes(self, f: Array) -> Array:
         """f with a row for each softmax: (n, positions, classes)."""
@@ -103,6 +133,9 @@ class Categorical(Likelihood):
         return jnp.where(self._observed(y).reshape(len(y), -1, 1), roots, 0)
 
     def nll(self, f: Array, y: Array) -> Array:
+        if checks.is_floating(y):
+            logs, y = jax.nn.log_softmax(self._softmaxes(f)), self._softmaxes(y)
+            return -(y * jnp.where(y == 0, 0, logs)).sum((1, 2))
         f, y = self._softmaxes(f), y.reshape(len(y), -1)
         chosen = y[..., None] == jnp.arange(f.shape[-1])[None, None, :]
         losses = -jnp.where(chosen, jax.nn.log_softmax(f), 0).sum(-1)

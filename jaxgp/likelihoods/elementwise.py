@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import entr, gammaln
+from jax.scipy.special import entr, ndtr
 from jax.scipy.stats import multivariate_normal, norm
 from jax.typing import DTypeLike
 
@@ -85,13 +85,19 @@ class Elementwise(Likelihood):
         # A subclass may also use the name for one of its numbers.
         return type(self).scale is Elementwise.scale or not callable(self.scale)
 
+    def _second_derivative(self, f: Array, y: Array) -> Array:
+        return jax.grad(lambda f: self._residual(f, y).sum())(f)
+
     def _observed_scale(self, f: Array, y: Array) -> Array:
         """The diagonal of L, (n, c), which is zero where a target is missing."""
         if not self._needs_convexity():
             return jnp.where(self._observed(y), self.scale(f), 0)
-        curvature = jax.grad(lambda f: self._residual(f, y).sum())(f)
+        curvature = self._second_derivative(f, y)
         convex = curvature >= -100 * jnp.finfo(f.dtype).eps
         return jnp.where(convex, safe_sqrt(curvature), jnp.nan)
+
+    def _stepping(self) -> Likelihood:
+        return _Stepping(self) if self._fisher else self
 
     def _root_times(self, f: Array, y: Array, u: Array) -> Array:
         return self._observed_scale(f, y) * u
@@ -109,6 +115,26 @@ class Elementwise(Likelihood):
 
 
 @pytree
+class _Stepping(Elementwise):
+    """A loss with the size of its second derivative as Λ, which only a search for the mode sees.
+
+    Fisher's information takes no notice of y, so far from the targets its steps are tiny.
+    """
+
+    inner: Elementwise
+    _canonical = True
+
+    def losses(self, f: Array, y: Array) -> Array:
+        return self.inner.losses(f, y)
+
+    def _targets(self, y: Any, shape: Shape, dtype: DTypeLike) -> Array:
+        return self.inner._targets(y, shape, dtype)
+
+    def _observed_scale(self, f: Array, y: Array) -> Array:
+        return safe_sqrt(jnp.abs(self._second_derivative(f, y)))
+
+
+@pytree
 class Gaussian(Elementwise):
     """y = f + noise.
 
@@ -122,7 +148,8 @@ class Gaussian(Elementwise):
 
     noise_variance: Any = 1.0
     gaps: bool = static(default=False, kw_only=True, repr=False)
-    _quadratic = True
+    _quadratic = _canonical = True
+    _noise = "noise_variance", 1
 
     @property
     def _per_example(self) -> bool:  # type: ignore[override]
@@ -212,24 +239,27 @@ class Gaussian(Elementwise):
         total += jax.vmap(jnp.diag)(jnp.where(seen, noise, 1 / (2 * jnp.pi)))
         return jnp.asarray(jax.vmap(multivariate_normal.logpdf)(jnp.where(seen, y, f), f, total))
 
+    def _cdf(self, y: Array, f: Array, variance: Array | None, coupling: Any) -> Array:
+        return ndtr((y - f) / jnp.sqrt(self.moments(f)[1] + (0 if variance is None else variance)))
+
 
 @pytree
 class Bernoulli(Elementwise):
-    """Labels 0 and 1, with P(y = 1) = sigmoid(f): one logit a label."""
+    """Labels 0 and 1, or soft ones between, with P(y = 1) = sigmoid(f): one logit a label."""
 
     _link = "sigmoid"
-    _classifies = True
-    _wanted = "the labels 0 and 1"
+    _classifies = _canonical = True
+    _wanted = "the labels 0 and 1, or probabilities"
 
     def supports(self, y: Any) -> Any:
-        return (y == 0) | (y == 1)
+        return (y >= 0) & (y <= 1)
 
     def losses(self, f: Array, y: Array) -> Array:
-        return jax.nn.softplus((1 - 2 * y) * f)
+        return _cross_entropy(jax.nn.softplus, f, y)
 
     def _expected_nll(self, f: Array, covariance: Array, y: Array) -> Array:
-        variance = variances_of(covariance).clip(0)
-        return self._summed(lambda y: expected_softplus((1 - 2 * y) * f, variance), y)
+        softplus_fn = lambda f: expected_softplus(f, variances_of(covariance).clip(0))
+        return self._summed(lambda y: _cross_entropy(softplus_fn, f, y), y)
 
     def scale(self, f: Array) -> Array:
         # In logs, so that a confident logit gives zero and a finite derivative.
@@ -250,25 +280,7 @@ class Bernoulli(Elementwise):
         return (entr(p) + entr(1 - p)).reshape(len(p), -1).sum(1)
 
 
-@pytree
-class Poisson(Elementwise):
-    """Counts, with rate exp(f)."""
-
-    _link = "exp"
-    _wanted = "counts 0, 1, 2, …"
-
-    def supports(self, y: Any) -> Any:
-        return (y >= 0) & (y % 1 == 0)
-
-    def losses(self, f: Array, y: Array) -> Array:
-        return jnp.exp(f) - y * f + gammaln(y + 1)
-
-    def _expected_nll(self, f: Array, covariance: Array, y: Array) -> Array:
-        half = variances_of(covariance) / 2
-        return self._summed(lambda y: self.losses(f + half, y) + y * half, y)
-
-    def scale(self, f: Array) -> Array:
-        return jnp.exp(f / 2)
-
-    def moments(self, f: Array) -> tuple[Array, Array]:
-        return jnp.exp(f), jnp.exp(f)
+def _cross_entropy(softplus_fn: Callable[[Array], Array], f: Array, y: Array) -> Array:
+    """softplus(f) − y f, taken from the side of the likelier label, where nothing cancels."""
+    against = jnp.where(y > 0.5, -f, f)
+    return softplus_fn(against) - jnp.where(y > 0.5, 1 - y, y) * against

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.sparse.linalg import gmres
 
 from jaxgp.errors import InputError
 
@@ -56,7 +57,12 @@ def linear_map(fn: Callable[[Any], Any], transposed_fn: Callable[[Any], Any], x:
 
 
 def implicit_root(
-    residual_fn: Operator, root: Array, solve_fn: Operator, transposed_fn: Operator | None = None
+    residual_fn: Operator,
+    root: Array,
+    solve_fn: Operator,
+    transposed_fn: Operator | None = None,
+    *,
+    rough: bool = False,
 ) -> Array:
     """`root`, after one more Newton step, with all its derivatives in what `residual_fn` reads.
 
@@ -64,18 +70,29 @@ def implicit_root(
         residual_fn: Is zero at `root`, which was found without derivatives.
         solve_fn: Multiplies by the inverse of its Jacobian there. It is never differentiated.
         transposed_fn: The same for the transpose, if the Jacobian is not symmetric.
+        rough: Whether those two only approximate the inverse. They then precondition GMRES, and
+            the root stays where it is.
     """
+
+    def solved(near_fn: Operator, jacobian_fn: Operator, b: Array) -> Array:
+        if not rough:
+            return near_fn(b)
+        size = jnp.linalg.norm(b) + jnp.finfo(b.dtype).tiny  # it has absolute thresholds too
+        limits: Any = {"tol": jnp.finfo(b.dtype).eps ** 0.6, "restart": 30, "maxiter": 10}
+        solution = gmres(jacobian_fn, b / size, M=near_fn, solve_method="incremental", **limits)
+        return size * solution[0]
 
     def tangent_solve(jacobian_fn: Operator, b: Array) -> Array:
         return lax.custom_linear_solve(
             jacobian_fn,
             b,
-            lambda _, b: solve_fn(b),
-            transposed_fn and (lambda _, b: transposed_fn(b)),
+            functools.partial(solved, solve_fn),
+            transposed_fn and functools.partial(solved, transposed_fn),
             symmetric=transposed_fn is None,
         )
 
-    return lax.custom_root(residual_fn, root, lambda fn, x: x - solve_fn(fn(x)), tangent_solve)
+    step_fn = lambda fn, x: x if rough else x - solve_fn(fn(x))
+    return lax.custom_root(residual_fn, root, step_fn, tangent_solve)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,4 +1,4 @@
-"""Newton's method with a line search, for the mode of a convex objective."""
+"""Newton's method with a line search, for the mode of an objective."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxgp.linalg.iterative import iterate
 
 MAX_STEPS = 100
+_MAX_ROUGH_STEPS = 2000
 State = TypeVar("State")
 
 
@@ -39,6 +40,7 @@ def minimise(
     move_fn: Callable[[State, Array], State],
     start: State,
     dtype: DTypeLike,
+    rough: bool = False,
 ) -> tuple[State, Array]:
     """The state at the minimum, and whether that was reached. It is not differentiable.
 
@@ -48,10 +50,13 @@ def minimise(
     Args:
         propose_fn: The Newton step from a state.
         move_fn: The state after a step, which is a multiple of the proposed one.
+        rough: Whether the steps have another curvature than the Hessian. Convergence is then
+            linear, so it takes more of them and ends with half of the digits.
     """
+    most = _MAX_ROUGH_STEPS if rough else MAX_STEPS
 
     def going(search: _Search) -> Array:
-        return (search.gain > rounding(search.objective)) & (search.steps < MAX_STEPS)
+        return (search.gain > rounding(search.objective)) & (search.steps < most)
 
     def step(search: _Search) -> _Search:
         move, gain, objectives = propose_fn(search.state)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,18 +48,28 @@ def log_expectation(loss_fn: Callable[[Array], Array], mean: Array, variance: Ar
 
 
 @functools.cache
-def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
+def normal_rule(size: int, least: int = _NODES) -> tuple[np.ndarray, np.ndarray]:
     """Nodes (k, size) and weights (k,) for a standard normal vector. Cubics come out exactly."""
     if size == 1:
         nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES // 2)
         return nodes[weights > 1e-20, None], weights[weights > 1e-20] / weights.sum()
     from scipy.stats import qmc  # which is slow to import
 
-    count = max(_NODES, 1 << (4 * size).bit_length())
+    count = max(least, 1 << (4 * size).bit_length())
     half = qmc.MultivariateNormalQMC(np.zeros(size), seed=0).random(count // 2)
     values, vectors = np.linalg.eigh(half.T @ half / len(half))
     half = half @ (vectors / np.sqrt(values)) @ vectors.T
     return np.concatenate([half, -half]), np.full(count, 1 / count)
+
+
+def normal_grid(reach: float, count: int, dtype: Any) -> tuple[Array, Array]:
+    """Evenly spaced nodes for a standard normal, and the logs of their weights, each (count, 1, 1).
+
+    They suit an integrand with a sharp step, which Gauss-Hermite nodes are too sparse for.
+    """
+    nodes = np.linspace(-reach, reach, count)[:, None, None]
+    weights = np.exp(-(nodes**2) / 2)
+    return jnp.asarray(nodes, dtype), jnp.asarray(np.log(weights / weights.sum()), dtype)
 
 
 def expected_softplus(mean: Array, variance: Array) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def bisect(fn: Callable[[Array], Array], lower: Array, upper: Array) -> Array:
+def bisect(fn: Callable[[Array], Array], lower: Array, upper: Array, steps: int = 64) -> Array:
     """Where an elementwise `fn` crosses zero, between a bound where it is negative and the other.
 
     The bounds say nothing of how that point moves, so it is differentiated implicitly.
@@ -19,7 +19,7 @@ def bisect(fn: Callable[[Array], Array], lower: Array, upper: Array) -> Array:
             below = fn(middle) < 0
             return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
 
-        return lax.fori_loop(0, 64, halve, (lower, upper))[0]
+        return lax.fori_loop(0, steps, halve, (lower, upper))[0]
 
     def tangent_solve(line_fn: Callable[[Array], Array], b: Array) -> Array:
         slope = line_fn(jnp.ones_like(b))

@@ -4,7 +4,7 @@ Trainers and posteriors both read their data through these.
 """
 
 from jaxgp.observations.batch import Batch, Term
-from jaxgp.observations.reading import Observations, observe, placed, refuse_data
+from jaxgp.observations.reading import Observations, observe, placed, refuse_data, stepping_for
 from jaxgp.observations.shards import Shards
 from jaxgp.observations.stream import Stream
 
@@ -17,4 +17,5 @@ __all__ = [
     "observe",
     "placed",
     "refuse_data",
+    "stepping_for",
 ]

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp import frames
+from jaxgp import checks, frames
 from jaxgp.compiling import compiled, compiled_with
+from jaxgp.errors import InputError
 from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.derivatives import safe_sqrt
 from jaxgp.linalg.tiling import slice_rows, sum_rows, tiles
 from jaxgp.pytrees import (
     PyTree,
@@ -36,6 +38,7 @@ class Batch:
         fresh: False for a row that is padding, or that another tile has counted. None for all true.
         numbers: Each row's place in the whole data set. None for 0, 1, 2, …
         columns: The names of x's columns, if it was a data frame.
+        weights: How many copies each row stands for. None for one each.
         ragged: Whether examples differ in shape, as only those of a stream can.
     """
 
@@ -45,6 +48,7 @@ class Batch:
     fresh: Array | None = None
     numbers: Array | None = None
     columns: frames.Columns = static(default=None)
+    weights: Array | None = None
     ragged: ClassVar[bool] = False
 
     @property
@@ -66,11 +70,45 @@ class Batch:
     def row_numbers(self) -> Array:
         return jnp.arange(self.rows, dtype=jnp.int32) if self.numbers is None else self.numbers
 
+    def weighing(self, weights: Any, dtype: Any) -> Self:
+        """With a user's `weights` for its rows, checked."""
+        if weights is None:
+            return self
+        weights = checks.as_array("weights", weights)
+        if weights.shape not in ((self.rows,), (self.rows, 1)):
+            raise InputError(
+                f"weights must hold a number for each of the {self.rows} rows, but has shape "
+                f"{weights.shape}."
+            )
+        checks.require_positive("weights", weights, zero=True)
+        weights = checks.as_reals(checks.positive_or_nan(weights.ravel()), dtype)
+        return replace(self, weights=weights)
+
+    def require_summable(self, what: str) -> None:
+        """Refuse rows whose count and noise could not be told from the sums that `what` keeps."""
+        self.likelihood._require_complete(self.y, what)
+        if self.weights is not None and self.likelihood._per_example:
+            raise InputError(
+                f"Rows have both weights and a noise of their own, which {what} cannot take. "
+                "Divide each row's noise by its weight instead."
+            )
+
+    def counted(self, values: Array) -> Array:
+        """`values`, with zeros in the rows that are not `fresh`."""
+        return _by_row(values, self.fresh)
+
     def weighted(self, values: Array) -> Array:
-        """`values`, with zeros in the rows that must not count."""
-        if self.fresh is None:
-            return values
-        return values * self.fresh.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+        """Each row's share of a sum, from that of one copy."""
+        return _by_row(self.counted(values), self.weights)
+
+    def rooted(self, values: Array) -> Array:
+        """`weighted`, for values whose squares are summed."""
+        roots = None if self.weights is None else safe_sqrt(self.weights)
+        return _by_row(self.counted(values), roots)
+
+    def copies(self) -> Any:
+        """The rows that it stands for."""
+        return self.count if self.weights is None else self.counted(self.weights).sum()
 
     def loss(self, f: Array) -> Array:
         return self.weighted(self.likelihood.nll(f, self.y)).sum()
@@ -79,29 +117,29 @@ class Batch:
         return self.weighted(self.likelihood._residual(f, self.y))
 
     def root(self, f: Array) -> Array:
-        return self.weighted(self.likelihood.root(f, self.y))
+        return self.rooted(self.likelihood.root(f, self.y))
 
     def root_times(self, f: Array, u: Array) -> Array:
-        return self.weighted(self.likelihood._root_times(f, self.y, u))
+        return self.rooted(self.likelihood._root_times(f, self.y, u))
 
     def joined(self, other: "Batch") -> "Batch":
         """These rows, followed by those of `other`."""
-        x, y = _joined((self.x, self.y), (other.x, other.y))
+        x, y, weights = _joined(self, other)
         likelihood = self.likelihood._joined(self.rows, other.likelihood, other.rows)
-        joined = replace(self, x=x, y=y, likelihood=likelihood._noting_gaps(y))
+        joined = replace(self, x=x, y=y, likelihood=likelihood._noting_gaps(y), weights=weights)
         if self.fresh is None:
             return joined
         fresh, numbers = _with_more(self.fresh, other.y)
         return replace(joined, fresh=fresh, numbers=numbers)
 
     def take(self, rows: Any) -> "Batch":
-        x, y = take_rows((self.x, self.y), rows)
-        return Batch(x, y, self.likelihood._take(rows))
+        x, y, weights = take_rows((self.x, self.y, self.weights), rows)
+        return Batch(x, y, self.likelihood._take(rows), weights=weights)
 
     def row(self, k: Array) -> "Batch":
         """The targets of row k alone, which keeps its number and its weight."""
-        y, fresh, numbers = take_rows((self.y, self.fresh, self.row_numbers()), k[None])
-        return Batch(None, y, self.likelihood._take(k[None]), fresh, numbers)
+        fresh, numbers = take_rows((self.fresh, self.row_numbers()), k[None])
+        return replace(replace(self, x=None).take(k[None]), fresh=fresh, numbers=numbers)
 
     # What all observations have.
 
@@ -132,7 +170,24 @@ class Batch:
         return total(_tile_term(term_fn, size, self, *place, args) for place in places)
 
 
-_joined = compiled(join_rows)
+def _by_row(values: Array, factors: Array | None) -> Array:
+    if factors is None:
+        return values
+    return values * factors.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+
+
+def joined_rows(*parts: Batch) -> tuple[PyTree, Array, Array | None]:
+    """Their x, y and weights, one after another."""
+    targets = parts[0].likelihood._in_one_form([part.y for part in parts])
+    given = [part.weights for part in parts if part.weights is not None]
+    weights = (
+        jnp.ones(part.rows, given[0].dtype) if given and part.weights is None else part.weights
+        for part in parts
+    )
+    return join_rows(*zip((part.x for part in parts), targets, weights, strict=True))
+
+
+_joined = compiled(joined_rows)
 
 
 @compiled
@@ -148,9 +203,12 @@ def _term(term_fn: Term, batch: Batch, args: tuple[PyTree, ...]) -> PyTree:
 
 def _rows_term(term_fn: Term, batch: Batch, rows: Array, fresh: Array, args: Any) -> PyTree:
     """The term of one tile: some neighbouring `rows`, of which only the `fresh` ones count."""
-    x, y, numbers = slice_rows((batch.x, batch.y, batch.row_numbers()), rows[0], len(rows))
+    whole = batch.x, batch.y, batch.row_numbers(), batch.weights
+    x, y, numbers, weights = slice_rows(whole, rows[0], len(rows))
     fresh = fresh if batch.fresh is None else fresh & batch.fresh[rows]
-    return term_fn(Batch(x, y, batch.likelihood._take(rows), fresh, numbers), *args)
+    return term_fn(
+        Batch(x, y, batch.likelihood._take(rows), fresh, numbers, weights=weights), *args
+    )
 
 
 @compiled_with(static_argnums=(0, 1))

@@ -19,7 +19,7 @@ Observations: TypeAlias = Batch | Shards | Stream
 
 
 def observe(
-    network: Network, x: Any, y: Any, likelihood: Likelihood
+    network: Network, x: Any, y: Any, likelihood: Likelihood, weights: Any = None
 ) -> tuple[Network, Batch | Stream]:
     """The network in the floating type that it shares with the data, and the data, checked.
 
@@ -27,6 +27,8 @@ def observe(
     `placed`, as no one device may have room for them.
     """
     require_likelihood(likelihood)
+    if y is None and weights is not None:
+        raise InputError("weights is for arrays. Give batches their own, as (x, y, weights).")
     first, targets, sizes, shapes = survey(x) if y is None else (x, y, None, ())
     columns, first = frames.columns_of(first), inputs.training_inputs(first, targets)
     dtype = checks.common_dtype(network, first)
@@ -38,7 +40,7 @@ def observe(
     shape, rows = network.output_shape(example), row_count(first)
     likelihood, targets = likelihood._prepare(targets, (rows, *shape), dtype, sum(sizes or [rows]))
     if sizes is None:
-        return network, Batch(first, targets, likelihood, columns=columns)
+        return network, Batch(first, targets, likelihood, columns=columns).weighing(weights, dtype)
     stream = Stream(x, likelihood, first, network.output_shape, dtype, sizes, shapes, columns)
     for other, _ in shapes:
         inputs.require_alike({"another batch": first, "x": other}, stream.output_shape)
@@ -55,6 +57,11 @@ def placed(data: Batch | Stream, dtype: Any, mesh: Mesh | None = None) -> Observ
     if mesh is None:
         return replace(data, x=checks.cast(data.x, dtype))
     return Shards.create(data, mesh, dtype)
+
+
+def stepping_for(data: Observations) -> Any:
+    """The same rows, with the curvature by which to search for their mode."""
+    return replace(data, likelihood=data.likelihood._stepping())
 
 
 def refuse_data(data: Any) -> None:

@@ -1,6 +1,7 @@
 """Rows spread over the devices of a mesh."""
 
 import functools
+import math
 from typing import Any, ClassVar, Self
 
 import jax
@@ -30,23 +31,28 @@ class Shards:
     rows: int = static()
     mesh: Mesh = static()
     columns: frames.Columns = static()
+    weights: Array | None = None
     ragged: ClassVar[bool] = False
 
     @classmethod
     def create(cls, batch: Batch, mesh: Mesh, dtype: Any, first: int = 0) -> Self:
         """From a batch whose inputs may still be on the host."""
-        batch.likelihood._require_complete(batch.y, "a mesh")
+        batch.require_summable("a mesh")
         numbers = sharding.shard_rows(sharding.padded_rows(batch.rows, mesh), mesh, dtype)
         example = checks.cast(take_rows(batch.x, slice(4)), dtype)
-        x, y = sharding.shard_rows((batch.x, batch.y), mesh, dtype)
-        return cls(x, y, numbers, batch.likelihood, first, example, batch.rows, mesh, batch.columns)
+        x, y, weights = sharding.shard_rows((batch.x, batch.y, batch.weights), mesh, dtype)
+        layout = batch.rows, mesh, batch.columns
+        return cls(x, y, numbers, batch.likelihood, first, example, *layout, weights)
+
+    def copies(self) -> Any:
+        return self.rows if self.weights is None else self.sum(Batch.copies, limit=math.inf)
 
     def constant(self) -> Self:
         return jax.lax.stop_gradient(self)
 
     def whole(self) -> Batch:
-        x, y = self._gathered((self.x, self.y), np.arange(self.rows))
-        return Batch(x, y, self.likelihood, columns=self.columns)
+        x, y, weights = self._gathered((self.x, self.y, self.weights), np.arange(self.rows))
+        return Batch(x, y, self.likelihood, columns=self.columns, weights=weights)
 
     def inputs_at(self, numbers: Array) -> PyTree:
         return self._gathered(self.x, numbers)
@@ -65,12 +71,11 @@ class Shards:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sharded_sum(term_fn: Term, size: int, shards: Shards, args: Any) -> PyTree:
     def own_sum(own: PyTree, likelihood: Likelihood, first: Array, args: Any) -> PyTree:
-        x, y, numbers = own
+        x, y, numbers, weights = own
         likelihood = likelihood._take(jnp.minimum(numbers, shards.rows - 1))
-        batch = Batch(
-            x, y, likelihood, numbers < shards.rows, numbers + first.astype(numbers.dtype)
-        )
+        fresh, numbers = numbers < shards.rows, numbers + first.astype(numbers.dtype)
+        batch = Batch(x, y, likelihood, fresh, numbers, weights=weights)
         return scanned_sum(term_fn, size, batch, args)
 
-    rows = shards.x, shards.y, shards.numbers
+    rows = shards.x, shards.y, shards.numbers, shards.weights
     return sharding.sum_shards(own_sum, shards.mesh, rows, shards.likelihood, shards.first, args)

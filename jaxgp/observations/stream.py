@@ -14,17 +14,17 @@ from jax.sharding import Mesh
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.likelihoods import Likelihood
-from jaxgp.observations.batch import Batch, Term, total
+from jaxgp.observations.batch import Batch, Term, joined_rows, total
 from jaxgp.observations.shards import Shards
 from jaxgp.pytrees import PyTree, join_rows, row_count, take_rows
 
-Shapes = tuple[tuple[PyTree, int], ...]
-"""One example of each shape, and how many rows have that shape."""
+Shapes = tuple[tuple[PyTree, float], ...]
+"""One example of each shape, and the total weight of the rows that have that shape."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A re-iterable of (x, y) batches, read afresh for every sum.
+    """A re-iterable of (x, y) or (x, y, weights) batches, read afresh for every sum.
 
     Attributes:
         example: Some inputs of the largest shape.
@@ -54,8 +54,8 @@ class Stream:
     def output_shape(self, x: PyTree) -> tuple[int, ...]:
         return self.shape_fn(checks.cast(take_rows(x, slice(1)), self.dtype))
 
-    def output_count(self) -> int:
-        """The outputs of all the rows together."""
+    def output_count(self) -> float:
+        """The outputs of all the rows together, each counted by its weight."""
         return sum(rows * math.prod(self.output_shape(x)) for x, rows in self.shapes)
 
     def __iter__(self) -> Iterator[Batch | Shards]:
@@ -75,15 +75,18 @@ class Stream:
 
     def parts(self) -> list[Batch]:
         """All the rows, as one batch for each shape of example."""
-        groups: dict[str, list[Any]] = {}
+        groups: dict[str, list[Batch]] = {}
         for first, batch in self._on_host():
             numbers = np.arange(first, first + batch.rows, dtype=np.int32)
-            rows = checks.cast(batch.x, self.dtype), batch.y, numbers
-            groups.setdefault(str(inputs.example_shapes(batch.x)), []).append(rows)
-        return [
-            Batch(x, y, self.likelihood._take(numbers), None, numbers, self.columns)
-            for x, y, numbers in (join_rows(*group) for group in groups.values())
-        ]
+            batch = replace(batch, x=checks.cast(batch.x, self.dtype), numbers=numbers)
+            groups.setdefault(str(inputs.example_shapes(batch.x)), []).append(batch)
+        parts = []
+        for group in groups.values():
+            x, y, weights = joined_rows(*group)
+            numbers = join_rows(*(batch.numbers for batch in group))
+            likelihood = self.likelihood._take(numbers)
+            parts.append(Batch(x, y, likelihood, None, numbers, self.columns, weights))
+        return parts
 
     def _require_one_shape(self, purpose: str, remedy: str) -> None:
         if self.ragged:
@@ -107,15 +110,16 @@ class Stream:
     def _on_host(self) -> Iterator[tuple[int, Batch]]:
         """The number of each batch's first row, and the batch: checked, but not yet placed."""
         first, usual = 0, self.output_shape(self.example)
-        for _, x, y in _read(self.batches, self.columns):
+        for _, x, y, weights in _read(self.batches, self.columns):
             inputs.require_alike({"another batch": self.example, "x": x}, self.output_shape)
             rows, shape = row_count(x), self.output_shape(x) if self.ragged else usual
             likelihood = self.likelihood._take(slice(first, first + rows))
             if shape != usual:
                 likelihood._fitted_to((rows, *shape), self.dtype)  # which may refuse them
             y = likelihood._targets(y, (rows, *shape), self.dtype)
-            likelihood._require_complete(y, "batches")
-            yield first, Batch(x, y, likelihood)
+            batch = Batch(x, y, likelihood).weighing(weights, self.dtype)
+            batch.require_summable("batches")
+            yield first, batch
             first += rows
         if first != self.rows:
             raise InputError(
@@ -134,12 +138,12 @@ def survey(
     """
     largest: Any = (-1, None, None)
     sizes = []
-    shapes: dict[str, tuple[PyTree, int]] = {}
-    for given, x, y in _read(batches, columns):
+    shapes: dict[str, tuple[PyTree, float]] = {}
+    for given, x, y, weights in _read(batches, columns):
         sizes.append(row_count(x))
         name = str(inputs.example_shapes(x))
         example, rows = shapes.get(name) or (take_rows(x, slice(1)), 0)
-        shapes[name] = example, rows + sizes[-1]
+        shapes[name] = example, rows + (sizes[-1] if weights is None else float(weights.sum()))
         size = sum(leaf.size for leaf in jax.tree.leaves(example))
         largest = (size, given, y) if size > largest[0] else largest
     if not sizes:
@@ -147,8 +151,8 @@ def survey(
     return largest[1], largest[2], tuple(sizes), tuple(shapes.values())
 
 
-def _read(batches: Any, columns: frames.Columns) -> Iterator[tuple[PyTree, PyTree, Any]]:
-    """Each batch's x as it was given, its x checked, and its y.
+def _read(batches: Any, columns: frames.Columns) -> Iterator[tuple[PyTree, PyTree, Any, Any]]:
+    """Each batch's x as it was given, its x checked, its y, and its weights or None.
 
     Frames are put in the order of `columns`, or else in that of the first frame.
     """
@@ -156,8 +160,14 @@ def _read(batches: Any, columns: frames.Columns) -> Iterator[tuple[PyTree, PyTre
     if not isinstance(batches, Iterable) or isinstance(batches, Iterator | np.ndarray | Array):
         raise InputError(f"{wanted}, but it is a {type(batches).__name__}.")
     for index, batch in enumerate(batches):
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise InputError(f"{wanted}, but batch {index} is not a pair.")
-        (x, y), name = batch, f"x of batch {index}"
+        (x, y, *third), name = batch, f"x of batch {index}"
+        weights = checks.as_array(f"The weights of batch {index}", *third) if third else None
+        if third and not checks.is_floating(weights):  # which may be a loader's row numbers
+            raise InputError(
+                f"{wanted}, but batch {index} is not a pair. A third part must be the rows' "
+                "weights, as floating numbers."
+            )
         columns = columns or frames.columns_of(x)
-        yield x, inputs.training_inputs(frames.aligned(name, x, columns), y, name), y
+        yield x, inputs.training_inputs(frames.aligned(name, x, columns), y, name), y, weights

@@ -69,7 +69,10 @@ CLASSES = MODELS | {
     "categorical": "jaxgp.likelihoods.categorical:Categorical",
     "convex_likelihood": "jaxgp.likelihoods.convex:ConvexLikelihood",
     "gaussian": "jaxgp.likelihoods.elementwise:Gaussian",
-    "poisson": "jaxgp.likelihoods.elementwise:Poisson",
+    "heteroscedastic": "jaxgp.likelihoods.noise:Heteroscedastic",
+    "negative_binomial": "jaxgp.likelihoods.counts:NegativeBinomial",
+    "poisson": "jaxgp.likelihoods.counts:Poisson",
+    "student_t": "jaxgp.likelihoods.noise:StudentT",
     # Kernels
     "constant_kernel": "jaxgp.kernels.base:Constant",
     "jacobian_kernel": "jaxgp.kernels.finite:JacobianKernel",

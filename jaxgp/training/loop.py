@@ -87,7 +87,8 @@ def run(
         # A few losses depend on the weights, the prior and the optimiser alike, which identifies a
         # run without hashing the user's code. They see only some of the rows, so those are hashed.
         opening = advance_fn(state, islice(batches.draws(0), min(steps, 5)))[1]
-        rows = checkpoints.digest((plain(batches.objective.data.x), batches.objective.data.y))
+        data = batches.objective.data
+        rows = checkpoints.digest((plain(data.x), data.y, data.weights))
         signature = np.concatenate([[steps], rows, opening])
         state, losses = checkpoints.read(checkpoint, state, signature)
     if batches.mesh is not None:

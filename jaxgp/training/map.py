@@ -51,6 +51,7 @@ def train_map(
     prior_precision: PyTree = 1.0,
     prior_mean: PyTree = None,
     subset: Any = None,
+    weights: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -73,6 +74,7 @@ def train_map(
             arrays. `inf` holds a weight at its initial value.
         prior_mean: m, in the same forms. Zero by default.
         subset: The weights to train, as in `dnn2gp`. A frozen backbone runs once on arrays.
+        weights: How many copies each row stands for, as in `dnn2gp`.
         optimizer: Any Optax optimiser. A new optimiser object compiles anew, so build it once.
             The default is Adam and then L-BFGS or, with minibatches, Adam on a cosine schedule.
         steps: The most steps to take. By default 5,000, or 20 epochs if that is more.
@@ -88,7 +90,8 @@ def train_map(
         NumericalError: If the loss stops being finite. A finite loss that ends well above where
             it began draws a `ConvergenceWarning`.
     """
-    problem = read_problem(apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset)
+    prior = prior_precision, prior_mean, subset
+    problem = read_problem(apply_fn, params, x, y, likelihood, *prior, weights)
     batches = Batches.of(problem, batch_size, key, mesh).primed()
     steps = batches.steps(steps)
     algorithm = _descent(optimizer, batches.size is None and batches.stream is None, steps)

@@ -149,13 +149,13 @@ def _data_terms(batch: Batch, objective: Objective, weights: Array, diagonal: St
     """A batch's loss, g and H. H is its squared gradients, or else its Gauss-Newton matrix."""
     network = objective.network.with_weights(weights)
     outputs, pull_fn = network.vjp(batch.x)
-    residual = batch.residual(outputs)
     if diagonal.value:
-        curvature = jacobian(network, View.of(batch.x, residual[..., None])).squared_sum()
+        each = batch.rooted(batch.likelihood._residual(outputs, batch.y))
+        curvature = jacobian(network, View.of(batch.x, each[..., None])).squared_sum()
     else:
         rows = jacobian(network, View.of(batch.x, batch.root(outputs))).dense()
         curvature = einsum("ncp,ncq->pq", rows, rows)
-    return batch.loss(outputs), pull_fn(residual), curvature
+    return batch.loss(outputs), pull_fn(batch.residual(outputs)), curvature
 
 
 def require_rank(state: VariationalState, rank: int) -> None:

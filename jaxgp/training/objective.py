@@ -99,6 +99,7 @@ def map_objective(
     prior_precision: PyTree = 1.0,
     prior_mean: PyTree = None,
     subset: Any = None,
+    weights: Any = None,
 ) -> Objective:
     """The negative log posterior that `train_map` minimises, for a loop of your own.
 
@@ -108,7 +109,7 @@ def map_objective(
     if y is None:
         raise InputError("map_objective takes x and y as arrays. Batches are for train_map.")
     problem = apply_fn, params, x, y, likelihood
-    return read_problem(*problem, prior_precision, prior_mean, subset).placed()
+    return read_problem(*problem, prior_precision, prior_mean, subset, weights).placed()
 
 
 def read_problem(
@@ -120,12 +121,13 @@ def read_problem(
     prior_precision: PyTree,
     prior_mean: PyTree,
     subset: Any,
+    weights: Any,
 ) -> Objective:
     """A user's arguments, checked. The data is a `Stream`, or a `Batch` that is not yet placed."""
     network = Network.create(apply_fn, params, subset)
     precision = checked_precision(prior_precision, params)
     check_mean(prior_mean, params)
-    network, data = observe(network, x, y, likelihood)
+    network, data = observe(network, x, y, likelihood, weights)
     mean = jax.tree.map(lambda value: value * 1.0, prior_mean)  # integers become floats
     precision, mean, share = checks.cast((precision, mean, 1.0), network.dtype)
     return Objective(network, precision, mean, data, share)

@@ -86,6 +86,7 @@ def train_variational(
     prior_precision: PyTree = 1.0,
     prior_mean: PyTree = None,
     subset: Any = None,
+    weights: Any = None,
     rate: float | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -118,7 +119,8 @@ def train_variational(
         raise InputError(f"rate must be above 0 and at most 1, but is {rate}.")
     if key is None and method != "oggn":
         raise InputError(f"{method} draws weights at random: pass key=jax.random.key(seed).")
-    problem = read_problem(apply_fn, params, x, y, likelihood, prior_precision, prior_mean, subset)
+    prior = prior_precision, prior_mean, subset
+    problem = read_problem(apply_fn, params, x, y, likelihood, *prior, weights)
     batches = Batches.of(problem, batch_size, key, mesh)
     objective = batches.objective
     probe = checks.cast(take_rows(objective.data.x, slice(4)), objective.network.dtype)

@@ -48,7 +48,9 @@ class Blocked(Solver):
         side = min(_TILE, math.sqrt(tiled.account(kernel, data.x).rows(_TILES_IN_FLIGHT)))
         points = tiles(data.rows, side / problem.coupled)[0]
         if self.cache is not None:
-            folder = tile_folder(self.cache, kernel, data.x, (data.likelihood, self.jitter, points))
+            weights = () if data.weights is None else (data.weights,)
+            rest = data.likelihood, self.jitter, points, *weights
+            folder = tile_folder(self.cache, kernel, data.x, rest)
         return self._factorised(problem, points, folder=folder, progress=self.progress)
 
     def extended(self, problem: Problem, old: Problem, new: Batch) -> Self:
@@ -65,12 +67,12 @@ class Blocked(Solver):
                 'method="blocked" runs on the host, so it cannot be traced. Use "dense".'
             )
         y, g = problem.centred, problem.coupled
-        noise = problem.noise + self.jitter
+        noise = problem.noise(self.jitter)
         tile_fn = functools.partial(_tile, problem.kernel, problem.data.x, noise, points)
         shape = jax.ShapeDtypeStruct((points * g, points * g), noise.dtype)
         factor = BlockedCholesky.of(tile_fn, -(-len(y) // points), shape, **options)
         system = NoiseSystem(problem.outputs // g, factor=factor)
-        fields = noise_solution(system, y, system.apply(y), y.size)
+        fields = noise_solution(system, y, system.apply(y), y.size, problem.surplus(self.jitter))
         return replace(self, cache=None, progress=False, **fields)
 
     def objective(self, problem_fn: Callable[[PyTree], Problem]) -> Objective:
@@ -90,14 +92,15 @@ class Blocked(Solver):
 def _strip_slope(tile: Batch, settings: PyTree, problem_fn: Any, solved: Blocked) -> Array:
     """A tile's columns' share of d evidence = ½ Σ (ααᵀ − A⁻¹) ∘ dA, with A = K + σ²I."""
     problem, system = problem_fn(settings), solved.system
-    noise, g = problem.noise.reshape(-1, 1), problem.coupled
+    noise, g = problem.noise(solved.jitter).reshape(-1, 1), problem.coupled
     columns = (g * tile.row_numbers()[:, None] + jnp.arange(g)[None]).ravel()
     identity = jax.nn.one_hot(columns, len(noise), dtype=noise.dtype).T
     alpha = solved.coefficients.reshape(len(noise), -1)
     weights = matmul(alpha, alpha[columns].T) - system.repeats * system.solve(identity)
     strip = systems.gram_matrix(problem.kernel, problem.data.x, tile.x).reshape(identity.shape)
     shares = (weights * (strip + noise * identity)).sum(0)
-    return 0.5 * tile.weighted(shares.reshape(-1, g)).sum()
+    surplus = problem.surplus(solved.jitter)[tile.row_numbers()]
+    return tile.counted(0.5 * shares.reshape(-1, g).sum(1) + surplus).sum()
 
 
 @functools.partial(jax.jit, static_argnums=3)

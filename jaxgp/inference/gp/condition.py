@@ -40,6 +40,7 @@ def condition(
     y: Any,
     likelihood: Likelihood,
     *,
+    weights: Any = None,
     method: str = "auto",
     approximation: str = "auto",
     mean: Any = None,
@@ -63,8 +64,9 @@ def condition(
 
     Args:
         x: (n, ...), or a pytree of such arrays.
-        y: (n,) or (n, ...) targets; integer labels for a classifier. Of several outputs, those that
-            are NaN are missing.
+        y: (n,) or (n, ...) targets; labels, or their probabilities, for a classifier. Of several
+            outputs, those that are NaN are missing.
+        weights: One for each row, which counts as that many copies of it.
         method: "dense" factorises the whole matrix. For Gaussian noise, "blocked" (a host-side
             driver) holds one triangle, and "iterative" no matrix at all. "inducing" approximates,
             in time linear in n. "auto" is "dense", or "blocked" where memory is short.
@@ -100,6 +102,11 @@ def condition(
     require_likelihood(likelihood, noiseless=method not in ("iterative", "inducing"))
     variational = approximation == "variational" and not likelihood._quadratic
     variational |= approximation == "auto" and likelihood._classifies
+    if variational and not likelihood._convex:
+        raise InputError(
+            f'approximation="variational" needs a convex loss, and that of {likelihood._name()} '
+            "is not. Leave it out."
+        )
     dense, sparse = (DenseVariational, InducingVariational) if variational else (Dense, Inducing)
     kinds: list[Solver] = [dense(), Blocked(progress=progress), Iterative(), sparse()]
     checks.require_choice("method", method, ("auto", *(kind.name for kind in kinds)))
@@ -108,7 +115,7 @@ def condition(
         mesh = sharding.flat_mesh(mesh)
 
     spread = mesh if method == "inducing" else None
-    kernel, data, shape, dtype = read_arguments(kernel, x, y, likelihood, spread)
+    kernel, data, shape, dtype = read_arguments(kernel, x, y, likelihood, spread, weights)
     mean = None if mean is None else PriorMean.create(mean, data.example, shape, dtype)
     problem = Problem(kernel, data, math.prod(shape), mean)
     needless = method == "inducing" and not (is_traced(jitter) or jitter)
@@ -171,7 +178,12 @@ def _agrees(gram: Array, kernel: Kernel, x: PyTree) -> Array:
 
 
 def read_arguments(
-    kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood, mesh: Mesh | None
+    kernel: Kernel,
+    x: PyTree,
+    y: Any,
+    likelihood: Likelihood,
+    mesh: Mesh | None,
+    weights: Any = None,
 ) -> tuple[Kernel, Observations, tuple[int, ...], np.dtype]:
     """The arguments checked and cast, the rows spread over any mesh, and one output's shape."""
     columns, x = frames.columns_of(x), inputs.training_inputs(x, y)
@@ -180,15 +192,15 @@ def read_arguments(
     dtype = tiled.dtype(kernel, prepared)
     shape = _latent_shape(kernel, prepared, y, likelihood)
     likelihood, y = likelihood._prepare(y, (row_count(x), *shape), dtype)
+    batch = Batch(prepared, y, likelihood, columns=columns).weighing(weights, dtype)
     if mesh is None:
-        return kernel, Batch(prepared, y, likelihood, columns=columns), shape, dtype
+        return kernel, batch, shape, dtype
     x = jax.tree.map(
         lambda leaf, like: leaf if checks.is_floating(leaf) else leaf.astype(like.dtype),
         x,
         prepared,
     )
-    data = Shards.create(Batch(x, y, likelihood, columns=columns), mesh, dtype)
-    return kernel, data, shape, dtype
+    return kernel, Shards.create(replace(batch, x=x), mesh, dtype), shape, dtype
 
 
 def _latent_shape(kernel: Kernel, x: PyTree, y: Any, likelihood: Likelihood) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from jaxgp.inference.room import by_row
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.factor import add_diagonal
-from jaxgp.observations import Batch
+from jaxgp.observations import Batch, stepping_for
 from jaxgp.pytrees import pytree
 
 
@@ -68,12 +68,13 @@ class Dense(Solver):
         data = problem.data
         seen = jnp.ones((data.rows, 1)) if problem.alike else data.likelihood._observed(data.y)
         seen = data.weighted(jnp.asarray(seen, data.y.dtype))
-        return seen, jnp.where(seen > 0, problem.noise + self.jitter, 1)
+        return jnp.sign(seen), jnp.where(seen > 0, problem.noise(self.jitter), 1)
 
     def _with_noise(self, problem: Problem, system: System, seen: Array) -> Self:
         y = jnp.where(seen > 0, problem.centred, 0)
         count = jnp.broadcast_to(seen, y.shape).sum()
-        return replace(self, **noise_solution(system, y, system.apply(y), count))
+        surplus = problem.surplus(self.jitter)
+        return replace(self, **noise_solution(system, y, system.apply(y), count, surplus))
 
 
 def _matrix(problem: Problem, given: Array | None) -> Array:
@@ -113,23 +114,25 @@ def _laplace(data: Batch, prior: Prior) -> Fields:
     Newton's method finds α on constants, and its derivatives follow from α + r = 0.
     """
     fixed, still = lax.stop_gradient((replace(data, x=None), prior))
-    gram_fn = functools.partial(systems.times, still.gram)
+    gram_fn, stepping = functools.partial(systems.times, still.gram), stepping_for(fixed)
 
     def propose(alpha: Array) -> newton.Proposal:
         descent = -fixed.residual(still.latent(alpha)) - alpha
-        move = descent - _system(fixed, still, alpha).apply(gram_fn(descent))  # by (I + Λ K)⁻¹
+        move = descent - _system(stepping, still, alpha).apply(gram_fn(descent))  # (I + Λ K)⁻¹
         f, df = gram_fn(alpha), gram_fn(move)
         loss_fn = lambda t: _loss(fixed, still, alpha + t * move, f + t * df)
         losses = jax.vmap(loss_fn)(newton.trial_lengths(f.dtype))
         return newton.Proposal(move, 0.5 * (descent * df).sum(), losses)
 
-    alpha, ok = newton.minimise(propose, jnp.add, jnp.zeros_like(still.mean), still.mean.dtype)
+    start, rough = jnp.zeros_like(still.mean), data.likelihood._fisher
+    alpha, ok = newton.minimise(propose, jnp.add, start, start.dtype, rough=rough)
     system = _system(fixed, still, alpha)
     alpha = implicit_root(
         lambda alpha: alpha + data.residual(prior.latent(alpha)),
         alpha,
         lambda v: v - system.apply(gram_fn(v)),
         lambda v: v - gram_fn(system.apply(v)),
+        rough=rough,
     )
     loss = _loss(data, prior, alpha, systems.times(prior.gram, alpha))
     moving = _system(data, prior, alpha)  # as `system`, but with derivatives
@@ -146,8 +149,8 @@ def _system(data: Batch, prior: Prior, alpha: Array) -> System:
     likelihood: Any = data.likelihood
     gram, f = prior.gram, prior.latent(alpha)
     if likelihood._form == "diagonal":
-        return systems.factorised(gram, data.weighted(likelihood._observed_scale(f, data.y)))
+        return systems.factorised(gram, data.rooted(likelihood._observed_scale(f, data.y)))
     if likelihood._form == "softmax" and gram.ndim == 2:
-        counted = data.weighted(jnp.asarray(likelihood._observed(data.y), f.dtype))
+        counted = data.rooted(jnp.asarray(likelihood._observed(data.y), f.dtype))
         return systems.Softmax.of(gram, f, counted)
     return systems.factorised(gram, data.root(f))

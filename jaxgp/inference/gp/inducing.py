@@ -26,7 +26,7 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.factor import einsum, matmul, outer_square
-from jaxgp.observations import Batch, Observations
+from jaxgp.observations import Batch, Observations, stepping_for
 from jaxgp.pytrees import PyTree, is_traced, pytree, static
 
 
@@ -113,17 +113,19 @@ def _newton_step(prior: Projected, sums: _Sums, u: Array) -> tuple[Array, Array]
 def _mode(basis: Basis, data: Observations, u: Array) -> tuple[Array, Array]:
     """The u that minimises Σ ℓ + ½ uᵀu, with its derivatives, and whether it was reached."""
     fixed, fixed_data = lax.stop_gradient(basis), data.constant()
+    stepping, rough = stepping_for(fixed_data), data.likelihood._fisher
 
     def propose(u: Array) -> newton.Proposal:
-        move, gain = _newton_step(fixed.system, fixed.sums(fixed_data, u), u)
+        move, gain = _newton_step(fixed.system, fixed.sums(stepping, u), u)
         lengths = newton.trial_lengths(u.dtype)
         penalties = jax.vmap(lambda t: 0.5 * ((u + t * move) ** 2).sum())(lengths)
         return newton.Proposal(move, gain, fixed.sum(_line_term, fixed_data, u, move) + penalties)
 
-    u, converged = newton.minimise(propose, jnp.add, u, u.dtype)
+    u, converged = newton.minimise(propose, jnp.add, u, u.dtype, rough=rough)
     if is_traced(basis, data):
         factor = fixed.system.observing(fixed.sums(fixed_data, u).curvature).factor
-        u = implicit_root(lambda u: basis.sum(_gradient_term, data, u) + u, u, factor.solve)
+        gradient_fn = lambda u: basis.sum(_gradient_term, data, u) + u
+        u = implicit_root(gradient_fn, u, factor.solve, rough=rough)
     return u, converged
 
 

@@ -157,7 +157,7 @@ class Iterative(Solver, Stopping):
     def _with_probes(self, problem: Problem) -> tuple[Self, Array, Array]:
         """The solution, the probes z, and A⁻¹z for A = K + σ²I."""
         kernel, data, mesh = problem.kernel, problem.data, self.mesh
-        noise, repeats = problem.noise + self.jitter, problem.outputs // problem.coupled
+        noise, repeats = problem.noise(self.jitter), problem.outputs // problem.coupled
         preconditioner = _preconditioner(kernel, data.x, noise, self.seed, self.rank)
         stopping = Stopping(self.tolerance, self.max_iterations, self.time_limit)
         system = Implicit(repeats, kernel, data.x, noise, preconditioner, stopping, jnp.zeros(()))
@@ -172,7 +172,7 @@ class Iterative(Solver, Stopping):
             slopes = (lax.stop_gradient(answers) * turned).sum(1)
             log_dets += slopes - lax.stop_gradient(slopes)
         system = replace(system, log_dets=preconditioner.log_det() + log_dets)
-        fields = noise_solution(system, y, alpha, y.size)
+        fields = noise_solution(system, y, alpha, y.size, problem.surplus(self.jitter))
         return replace(self, convergence=convergence, **fields), probes, answers
 
     def evidence_draws(self) -> Array:
@@ -197,7 +197,8 @@ def _slope(
 ) -> Array:
     """d evidence = ½ αᵀ dA α − ½ d log det A, from one product with A."""
     problem, system = problem_fn(settings), solved.system
-    noise, alpha = problem.noise, solved.coefficients.reshape(-1, system.repeats).T
+    noise, alpha = problem.noise(solved.jitter), solved.coefficients.reshape(-1, system.repeats).T
     left = jnp.concatenate([alpha, -system.repeats / len(probes) * answers])
     right = jnp.concatenate([alpha, system.preconditioner.solve(probes)])
-    return 0.5 * (left * _products(problem.kernel, problem.data.x, noise, right, solved.mesh)).sum()
+    products = _products(problem.kernel, problem.data.x, noise, right, solved.mesh)
+    return 0.5 * (left * products).sum() + problem.surplus(solved.jitter).sum()

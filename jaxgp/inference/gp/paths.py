@@ -35,7 +35,9 @@ def drawn(process: Any, key: Array, count: int, size: int) -> Drawn:
     apply_fn = jax.vmap(system.apply, 2, 2)
     if data.likelihood._quadratic:
         variance = data.likelihood.moments(values[..., 0])[1] + process.method.jitter
-        scale = jnp.sqrt(jnp.where(jnp.isinf(variance), 0, variance))
+        if data.weights is not None:
+            variance /= data.weights[:, None]
+        scale = jnp.sqrt(jnp.where(jnp.isfinite(variance), variance, 0))
         return seeds, apply_fn(values + scale[..., None] * noise)
     # The noise is Λ⁻¹ L ε, and R Λ⁻¹ = I − R K, so that Λ need not be inverted.
     limit = process.row_limit(data.x, variance=True)

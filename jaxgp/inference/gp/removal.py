@@ -73,10 +73,16 @@ def shifts(process: Any, x: PyTree, tile: Batch, weights: Array) -> Array:
     return einsum("mcnd,nd->mcn", pulls, weights)
 
 
+def first_order(process: Any) -> Array:
+    """The weights for `shifts` that give the slope in each row's own weight, from α = −r."""
+    alpha, solver = process.method.coefficients, process.method
+    return -alpha * process.problem.noise(solver.jitter) if _inverts_noise(process) else -alpha
+
+
 def _inverts_noise(process: Any) -> bool:
     """Whether R is (K + σ²I)⁻¹ over every target."""
     exact = process.likelihood._quadratic and not isinstance(process.method.system, Projected)
-    return exact and not process.likelihood.gaps
+    return exact and not process.likelihood.gaps and process.data.weights is None
 
 
 def _cross(process: Any, x: PyTree) -> Array:

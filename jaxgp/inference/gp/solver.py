@@ -55,12 +55,24 @@ class Problem:
     def has_one_matrix(self) -> bool:
         """Whether the noise is Gaussian, and a single matrix K + σ²I serves every target."""
         complete = self.data.likelihood._quadratic and not self.data.likelihood.gaps
+        complete &= self.data.weights is None or not checks.known_false(self.data.weights)
         return complete and (self.alike or not self.kernel.scalar)
 
-    @property
-    def noise(self) -> Array:
-        """The noise variance for each row of that matrix, (n, g)."""
-        return jnp.broadcast_to(self.data.likelihood.noise_variance, (self.data.rows, self.coupled))
+    def noise(self, jitter: Any = 0) -> Array:
+        """The noise variance for each row of that matrix, (n, g). w copies divide it by w."""
+        data, weights = self.data, self.data.weights
+        noise = jnp.broadcast_to(data.likelihood.noise_variance, (data.rows, self.coupled)) + jitter
+        return noise if weights is None else noise / jnp.where(weights > 0, weights, 1)[:, None]
+
+    def surplus(self, jitter: Any = 0) -> Array:
+        """The log likelihood of each row's copies, less that of one target with their `noise`."""
+        if (data := self.data).weights is None:
+            return jnp.zeros(data.rows, data.y.dtype)
+        seen = data.likelihood._observed(data.y) & (data.weights[:, None] > 0)
+        weights = jnp.where(seen, data.weights[:, None], 1)
+        noise = jnp.where(seen, data.likelihood.noise_variance + jitter, 1)
+        logs = jax.scipy.special.xlogy(weights - 1, 2 * math.pi * noise) + jnp.log(weights)
+        return -0.5 * data.counted(logs.sum(1))
 
 
 Objective = Callable[[PyTree], tuple[Array, PyTree]]
@@ -127,7 +139,7 @@ def reserve(solvers: dict[str, Solver], method: str, problem: Problem) -> int:
     if method not in needs:
         raise InputError(
             f'method="{method}" needs Gaussian noise, which for a scalar kernel must be the same '
-            'for all outputs, and no missing targets. Use "dense" or "inducing".'
+            'for all outputs, and no missing targets or weights of zero. Use "dense" or "inducing".'
         )
     dtype = tiled.dtype(problem.kernel, problem.data.example)
     account = memory.Account(solvers[method].memory_budget, dtype)
@@ -156,7 +168,7 @@ def solution(system: System, alpha: Array, evidence: Array, ok: Any, **further: 
     return results | {"system": system, "ok": ok}
 
 
-def noise_solution(system: System, y: Array, alpha: Array, count: Any) -> Fields:
+def noise_solution(system: System, y: Array, alpha: Array, count: Any, surplus: Array) -> Fields:
     """The `solution` under Gaussian noise, where α = R y and `count` of the targets are seen."""
     evidence = -0.5 * ((y * alpha).sum() + count * math.log(2 * math.pi) + system.log_det())
-    return solution(system, alpha, evidence, True)
+    return solution(system, alpha, evidence + surplus.sum(), True)

@@ -318,14 +318,16 @@ class Softmax(System):
 
     @classmethod
     def of(cls, gram: Array, f: Array, counted: Array) -> "Softmax":
-        """`counted` is 1 for a row, or 0 for padding."""
+        """`counted` is the root of a row's weight, or 0 for padding."""
         classes = Independent.of(gram, jnp.exp(0.5 * jax.nn.log_softmax(f)) * counted[:, None])
 
         def add(total: Array, group: tuple[Cholesky, Array]) -> tuple[Array, None]:
             half = group[0].whiten(jnp.diag(group[1]))
             return total + matmul(half.T, half), None
 
-        total = jax.lax.scan(add, jnp.diag(1 - counted), (classes.factors, classes.scale))[0]
+        total = jax.lax.scan(
+            add, jnp.diag(jnp.asarray(counted == 0, f.dtype)), (classes.factors, classes.scale)
+        )[0]
         return cls(classes, Cholesky.of(total))
 
     @property
@@ -333,7 +335,9 @@ class Softmax(System):
         return jnp.maximum(self.classes.error, self.total.error)
 
     def log_det(self) -> Array:
-        return self.classes.log_det() + self.total.log_det()
+        weights = (self.classes.scale**2).sum(0)
+        of_weights = jnp.log(jnp.where(weights > 0, weights, 1)).sum()
+        return self.classes.log_det() + self.total.log_det() - of_weights
 
     def apply(self, v: Array) -> Array:
         first = self.classes.apply(v)

@@ -32,6 +32,7 @@ def dnn2gp(
     likelihood: Likelihood,
     *,
     prior_precision: PyTree,
+    weights: Any = None,
     method: str | Curvature = "auto",
     prior_mean: PyTree = None,
     subset: Any = None,
@@ -59,6 +60,8 @@ def dnn2gp(
             differ in length along any axis.
         prior_precision: Δ for the summed loss: a positive scalar, or a pytree prefix of `params`
             holding scalars or arrays. `inf` freezes a weight. Weight decay λ on a mean loss is nλ.
+        weights: One for each row, which counts as that many copies of it. Batches bring their own,
+            as (x, y, weights).
         method: "function" and "full" are exact, and "auto" takes the cheaper of the two.
             "kronecker", "diagonal", "lowrank" and "inducing" approximate H. "matrix_free" makes
             exact draws, and estimates variances from them. A `Curvature` of your own will do too.
@@ -91,7 +94,7 @@ def dnn2gp(
         raise InputError("curvature_samples estimates H, and so cannot go with hessian=True.")
     kernel = jacobian_kernel(apply_fn, params, prior_precision=prior_precision, subset=subset)
     check_mean(prior_mean, params)
-    network, given = observe(kernel.network, x, y, likelihood)
+    network, given = observe(kernel.network, x, y, likelihood, weights)
     inputs.warn_of_offsets(given.example, dtype := network.dtype, given.columns)
     data = placed(given, dtype, mesh)
     kernel = checks.cast(replace(kernel, network=network), dtype)._checked(data.example)

@@ -20,13 +20,13 @@ def affine(params: PyTree, x: Array) -> Array:
 
 
 def bayesian_linear_regression(
-    x: Any, y: Any, likelihood: Gaussian, *, prior_variance: Any = 1.0
+    x: Any, y: Any, likelihood: Gaussian, *, prior_variance: Any = 1.0, weights: Any = None
 ) -> NetworkPosterior:
     """The posterior of y = x·w + b + noise, with w and b drawn from N(0, prior_variance).
 
     It costs n d² + d³, and equals the GP with kernel `Linear(s) + s` for s = `prior_variance`.
     `posterior.weight_mean` holds the "weights" and the "intercept", and
-    `posterior.weight_covariance()` their covariance.
+    `posterior.weight_covariance()` their covariance. The rows' `weights` are as in `dnn2gp`.
     """
     if not isinstance(likelihood, Gaussian):
         raise InputError(f"likelihood must be Gaussian(noise_variance), but is {likelihood!r}.")
@@ -39,4 +39,5 @@ def bayesian_linear_regression(
     }
     # Frames are handed on as they are, so that new ones are read by their columns' names.
     problem = affine, params, x if frames.is_frame(x) else xs, y if frames.is_frame(y) else ys
-    return dnn2gp(*problem, likelihood, prior_precision=1 / prior_variance, method="full").refit()
+    options = {"prior_precision": 1 / prior_variance, "weights": weights, "method": "full"}
+    return dnn2gp(*problem, likelihood, **options).refit()

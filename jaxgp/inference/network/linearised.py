@@ -106,7 +106,7 @@ class LinearModel:
             u = self.sampling.signs(batch.row_numbers(), columns, f.shape[1], f.dtype)
             u = jnp.where(columns[None, None] < count, u, 0)
         elif columns is None:
-            return batch.weighted(batch.likelihood._thin_root(f, batch.y))
+            return batch.rooted(batch.likelihood._thin_root(f, batch.y))
         else:
             u = jax.nn.one_hot(columns, f.shape[1], dtype=f.dtype).T[None].repeat(len(f), 0)
         return jax.vmap(batch.root_times, (None, 2), 2)(f, u)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,7 +21,7 @@ from jaxgp.linalg import newton
 from jaxgp.linalg.derivatives import implicit_root
 from jaxgp.linalg.iterative import conjugate_gradients
 from jaxgp.linalg.rounding import TRUSTED_ERROR, TRUSTED_SHIFT, Fault
-from jaxgp.observations import Observations
+from jaxgp.observations import Observations, stepping_for
 from jaxgp.pytrees import is_traced, under_trace
 
 _MAX_ITERATIONS = 2000
@@ -66,6 +67,28 @@ def solve(
     return (scale * solution).reshape(vectors.shape)
 
 
+def hessian_solve(process: NetworkProcess, data: Observations, vector: Array) -> Array:
+    """`solve` for one vector, roughly, with the linear model's true Hessian at its mode."""
+    if not data.likelihood._fisher:
+        return solve(process, data, vector, rough=1e-4)
+    model, scale = process.model, process.model.prior().scale
+    gradient_fn = functools.partial(_gradient_at, model, data)
+    slope_fn = lambda rows: jax.jvp(gradient_fn, [model.shift], [scale * rows[0]])[1]
+    found = conjugate_gradients(
+        lambda rows: (scale * slope_fn(rows))[None],
+        (scale * vector)[None],
+        precondition_fn=preconditioner(process),
+        tolerance=1e-4,
+        max_iterations=_MAX_ITERATIONS,
+    )
+    return scale * found.solution[0]
+
+
+def _gradient_at(model: LinearModel, data: Observations, shift: Array) -> Array:
+    model = replace(model, shift=shift)
+    return model.gradient(model.loss_and_gradient(data)[1])
+
+
 def preconditioner(process: NetworkProcess) -> Callable[[Array], Array]:
     """The curvature's Σ, for weights in units of their prior's standard deviation."""
     if process.method._pool:  # a few draws make no preconditioner
@@ -91,25 +114,20 @@ def at_mode(process: NetworkProcess, data: Observations) -> NetworkProcess:
     """Newton's method from the present weights. The mode is differentiated implicitly."""
     if data.likelihood._quadratic:
         return _gaussian_mode(process, data)
-    fixed_data = data.constant()
+    fixed_data, rough = data.constant(), data.likelihood._fisher
     mode, converged = _search(lax.stop_gradient(process), fixed_data)
     if checks.known_false(converged | ~mode.ok):
         raise NumericalError(
-            f"Newton's method found no mode of the linearised model in {newton.MAX_STEPS} steps at "
+            "Newton's method found no mode of the linearised model at "
             f"{mode.model.network.dtype} precision. Raise prior_precision, or use float64."
         )
     if is_traced(process):
-
-        def gradient_fn(shift: Array) -> Array:
-            model = replace(process.model, shift=shift)
-            return model.gradient(model.loss_and_gradient(data)[1])
-
         assert mode.model.shift is not None
-        shift = implicit_root(
-            gradient_fn, mode.model.shift, functools.partial(solve, mode, fixed_data)
-        )
+        gradient_fn = functools.partial(_gradient_at, process.model, data)
+        solve_fn = functools.partial(solve, mode, stepping_for(fixed_data))
+        shift = implicit_root(gradient_fn, mode.model.shift, solve_fn, rough=rough)
         mode = process.at(replace(process.model, shift=shift), data)
-    elif not mode.method._exact:
+    elif rough or not mode.method._exact:
         mode = mode.at(mode.model, data)
     return replace(mode, ok=mode.ok & converged)
 
@@ -136,7 +154,10 @@ def _gaussian_mode(process: NetworkProcess, data: Observations) -> NetworkProces
 def _search(start: NetworkProcess, data: Observations) -> tuple[NetworkProcess, Array]:
     """The process at the mode, by Newton's method, and whether that converged."""
     # An approximate curvature only preconditions the steps, so it need not follow them.
-    lazy = not start.method._exact
+    lazy, rough = not start.method._exact, data.likelihood._fisher
+    if rough:
+        data = stepping_for(data)
+        start = start.at(start.model, data, start.method if lazy else None)
 
     def propose(process: NetworkProcess) -> newton.Proposal:
         gradient = process.gradient()
@@ -147,7 +168,7 @@ def _search(start: NetworkProcess, data: Observations) -> tuple[NetworkProcess, 
     if start.model.shift is None:  # a traced loop must end with the structure that it began with
         start = replace(start, shift=jnp.zeros_like(start.gradient()))
     move_fn = lambda process, step: _moved(process, data, step, keep_curvature=lazy)
-    return newton.minimise(propose, move_fn, start, start.model.network.dtype)
+    return newton.minimise(propose, move_fn, start, start.model.network.dtype, rough)
 
 
 def _moved(

@@ -42,7 +42,7 @@ class NetworkProcess(Process):
         loss: Σ ℓ at w.
         loss_gradient: Σ Jᵀr at w.
         rows: How many training rows it has seen.
-        ragged_outputs: The outputs of all those rows together, if they differ in shape.
+        ragged_outputs: The outputs of all those rows together, if they differ in shape or weight.
     """
 
     kernel: JacobianKernel
@@ -65,8 +65,10 @@ class NetworkProcess(Process):
     ) -> Self:
         """From a curvature and a loss that were found at the model's weights."""
         kept, ragged = data if isinstance(data, Batch) else None, None
-        if isinstance(data, Stream) and data.ragged:
-            ragged = jnp.asarray(data.output_count(), loss[0].dtype)
+        if isinstance(data, Stream):
+            ragged = checks.cast(float(data.output_count()), loss[0].dtype)
+        elif data.weights is not None:
+            ragged = data.copies() * math.prod(output_shape)
         rows, example = checks.as_count(kept.count if kept else data.rows), plain(data.example)
         fit = model.kernel, data.likelihood, kept, curvature, is_sound(curvature, *loss)
         own: Any = model.prior_mean, model.shift, *loss, rows, ragged
@@ -95,7 +97,7 @@ class NetworkProcess(Process):
             raise InputError("The true Hessian has no linearised model to refit: pass refit=False.")
 
     def output_count(self) -> Array:
-        """The outputs of all the training rows together."""
+        """The outputs of all the training rows together, each counted by its weight."""
         usual = self.rows.astype(self.dtype) * math.prod(self.output_shape)
         return usual if self.ragged_outputs is None else self.ragged_outputs
 

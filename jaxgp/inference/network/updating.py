@@ -13,7 +13,7 @@ from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature import workspace
 from jaxgp.inference.network.curvature.base import Curvature, Sizes
 from jaxgp.inference.network.process import NetworkProcess, is_sound
-from jaxgp.jacobians.view import View
+from jaxgp.jacobians.view import View, plain
 from jaxgp.observations import Batch
 from jaxgp.observations.batch import total
 from jaxgp.pytrees import is_traced, under_trace
@@ -50,12 +50,9 @@ def updated(old: NetworkProcess, new: Batch, refit: bool | None) -> NetworkProce
                 f"{what} reads the old rows again, and this posterior {problem}. {remedy} "
                 "with all the batches."
             )
-        new.likelihood._require_complete(new.y, "a posterior that does not keep its rows")
+        new.require_summable("a posterior that does not keep its rows")
         likelihood = old.likelihood._joined(old.rows, new.likelihood, new.rows)
         process = replace(_plus(old, new, curvature), data=None, likelihood=likelihood)
-        if not alike or old.ragged_outputs is not None:
-            count = old.output_count() + new.rows * model.outputs(new.x)
-            process = replace(process, ragged_outputs=count)
     return process if refit is not None or under_trace(old, process) else _agreeing(old, process)
 
 
@@ -83,6 +80,10 @@ def _plus(old: NetworkProcess, new: Batch, curvature: Curvature) -> NetworkProce
     added = *old.model.loss_and_gradient(new), new.rows
     loss, gradient, rows = total([(old.loss, old.loss_gradient, old.rows), added])
     ok = is_sound(curvature, loss, gradient)
+    same = inputs.example_shapes(plain(new.x)) == inputs.example_shapes(old.example)
+    if not same or new.weights is not None or old.ragged_outputs is not None:
+        count = old.output_count() + new.copies() * old.model.outputs(new.x)
+        old = replace(old, ragged_outputs=count)
     return replace(old, method=curvature, ok=ok, loss=loss, loss_gradient=gradient, rows=rows)
 
 

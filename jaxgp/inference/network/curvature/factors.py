@@ -44,21 +44,22 @@ class Plan(NamedTuple):
         return i * (1 if self.counts else self.rows or i) + o * (1 if self.diagonal else o)
 
     def sums(
-        self, layer: Layer, counted: Array, numbers: Array, live: Array | None
+        self, layer: Layer, counted: Array, turns: int, numbers: Array, live: Array | None
     ) -> tuple[Array, Array]:
         """The share of some examples, which have those numbers and are `counted` so many times.
 
+        Each of the `turns` adds an equal part of A.
         `live`, (n, t), marks the positions that are not padding. None stands for all.
         """
         a, b = layer.inputs, layer.gradients.reshape(-1, self.layout.fan_out)
-        weights, t = counted[:, None], layer.positions
+        weights, t = counted[:, None] / turns, layer.positions
         each = 1 / t if live is None else live / live.sum(1, b.dtype, keepdims=True)
         if self.counts:
             shares = jnp.broadcast_to(weights * each, a.shape)
             inputs = jax.ops.segment_sum(shares.ravel(), a.ravel(), self.layout.fan_in)
         elif self.rows:
             places = jnp.zeros((self.rows // t, *a.shape[1:]), a.dtype)
-            rows = a * (weights * each**0.5)[..., None]
+            rows = a * jnp.sqrt(weights * each / turns)[..., None]
             inputs = places.at[numbers].add(rows).reshape(self.rows, -1)
         else:
             inputs = inner_square(jax.lax.collapse(a * jnp.sqrt(weights * each)[..., None], 0, 2))

@@ -49,7 +49,7 @@ class Kronecker(Diagonal):
     Attributes:
         bases: Each layer's factors. A new fit keeps to these layers, so that the two evidences
             can be compared.
-        rows: How many rows the mean is over.
+        rows: The total weight of the rows that the mean is over.
     """
 
     bases: Any = None
@@ -173,7 +173,7 @@ def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
     """The batch's `_Sums`; and its loss and the gradient of that."""
     turns = model.turns(batch.x)[1]
     seen = jnp.asarray(batch.likelihood._observed(batch.y)).reshape(batch.rows, -1).any(1)
-    counted = batch.weighted(seen.astype(model.network.dtype)) / turns  # as each turn adds A
+    counted = batch.weighted(seen.astype(model.network.dtype))
 
     def live_fn(jacobian: Jacobian) -> list[Array | None]:
         return _live(_divided(jacobian, plans.value)[0], batch.likelihood)
@@ -184,11 +184,11 @@ def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
     def term_fn(jacobian: Jacobian) -> _Sums:
         layers, others = _divided(jacobian, plans.value)
         factors = [
-            plan.sums(layer, counted, batch.row_numbers() - first, own)
+            plan.sums(layer, counted, turns, batch.row_numbers() - first, own)
             for plan, layer, own in zip(plans.value, layers, live or live_fn(jacobian), strict=True)
         ]
         squares = (block.squared_sum() for block in others)
-        return _Sums(factors, functools.reduce(dict.__or__, squares, {}), counted.sum())
+        return _Sums(factors, functools.reduce(dict.__or__, squares, {}), counted.sum() / turns)
 
     return model.with_loss(batch, term_fn)
 
@@ -230,5 +230,5 @@ def _diagonalise(plans: tuple[Plan, ...], sums: _Sums) -> tuple[Array, tuple[Bas
         if found:
             last, values = found[-1]
             inputs = after(values[last.layout.weights], inputs)
-        found.append(Basis.of(plan, inputs, units, jnp.maximum(sums.rows, 1)))
+        found.append(Basis.of(plan, inputs, units, jnp.where(sums.rows > 0, sums.rows, 1)))
     return joined([sums.others, *(values for _, values in found)]), tuple(b for b, _ in found)
