@@ -50,6 +50,8 @@ nav:
   - Guides:
       - networks.md
       - methods.md
+      - likelihoods.md
+      - For scikit-learn: estimators.md
       - training.md
       - infinite-width.md
       - Sampled limits: sampled-limits.md

@@ -7,3 +7,4 @@ can answer without waiting for JAX.
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__.remove("estimators")  # which needs scikit-learn

@@ -1,5 +1,6 @@
 from . import analysis as analysis
 from . import data as data
+from . import estimators as estimators
 from . import layers as layers
 from . import plots as plots
 from . import training as training
@@ -23,12 +24,16 @@ from .inference.network.variational import variational_posterior as variational_
 from .inference.prediction import Prediction as Prediction
 from .inference.prediction import SampledPrediction as SampledPrediction
 from .inference.tuning.calibrate import calibrate as calibrate
+from .inference.tuning.conformal import conformal as conformal
+from .inference.tuning.error_bars import error_bars as error_bars
 from .inference.tuning.retraining import train_and_tune as train_and_tune
 from .inference.tuning.tune import tune as tune
 from .kernels.base import Kernel as Kernel
 from .kernels.classic import RBF as RBF
 from .kernels.classic import Linear as Linear
 from .kernels.classic import Matern as Matern
+from .kernels.classic import Periodic as Periodic
+from .kernels.classic import RationalQuadratic as RationalQuadratic
 from .kernels.disk import kernel_on_disk as kernel_on_disk
 from .kernels.finite import jacobian_kernel as jacobian_kernel
 from .kernels.operators import operator_kernel as operator_kernel

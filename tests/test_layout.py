@@ -18,7 +18,8 @@ LAYERS = [
     {"inference"},
     {"analysis"},
     {"data", "storage", "plots"},
-    {"runner", "__main__", "__init__"},
+    {"recipe"},
+    {"estimators", "runner", "__main__", "__init__"},
     {"studies"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -83,5 +84,7 @@ def test_the_api_page_names_every_export():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
     listed = {line.rpartition(".")[2] for line in page.splitlines() if line.startswith(":::")}
     by_name = {"analysis": jaxgp.analysis, "data": jaxgp.data, "training": jaxgp.training}
-    exports = {name for module in (jaxgp, *by_name.values()) for name in module.__all__}
+    exports = {
+        name for module in (jaxgp, jaxgp.estimators, *by_name.values()) for name in module.__all__
+    }
     assert exports - listed == {"__version__", *by_name}

@@ -20,7 +20,8 @@ from jax.typing import ArrayLike
 from jaxgp import checks, frames
 from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError
-from jaxgp.likelihoods import Bernoulli, Categorical, Poisson
+from jaxgp.likelihoods import Bernoulli, Categorical, Heteroscedastic
+from jaxgp.likelihoods.counts import Counts
 from jaxgp.pytrees import is_local
 
 __all__ = ["accuracy", "auroc", "brier", "coverage", "ece", "nll", "rmse"]
@@ -31,22 +32,28 @@ def nll(prediction: Any, y: ArrayLike) -> Array:
     log_probs, likelihood = prediction.log_prob(y), getattr(prediction, "likelihood", None)
     if not isinstance(likelihood, Categorical):
         return -jnp.mean(log_probs)
-    return -log_probs.sum() / _counted(prediction, _finite("y", y)).sum()
+    targets = likelihood._targets(y, prediction.mean.shape, prediction.mean.dtype)
+    return -log_probs.sum() / likelihood._observed(targets).sum()
 
 
 def rmse(prediction: Any, y: ArrayLike) -> Array:
     """Root mean squared error of the latent mean, over all examples and outputs."""
     mean = _finite("prediction", prediction.mean if _is_prediction(prediction) else prediction)
+    if isinstance(likelihood := getattr(prediction, "likelihood", None), Heteroscedastic):
+        mean = likelihood._shaped(likelihood._halves(mean.reshape(len(mean), -1))[0], mean.shape)
     y = _shaped_like(mean, _aligned(prediction, y))
     _refuse_whole_targets(prediction, y, "rmse scores the mean of the logit or log rate")
     return jnp.sqrt(jnp.mean((mean - y) ** 2))
 
 
 def coverage(prediction: Any, y: ArrayLike, level: float = 0.95) -> Array:
-    """Share of y inside `prediction.interval(level)`, which is for y under Gaussian noise alone."""
+    """Share of y inside `prediction.interval(level)`, where that is an interval for y."""
     lower, upper = prediction.interval(level)
     y = _shaped_like(lower, _aligned(prediction, y))
-    _refuse_whole_targets(prediction, y, "coverage scores the interval of the probability or rate")
+    if getattr(prediction, "_scores", None) is None or prediction.likelihood._classifies:
+        _refuse_whole_targets(
+            prediction, y, "coverage scores the interval of a probability or rate"
+        )
     return jnp.mean((lower <= y) & (y <= upper), dtype=lower.dtype)
 
 
@@ -114,7 +121,7 @@ def _is_prediction(value: Any) -> bool:
 def _refuse_whole_targets(prediction: Any, y: Array, scored: str) -> None:
     """A simulation's true rates or logits can be scored, but labels and counts cannot."""
     likelihood = getattr(prediction, "likelihood", None)
-    if isinstance(likelihood, Bernoulli | Poisson) and checks.known_false((y % 1).any()):
+    if isinstance(likelihood, Bernoulli | Counts) and checks.known_false((y % 1).any()):
         raise InputError(f"{scored}, but y holds labels or counts. Score those with nll.")
 
 

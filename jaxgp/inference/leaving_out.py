@@ -45,7 +45,8 @@ def predictions(process: Process, batch: Batch) -> Prediction:
 
 def influence(process: Process, batch: Batch, x: PyTree) -> Array:
     """How the mean at x moves without each row, (m, c, n)."""
-    return _influence(process, x, batch, _reported_removal(process, batch)[0])
+    removal = _reported_removal(process, batch)[0]
+    return shifts(process, x, batch, removal.weights, removal.doubts)
 
 
 def _reported_removal(process: Process, batch: Batch) -> tuple[Removal, Rows, Likelihood]:
@@ -75,12 +76,13 @@ def _removal(process: Process, batch: Batch) -> tuple[Removal, Rows, Likelihood]
 
 
 @compiled
-def _influence(process: Process, x: PyTree, batch: Batch, removal: Removal) -> Array:
-    weights = rounding.unless_gross(removal.doubts, removal.weights)
+def shifts(process: Process, x: PyTree, batch: Batch, weights: Array, doubts: Any = None) -> Array:
+    """`Process.shifts` for all the rows, calibrated."""
+    weights = weights if doubts is None else rounding.unless_gross(doubts, weights)
 
     def tile_fn(tile: Batch) -> Array:
         return jnp.moveaxis(process.shifts(x, tile, weights[tile.row_numbers()]), 2, 0)
 
     extra = 3 * row_count(x) * math.prod(process.shape_at(x)) * weights.shape[1]
-    shifts = jnp.moveaxis(_over_rows(process, batch, tile_fn, extra), 0, 2)
-    return checks.nan_unless(process.ok, process.correction.mean(shifts))
+    moved = jnp.moveaxis(_over_rows(process, batch, tile_fn, extra), 0, 2)
+    return checks.nan_unless(process.ok, process.correction.mean(moved))

@@ -67,7 +67,7 @@ class Posterior:
 
     @property
     def calibration(self) -> Calibration | None:
-        """None, or what `calibrate` fitted: `variance`, `temperature` and `noise`."""
+        """None, or `calibrate`'s `variance`, `temperature` and `noise`; `conformal`'s `scores`."""
         return self._process.calibration
 
     @property
@@ -101,6 +101,8 @@ class Posterior:
         *,
         likelihood: Likelihood | None = None,
         outputs: Any = None,
+        exact: bool = False,
+        data: Any = None,
     ) -> Prediction:
         """The latent mean and variance at each row of x.
 
@@ -109,12 +111,22 @@ class Posterior:
             outputs: The only outputs to predict, which gives (m, k) arrays: their indices among
                 one example's flattened outputs, (k,) or for each row (m, k). For outputs with
                 several axes, a tuple of such indices, one for each axis, will do too.
+            exact: Give what an exact method would, by conjugate gradients. That costs many passes
+                over the training rows for each output of each point, so ask for a few.
+            data: For that, the batches again, if this posterior did not keep them.
         """
         process, x, variance = self._process, self._inputs(x), bool(variance)
+        if exact or outputs is not None:
+            process.refuse_conformal("exact=True" if exact else "outputs=")
+        if data is not None and not exact:
+            raise InputError("predict reads data only with exact=True.")
         view, likelihood = View(x), self._predicting(x, likelihood)
         if outputs is not None:
             view = View(x, inputs.output_numbers(outputs, row_count(x), process.shape_at(x)))
             likelihood = likelihood and likelihood._of_outputs(view.outputs)  # type: ignore[arg-type]
+        if exact:
+            rows = self._exact_rows(view, variance, data)
+            return Prediction(rows.mean, rows.variance, likelihood, rows.covariance, ok=rows.ok)
         if deferred := variance and process.defers_covariance(view):
             remedy = "Choose some with outputs=, or estimate them all from sample(key, x, count)."
             warn_of_passes(tiled.outputs(self.kernel, view), remedy)
@@ -123,7 +135,8 @@ class Posterior:
         covariance: Any = rows.covariance
         if deferred:
             covariance = Partial(predicting.deferred_covariance, process, view)
-        return Prediction(rows.mean, rows.variance, likelihood, covariance, rows.coupling, rows.ok)
+        rest = rows.coupling, rows.ok, process.correction.scores
+        return Prediction(rows.mean, rows.variance, likelihood, covariance, *rest)
 
     def covariance(self, x: PyTree, x2: PyTree = None) -> Array:
         """The joint latent covariance, (m, c, m, c); or that with other points, (m, c, l, c)."""
@@ -163,17 +176,17 @@ class Posterior:
         """
         return leaving_out.predictions(*leaving_out.with_rows(self._process, data))
 
-    def influence(self, x: PyTree, *, data: Any = None) -> Array:
+    def influence(self, x: PyTree, *, exact: bool = False, data: Any = None) -> Array:
         """How the latent mean at x changes when each training row is removed, (m, c, n).
 
-        It is exact where `leave_one_out` is.
+        It is exact where `leave_one_out` is. With `exact`, whatever the method, it is that change
+        to first order in the row's weight under the exact covariance, at `predict`'s cost.
         """
         x, (process, batch) = self._inputs(x), leaving_out.with_rows(self._process, data)
-        influence_fn, extra = self._influence_route()
         what = f"The influence of {batch.rows:,} rows on {self._values(x):,} values"
-        elements = self._values(x) * (2.0 * batch.rows + extra)
+        elements = self._values(x) * 2.0 * batch.rows
         memory.require_room(what, elements, process.dtype, "Take fewer at a time.")
-        return process.finite(influence_fn(process, batch, x))
+        return process.finite(self._influence(process, batch, x, exact))
 
     def log_evidence(self, refit: bool = False) -> Array:
         """log p(y | x) with all its constants, or a variational fit's lower bound on it.
@@ -207,6 +220,7 @@ class Posterior:
                 always moves.
         """
         self._process.require_finite(self.ok)
+        self._process.refuse_conformal("update")
         old = room.before_update(self._process, x := self._inputs(x))
         self = type(self)(old)
         both = likelihood, self.likelihood
@@ -239,9 +253,11 @@ class Posterior:
         """The array elements that `_sample` holds beside its tiles and its result."""
         return 0.0
 
-    def _influence_route(self) -> tuple[Callable[[Any, Batch, PyTree], Array], float]:
-        """The function for `influence`, and the further elements that it holds for each value."""
-        return leaving_out.influence, 0.0
+    def _exact_rows(self, view: View, variance: bool, data: Any) -> predicting.Rows:
+        raise NotImplementedError
+
+    def _influence(self, process: Any, batch: Batch, x: PyTree, exact: bool) -> Array:
+        return leaving_out.influence(process, batch, x)
 
     def _draw_count(self, count: int) -> int:
         return checks.require_count("count", count)

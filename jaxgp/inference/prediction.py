@@ -6,16 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import ndtri
 
 from jaxgp import checks
 from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError
-from jaxgp.likelihoods import Likelihood
+from jaxgp.inference import intervals
+from jaxgp.likelihoods import Categorical, Likelihood
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.quadrature import log_sum_exp
-from jaxgp.linalg.scalar import bisect
 from jaxgp.linalg.spectral import psd_sqrt
 from jaxgp.pytrees import Owner, is_traced, pytree
 
@@ -28,7 +29,9 @@ class _Predictive(Owner):
     probabilities: Array
     aleatoric: Array
     _log_prob: Callable[[Array], Array]  # of prepared targets
-    _quantile: Callable[[float, Array | None], Array]  # of f, plus Gaussian noise of that variance
+    _of_latent: Callable[[Array], Any]  # the quantiles of f at some tails
+    _of_y: Callable[[Array], Any]  # those of y
+    _of_chances: Callable[[Array], Any]  # those of a softmax's probabilities
 
     @property
     def entropy(self) -> Array:
@@ -39,23 +42,33 @@ class _Predictive(Owner):
         """The log predictive density, or probability, of each example's target, (m,)."""
         return self._log_prob(self._observed()._targets(y, self.mean.shape, self.mean.dtype))
 
-    def interval(self, level: float = 0.95, *, latent: bool = False) -> tuple[Array, Array]:
+    def interval(
+        self, level: float = 0.95, *, latent: bool = False, observed: bool = False
+    ) -> tuple[Array, Array]:
         """The central interval that holds `level` of the probability, as (lower, upper).
 
-        Under a Gaussian likelihood it is for y, noise included. Under any other `Elementwise` one
-        it is for the mean of y given f, such as a probability or a rate. With `latent` it is for f.
+        Under `Gaussian`, `StudentT` and `Heteroscedastic` it is for y, noise included. Otherwise it
+        is for the mean of y given f: a rate, or each class's probability. After `conformal` it is
+        for y, unless that is a label.
+
+        Args:
+            latent: Make it the interval for f.
+            observed: Make it that for y, as for a new count.
         """
-        if not is_traced(level) and not 0 < level < 1:
-            raise InputError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
-        tails = (1 - level) / 2, (1 + level) / 2
-        if latent or (likelihood := self._observed())._quadratic:
-            noise = None if latent else self.aleatoric
-            return self._quantile(tails[0], noise), self._quantile(tails[1], noise)
+        tails = _tails(level, self.mean.dtype)
+        if latent and observed:
+            raise InputError("An interval is either latent or observed. Pass one of the two.")
+        lower, upper = self._of_latent(tails) if latent else self._ends(level, tails, observed)
+        return lower, upper
+
+    def _ends(self, level: float, tails: Array, observed: bool) -> Any:
+        if observed or (likelihood := self._observed())._noise:
+            return self._of_y(tails)
+        if isinstance(likelihood, Categorical):
+            return self._of_chances(tails)
         if likelihood._form != "diagonal":
-            name = type(likelihood).__name__
-            raise InputError(f"{name} has no interval for y. Pass latent=True.")
-        ends = (self._flat(self._quantile(tail, None)) for tail in tails)
-        a, b = (self._shaped(likelihood.moments(end)[0]) for end in ends)
+            raise InputError(f"{likelihood._name()} has no interval for y. Pass latent=True.")
+        a, b = (self._shaped(likelihood.moments(self._flat(f))[0]) for f in self._of_latent(tails))
         return jnp.minimum(a, b), jnp.maximum(a, b)  # as the mean may fall with f
 
     def _flat(self, array: Array) -> Array:
@@ -63,8 +76,8 @@ class _Predictive(Owner):
         return array.reshape(len(self.mean), -1)
 
     def _shaped(self, array: Array) -> Array:
-        """Values for each target, (m, k), in the shape of the outputs if there are as many."""
-        return array.reshape(self.mean.shape) if array.size == self.mean.size else array
+        """Values for each target, (m, k), as users get them."""
+        return (self.likelihood or Likelihood())._shaped(array, self.mean.shape)
 
     def _observed(self) -> Likelihood:
         """The likelihood, for a question about y that cannot be answered without one."""
@@ -103,6 +116,7 @@ class Prediction(_Predictive):
     output_covariance: Any = field(default=None, repr=False)
     _coupling: Array | None = field(default=None, repr=False)  # see `Likelihood._coupling`
     ok: Array | None = field(default=None, repr=False)
+    _scores: Array | None = field(default=None, repr=False)  # see `Calibration.scores`
 
     def __getattribute__(self, name: str) -> Any:
         """A covariance that is too large to keep is held as the function that computes it."""
@@ -130,7 +144,7 @@ class Prediction(_Predictive):
     @property
     @compiled
     def aleatoric(self) -> Array:  # type: ignore[override]
-        """The variance of y at the mean of f: σ², π(1 − π), or the Poisson rate."""
+        """The variance of y at the mean of f: σ², π(1 − π), the Poisson rate, and so on."""
         return self._shaped(self._observed().moments(self._flat(self.mean))[1])
 
     @property
@@ -139,6 +153,17 @@ class Prediction(_Predictive):
         """Class probabilities by the centred probit rule. For one logit, that of the label 1."""
         likelihood = self._classifier()
         return self._shaped(likelihood.moments(likelihood._probit(*self._latent()))[0])
+
+    def sets(self, level: float = 0.95) -> Array:
+        """After `conformal`: which labels are in a set that holds the true one with that chance.
+
+        It is boolean, with the labels on the last axis: (m, classes), or (m, 2) for one logit. A
+        set may be empty.
+        """
+        _tails(level, self.mean.dtype)
+        if self._classifier() and self._scores is None:
+            raise InputError("sets needs a posterior from jaxgp.conformal(posterior, x, y).")
+        return self._sets(level)
 
     def monte_carlo(self, key: Array, count: int = 1000) -> "SampledPrediction":
         """The same prediction as `count` draws a point, for what has no closed form."""
@@ -173,9 +198,65 @@ class Prediction(_Predictive):
         return self._observed().log_predictive(y, *self._latent())
 
     @compiled
-    def _quantile(self, probability: float, noise: Array | None) -> Array:
-        variance = self._shaped(self._variance()) + (0 if noise is None else noise)
-        return self.mean + ndtri(jnp.asarray(probability, self.mean.dtype)) * jnp.sqrt(variance)
+    def _of_latent(self, tails: Array) -> list[Array]:
+        deviation = jnp.sqrt(self._variance()).reshape(self.mean.shape)
+        return [self.mean + z * deviation for z in ndtri(tails)]
+
+    @compiled
+    def _of_y(self, tails: Array) -> list[Array]:
+        likelihood, f, variance = self._observed(), self._flat(self.mean), self._variance()
+        centre, noise = likelihood.moments(f)
+        if likelihood._quadratic:
+            return [self._shaped(f + z * jnp.sqrt(variance + noise)) for z in ndtri(tails)]
+        cdf_fn = lambda y: likelihood._cdf(y, *self._latent())
+        return list(map(self._shaped, intervals.quantiles_of_y(likelihood, cdf_fn, centre, tails)))
+
+    def _of_chances(self, tails: Array) -> list[Array]:
+        covariance = self.output_covariance
+        marginals = self._variance() if covariance is None else covariance
+        return _chances(self._observed(), self.mean, marginals, tails)
+
+    # Conformal prediction.
+
+    def _ends(self, level: float, tails: Array, observed: bool) -> Any:
+        if self._scores is None or self._observed()._classifies:
+            return super()._ends(level, tails, observed)
+        return self._conformal_ends(level)
+
+    @compiled
+    def _scores_of(self, y: Array) -> Array:
+        """How surprising each prepared target is, (m, k), or NaN where it is missing."""
+        seen, y = self._flat(jnp.asarray(self._observed()._observed(y))), self._flat(y)
+        if self._observed()._classifies:
+            labels = jnp.where(seen, y, 0).astype(int)[..., None]
+            scores = jnp.take_along_axis(self._label_scores(), labels, 2)[..., 0]
+        else:
+            centre, width = self._centre_and_width()
+            scores = jnp.where(y == centre, 0, jnp.abs(y - centre) / width)
+        return jnp.sort(jnp.where(seen, scores, jnp.nan), axis=0)
+
+    def _centre_and_width(self) -> tuple[Array, Array]:
+        f, likelihood = self._flat(self.mean), self._observed()
+        width = jnp.sqrt(self._flat(self.epistemic) + likelihood._spread(f))
+        return likelihood.moments(f)[0], width
+
+    def _label_scores(self) -> Array:
+        """−log p of every label, (m, k, labels). Unlike 1 − p it has no ties from rounding."""
+        logits = self._classifier()._probit(*self._latent())
+        if isinstance(self.likelihood, Categorical):
+            return -jax.nn.log_softmax(logits)[:, None]
+        return jax.nn.softplus(jnp.stack([logits, -logits], 2))
+
+    @compiled
+    def _conformal_ends(self, level: float) -> tuple[Array, Array]:
+        (centre, width), most = self._centre_and_width(), intervals.threshold(self._scores, level)
+        half = jnp.where(jnp.isinf(most)[None], jnp.inf, most[None] * width)
+        return self._shaped(centre - half), self._shaped(centre + half)
+
+    @compiled
+    def _sets(self, level: float) -> Array:
+        inside = self._label_scores() <= intervals.threshold(self._scores, level)[None, :, None]
+        return inside[:, 0] if inside.shape[1] == 1 else inside.reshape(*self.mean.shape, 2)
 
 
 @pytree
@@ -235,15 +316,34 @@ class SampledPrediction(_Predictive):
         return log_sum_exp(-losses) - jnp.log(len(losses))
 
     @compiled
-    def _quantile(self, probability: float, noise: Array | None) -> Array:
-        if noise is None:
-            return jnp.quantile(self.draws, jnp.asarray(probability, self.draws.dtype), axis=0)
-        scale = jnp.sqrt(noise)
-        return bisect(
-            lambda y: ndtr((y[None] - self.draws) / scale[None]).mean(0) - probability,
-            self.draws.min(0) - 10 * scale,
-            self.draws.max(0) + 10 * scale,
-        )
+    def _of_latent(self, tails: Array) -> list[Array]:
+        return list(jnp.quantile(self.draws, tails, axis=0))
+
+    @compiled
+    def _of_y(self, tails: Array) -> list[Array]:
+        likelihood, centre = self._observed(), self._flat(self._moments()[0].mean(0))
+        each_fn = jax.vmap(lambda y, f: likelihood._cdf(y, self._flat(f), None, None), (None, 0))
+        cdf_fn = lambda y: each_fn(y, self.draws).mean(0)
+        return list(map(self._shaped, intervals.quantiles_of_y(likelihood, cdf_fn, centre, tails)))
+
+    @compiled
+    def _of_chances(self, tails: Array) -> list[Array]:
+        return list(jnp.quantile(self._moments()[0], tails, axis=0))
+
+
+def _tails(level: Any, dtype: Any) -> Any:
+    """The probabilities below the two ends of a central interval."""
+    if not is_traced(level) and not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
+    return (jnp if is_traced(level) else np).asarray([(1 - level) / 2, (1 + level) / 2], dtype)
+
+
+@compiled
+def _chances(likelihood: Likelihood, mean: Array, marginals: Array, tails: Array) -> list[Array]:
+    found = intervals.quantiles_of_chances(
+        likelihood, mean.reshape(len(mean), -1), marginals, tails
+    )
+    return list(found.reshape(len(tails), *mean.shape))
 
 
 @compiled

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxgp import checks, frames
 from jaxgp.compiling import compiled
-from jaxgp.errors import NumericalError
+from jaxgp.errors import InputError, NumericalError
 from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.method import Method
 from jaxgp.inference.removal import Removal
@@ -155,6 +155,14 @@ class Process:
     def correction(self) -> Calibration:
         """The calibration, or one that changes nothing."""
         return self.calibration or Calibration()
+
+    def refuse_conformal(self, what: str) -> None:
+        """Raise if it came from `conformal`, whose scores `what` would leave out of date."""
+        if self.correction.scores is not None:
+            raise InputError(
+                f"{what} would void the guarantee of conformal, whose scores are those of the "
+                "posterior as it was. Use the posterior from before, and call conformal last."
+            )
 
     def means(self, x: PyTree) -> Array:
         """`mean`, for any number of rows."""

@@ -1,16 +1,17 @@
-"""What users call on any kernel, and the sums and products that every kernel makes.
+"""What users call on any kernel, and the kernels that every kernel makes: sums, products, `on`.
 
 A subclass states only its mathematics: see `contract.py`.
 """
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
@@ -20,7 +21,7 @@ from jaxgp.errors import InputError
 from jaxgp.kernels import arguments, evaluation, tiled
 from jaxgp.kernels.contract import Covariance, Footprint
 from jaxgp.linalg.tiling import sum_rows
-from jaxgp.pytrees import PyTree, pytree, row_count
+from jaxgp.pytrees import PyTree, pytree, row_count, static
 
 
 @pytree
@@ -84,6 +85,19 @@ class Kernel(Covariance):
         """Joint draws from the prior, (count, n, c). A singular matrix needs no jitter."""
         kernel, x = arguments.read(self, x=x)
         return evaluation.sample(kernel, key, x, checks.require_count("count", count))
+
+    def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
+        """This kernel on some of the inputs' columns: places along their last axis."""
+        if isinstance(columns, slice):
+            bounds = columns.start, columns.stop, columns.step
+            return OnColumns(self, bounds, True, memory_budget=self.memory_budget)
+        places = np.atleast_1d(columns)
+        if places.ndim > 1 or not places.size or places.dtype.kind not in "iu":
+            raise InputError(
+                f"on takes the numbers of some columns, or a slice, but got {columns!r}. For a "
+                "data frame's names pass frame.columns.get_indexer(names)."
+            )
+        return OnColumns(self, tuple(places.tolist()), memory_budget=self.memory_budget)
 
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, as_kernel(other), memory_budget=self.memory_budget)
@@ -289,6 +303,80 @@ class Product(_Combination):
             return left * right
 
         return normal_sum(term_fn, key, math.isqrt(size))
+
+
+@pytree
+class OnColumns(Kernel):
+    """The kernel that `on` makes. Each hook hands the chosen columns to the one inside."""
+
+    kernel: Any
+    _columns: tuple[Any, ...] = static()
+    _sliced: bool = static(default=False)  # whether those are the bounds of a slice
+
+    def _inner_inputs(self, x: PyTree) -> Any:
+        if getattr(x, "ndim", 0) < 2:
+            raise InputError("A kernel on chosen columns needs x as one array, (n, ..., columns).")
+        size, columns = x.shape[-1], self._columns
+        places = range(size)[slice(*columns)] if self._sliced else columns
+        if not places or not all(-size <= place < size for place in places):
+            chosen = slice(*columns) if self._sliced else list(columns)
+            raise InputError(f"The kernel is on the columns {chosen}, but x has {size}.")
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(shape=(*x.shape[:-1], len(places)))
+        return x[..., np.array(places)]
+
+    @property
+    def scalar(self) -> bool:
+        return self.kernel.scalar
+
+    def output_shape(self, x: PyTree) -> tuple[int, ...] | None:
+        return self.kernel.output_shape(self._inner_inputs(x))
+
+    def features(self, x: PyTree) -> PyTree:
+        return self.kernel.features(self._inner_inputs(x))
+
+    def cross(self, a: PyTree, b: PyTree) -> Array:
+        return self.kernel.cross(a, b)
+
+    def diagonal(self, a: PyTree) -> Array:
+        return self.kernel.diagonal(a)
+
+    def cross_blocks(self, a: PyTree, b: PyTree) -> Array:
+        return self.kernel.cross_blocks(a, b)
+
+    def diagonal_blocks(self, a: PyTree) -> Array:
+        return self.kernel.diagonal_blocks(a)
+
+    def path(self, key: Array, x: PyTree, outputs: int, size: int) -> Array:
+        return self.kernel.path(key, self._inner_inputs(x), outputs, size)
+
+    def _listed(self, name: str, x: list[Any]) -> PyTree:
+        return checks.as_array(name, x)
+
+    def _with_reals(self) -> Self:
+        return replace(self, kernel=self.kernel._with_reals())
+
+    def _pinned(self, x: PyTree) -> Self:
+        return replace(self, kernel=self.kernel._pinned(self._inner_inputs(x)))
+
+    def _check(self, x: PyTree) -> None:
+        self.kernel._check(self._inner_inputs(x))
+
+    def _checked(self, x: PyTree) -> Self:
+        return replace(self, kernel=self.kernel._checked(self._inner_inputs(x)))
+
+    def _differentiable(self, order: int) -> Self:
+        return replace(self, kernel=self.kernel._differentiable(order))
+
+    def _for_fit(self, x: PyTree) -> Self:
+        kernel = self.kernel._for_fit(self._inner_inputs(x))
+        return self if kernel is self.kernel else replace(self, kernel=kernel)
+
+    def _footprint(self, x: PyTree) -> Footprint:
+        return self.kernel._footprint(self._inner_inputs(x))
+
+    def _sensitivity(self, x: PyTree) -> Array | float:
+        return self.kernel._sensitivity(self._inner_inputs(x))
 
 
 def normal_sum(draw_fn: Callable[[Array], Array], key: Array, count: int) -> Array:

@@ -1,10 +1,10 @@
-"""The RBF, Matérn and linear kernels. Each flattens an example to a vector of d inputs."""
+"""The classic kernels. Each flattens an example to a vector of d inputs."""
 
 import functools
 import math
 import warnings
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def _squared_distances(kernel: "_Stationary", a: Array, b: Array, *, smooth: boo
     Points are subtracted before they are scaled, which is exact however far out they lie. The
     matrix product cancels near zero, which only a smooth kernel forgives.
     """
-    scale = jnp.broadcast_to(1 / jnp.asarray(kernel.lengthscale), a.shape[1:])[None]
+    scale = 1 / kernel._lengths(a.shape[1])[None]
     if a.shape[1] <= _FEW_INPUTS:
         return _input_by_input(a.T[:, :, None], b.T[:, None, :], scale.T[:, :, None])
 
@@ -150,7 +150,7 @@ class _Classic(Kernel):
         return x
 
     def _with_reals(self) -> Self:
-        names = vars(self).keys() & {"lengthscale", "variance"}
+        names = vars(self).keys() & {"lengthscale", "variance", "alpha", "period"}
         reals = {name: checks.as_array(name, getattr(self, name)) * 1.0 for name in sorted(names)}
         return replace(self, **checks.positive_or_nan(reals))
 
@@ -160,10 +160,14 @@ class _Classic(Kernel):
 
 @pytree
 class _Stationary(_Classic):
-    """A kernel that depends only on the distance between two inputs, in length scales."""
+    """A kernel that depends only on the distance between two inputs, in length scales.
+
+    A subclass declares `variance`, after any argument that it takes before that.
+    """
 
     lengthscale: Any = 1.0
-    variance: Any = 1.0
+    if TYPE_CHECKING:
+        variance: Any = field(init=False)
 
     def _check(self, x: PyTree) -> None:
         _check_scale("lengthscale", self.lengthscale, x)
@@ -171,6 +175,10 @@ class _Stationary(_Classic):
 
     def diagonal(self, a: Array) -> Array:
         return jnp.full(len(a), self.variance, a.dtype)
+
+    def _lengths(self, size: int) -> Array:
+        """The length scale of each of so many features."""
+        return jnp.broadcast_to(jnp.asarray(self.lengthscale), (size,))
 
     def _stretch(self, key: Array, size: int, dtype: Any) -> Array | int:
         """The factors that turn `size` normal frequencies into draws from its spectrum."""
@@ -181,7 +189,7 @@ class _Stationary(_Classic):
 
         Where the budget cannot hold all their frequencies, it is a sum of draws with fewer.
         """
-        rows = flatten_examples(x)
+        rows = self.features(x)
         size, starts = tiles(size, tiled.account(self, x).rows(16 * (rows.shape[1] + 2 * outputs)))
         draw_fn = functools.partial(self._fourier_draw, rows, outputs, size)
         return draw_fn(key) if len(starts) == 1 else normal_sum(draw_fn, key, len(starts))
@@ -189,7 +197,7 @@ class _Stationary(_Classic):
     def _fourier_draw(self, rows: Array, outputs: int, size: int, key: Array) -> Array:
         """One (n, outputs) draw: `size` random cosines and sines, with normal weights."""
         keys = jax.random.split(key, 3)
-        scales = jnp.broadcast_to(jnp.asarray(self.lengthscale), rows.shape[1:])
+        scales = self._lengths(rows.shape[1])
         frequencies = jax.random.normal(keys[0], (rows.shape[1], size), rows.dtype)
         frequencies *= self._stretch(keys[1], size, rows.dtype) / (2 * math.pi * scales[:, None])
         weights = jax.random.normal(keys[2], (2, size, outputs), rows.dtype)
@@ -209,6 +217,8 @@ class RBF(_Stationary):
     `lengthscale` is one number, or one for each input.
     """
 
+    variance: Any = 1.0
+
     def cross(self, a: Array, b: Array) -> Array:
         squares = _squared_distances(self, a, b, smooth=True)
         return self.variance * jnp.exp(-0.5 * squares)
@@ -222,6 +232,7 @@ class Matern(_Stationary):
     1 + s + s²/3. `lengthscale` is one number, or one for each input.
     """
 
+    variance: Any = 1.0
     nu: float = static(default=2.5)
     _on_cusp: bool = static(default=False, saved=False, kw_only=True, repr=False)
 
@@ -246,6 +257,56 @@ class Matern(_Stationary):
         """The spectrum is Student's t with 2ν degrees of freedom: a normal over a scaled χ."""
         squares = jax.random.normal(key, (int(2 * self.nu), size), dtype) ** 2
         return lax.rsqrt(squares.mean(0, keepdims=True))
+
+
+@pytree
+class RationalQuadratic(_Stationary):
+    """k(x, x') = variance · (1 + r² / 2α)^−α, with r as for `RBF`: a mixture of length scales.
+
+    As `alpha` grows it becomes the RBF.
+    """
+
+    alpha: Any = 1.0
+    variance: Any = 1.0
+
+    def _check(self, x: PyTree) -> None:
+        super()._check(x)
+        _check_scale("alpha", self.alpha)
+
+    def cross(self, a: Array, b: Array) -> Array:
+        squares = _squared_distances(self, a, b, smooth=True)
+        return self.variance * jnp.exp(-self.alpha * jnp.log1p(squares / (2 * self.alpha)))
+
+    def _stretch(self, key: Array, size: int, dtype: Any) -> Array:
+        return jnp.sqrt(jax.random.gamma(key, self.alpha, (1, size), dtype) / self.alpha)
+
+
+@pytree
+class Periodic(_Stationary):
+    """k(x, x') = variance · exp(−2 Σ sin²(π (x − x') / period) / lengthscale²), over the inputs.
+
+    `lengthscale` and `period` are each one number, or one for each input. It is the RBF kernel of
+    the inputs wound round circles.
+    """
+
+    period: Any = 1.0
+    variance: Any = 1.0
+
+    def _check(self, x: PyTree) -> None:
+        super()._check(x)
+        _check_scale("period", self.period, x)
+
+    def features(self, x: PyTree) -> Array:
+        rows = flatten_examples(x)
+        period = jnp.broadcast_to(jnp.asarray(self.period, rows.dtype).reshape(1, -1), rows.shape)
+        angles = 2 * math.pi * lax.rem(rows, period) / period  # exact, however far out x lies
+        return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
+
+    def _lengths(self, size: int) -> Array:
+        return jnp.tile(super()._lengths(size // 2), 2)
+
+    def cross(self, a: Array, b: Array) -> Array:
+        return self.variance * jnp.exp(-0.5 * _squared_distances(self, a, b, smooth=True))
 
 
 @pytree

@@ -9,7 +9,7 @@ hold another. Each has a default that suits a kernel on arrays of real numbers.
 import numbers
 from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 from jax.typing import DTypeLike
@@ -144,6 +144,9 @@ class Covariance(Extensible):
     def _for_fit(self, x: PyTree) -> Self:
         """This kernel, with a `Nugget` for x if its entries have errors of their own."""
         return self
+
+    _inner_inputs: ClassVar[Any] = None
+    """For one that only adapts its field `kernel`: a method from x to the inputs that that sees."""
 
     # What it costs, and shortcuts for `tiled`.
 

@@ -138,6 +138,9 @@ class OperatorKernel(Kernel):
         """A batch of one point for f, of which only the shapes count."""
         return self._operator.unflattened(np.zeros(self._outline.inputs, tiled.dtype(self, x)))
 
+    def _inner_inputs(self, x: PyTree) -> PyTree:
+        return self._points(x)[0]
+
     def _points(self, x: PyTree) -> tuple[PyTree, Array]:
         """All the points at which f is evaluated, and for each row whether it enters linearly."""
         limit = tiled.account(self, x).rows(8 * self._outline.size)

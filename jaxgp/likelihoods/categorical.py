@@ -1,6 +1,5 @@
 """The softmax likelihood, with a label for each example or for each position."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -111,9 +110,9 @@ class Categorical(Likelihood):
     def _in_one_form(self, targets: list[Array]) -> list[Array]:
         if not (soft := list(filter(checks.is_floating, targets))):
             return targets
-        hot_fn = functools.partial(jax.nn.one_hot, num_classes=self.classes, dtype=soft[0].dtype)
-        unseen_fn = lambda y: jnp.where(self._labelled(y), y, -1)  # which gives a row of zeros
-        return [y if checks.is_floating(y) else hot_fn(unseen_fn(y)) for y in targets]
+        classes, dtype = soft[0].shape[-1], soft[0].dtype
+        hot_fn = lambda y: jax.nn.one_hot(jnp.where(self._labelled(y), y, -1), classes, dtype=dtype)
+        return [y if checks.is_floating(y) else hot_fn(y) for y in targets]
 
     def _labelled(self, labels: Any) -> Any:
         return np.ones(labels.shape, bool) if self.ignore is None else labels != self.ignore

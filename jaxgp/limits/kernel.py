@@ -64,8 +64,10 @@ class NNGP(Limit):
     _kind: ClassVar[str] = "nngp"
 
     def __dir__(self) -> list[str]:
-        """Without the methods that only a kernel of correlated outputs has use for."""
-        return [one for one in super().__dir__() if not (self.scalar and one.endswith("_blocks"))]
+        """Without the names that serve only a sampled kernel, or one of correlated outputs."""
+        idle = ["cross_blocks", "diagonal_blocks"] * self.scalar
+        idle += ["nugget", "standard_error"] * (self._samples is None)
+        return [name for name in super().__dir__() if name not in idle]
 
     @property
     def scalar(self) -> bool:

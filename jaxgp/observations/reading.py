@@ -1,14 +1,16 @@
 """From the x, y and likelihood that a user passes with a network to checked observations."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import jax
 from jax.sharding import Mesh
 
 from jaxgp import checks, frames, inputs
 from jaxgp.errors import InputError
 from jaxgp.jacobians.network import Network
-from jaxgp.likelihoods import Likelihood, require_likelihood
+from jaxgp.likelihoods import Heteroscedastic, Likelihood, require_likelihood
 from jaxgp.linalg import sharding
 from jaxgp.observations.batch import Batch
 from jaxgp.observations.shards import Shards
@@ -37,6 +39,10 @@ def observe(
     network.compare_conversions(first)
     network = network.at(example)
     network.refuse_link(example, likelihood)
+    if isinstance(likelihood, Heteroscedastic):
+        outputs = jax.eval_shape(lambda one, x: one.apply_fn(one.params, x), network, example)
+        if isinstance(outputs, Mapping):  # whose entries are joined in the order of their names
+            raise InputError("Heteroscedastic takes a pair (means, log variances), not a dict.")
     shape, rows = network.output_shape(example), row_count(first)
     likelihood, targets = likelihood._prepare(targets, (rows, *shape), dtype, sum(sizes or [rows]))
     if sizes is None:

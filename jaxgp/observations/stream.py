@@ -77,7 +77,7 @@ class Stream:
         """All the rows, as one batch for each shape of example."""
         groups: dict[str, list[Batch]] = {}
         for first, batch in self._on_host():
-            numbers = np.arange(first, first + batch.rows, dtype=np.int32)
+            numbers: Any = np.arange(first, first + batch.rows, dtype=np.int32)
             batch = replace(batch, x=checks.cast(batch.x, self.dtype), numbers=numbers)
             groups.setdefault(str(inputs.example_shapes(batch.x)), []).append(batch)
         parts = []

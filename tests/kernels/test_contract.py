@@ -15,6 +15,7 @@ from sklearn.gaussian_process import kernels as sk
 import jaxgp
 from jaxgp.kernels import arguments, tiled
 from jaxgp.linalg import backend
+from tests.inference.oracle import assert_moments
 from tests.networks import network, normal
 
 X = normal(0, 7, 2)
@@ -31,6 +32,7 @@ BUILDERS = {
     "linear": lambda: jaxgp.Linear(2.0),
     "nngp": lambda: jaxgp.nngp_kernel(jaxgp.MLP((4, 4), outputs=2, activation="erf")),
     "ntk": lambda: jaxgp.ntk_kernel(jaxgp.MLP((4, 4), activation="relu")),
+    "columns": lambda: jaxgp.Periodic(0.8, 1.3).on(0) * jaxgp.RationalQuadratic(0.5, 2).on([1, 0]),
     "finite": finite,
     "combined": lambda: 2 * finite() * jaxgp.Matern() + jaxgp.RBF(),
 }
@@ -96,6 +98,24 @@ def test_stationary_kernels_equal_scikit_learn(nu, inputs):
     assert_allclose(kernel(x), 1.5 * sk.Matern(scales, nu=nu)(x), rtol=1e-11)
 
 
+def test_periodic_and_rational_quadratic_kernels_on_columns_equal_scikit_learn():
+    periodic = sk.ExpSineSquared(0.8, 1.3)
+    expected = periodic(X[:, :1]) * sk.RationalQuadratic(0.5, 2)(X)
+    assert_allclose(built("columns")(X), expected, rtol=1e-11)
+    both = 3 * periodic(X[:, :1]) * sk.ExpSineSquared(2, 5)(X[:, 1:])
+    assert_allclose(jaxgp.Periodic([0.8, 2], [1.3, 5], 3)(X), both, rtol=1e-11)
+    far = np.float32(1e7 + np.arange(4)[:, None])  # as timestamps are
+    assert_allclose(jaxgp.Periodic(1, 7)(far), sk.ExpSineSquared(1, 7)(far - 1e7), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["left", "right"])
+def test_their_random_functions_have_that_covariance(part):
+    kernel, x = arguments.prepare(getattr(built("columns"), part), x=X[:3])
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    assert_moments(jax.vmap(lambda key: kernel.path(key, x, 1, 8))(keys), np.zeros(3), kernel(x))
+
+
 def test_sums_and_products_of_blocks():
     scale, own = np.asarray(jaxgp.Matern()(X))[:, None, :, None], np.asarray(finite().blocks(X))
     added = np.einsum("nm,cd->ncmd", jaxgp.RBF()(X), np.eye(3))
@@ -119,6 +139,8 @@ def test_prior_draws_have_the_kernel_as_covariance(name):
     [
         (lambda: jaxgp.RBF(-1.0)(X), "lengthscale must be positive"),
         (lambda: jaxgp.RBF(np.ones(3))(X), "each of the 2 inputs"),
+        (lambda: jaxgp.RBF().on([0, 2])(X), r"columns \[0, 2\], but x has 2"),
+        (lambda: jaxgp.RBF().on(["age"]), "get_indexer"),
         (lambda: jaxgp.Matern(nu=2)(X), "nu must be one of"),
         (lambda: jaxgp.RBF()(X, np.ones((2, 3))), r"x2 has shape \(3,\)"),
         (lambda: jaxgp.RBF()(X, [[1, np.nan]]), "x2 must be finite"),

@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -19,9 +20,11 @@ from sklearn.gaussian_process.kernels import RBF
 from sklearn.preprocessing import StandardScaler
 
 import jaxgp
+from jaxgp.estimators import NeuralGPClassifier, NeuralGPRegressor
 from jaxgp.inference.tuning import retraining
 from jaxgp.runner.cli import main
 from jaxgp.runner.supervised.scores import score
+from tests.marks import quick_only
 
 ROOT = Path(__file__).parents[2]
 NOISE_STD = 40.0
@@ -278,7 +281,7 @@ def test_a_killed_sweep_ends_with_the_same_numbers_in_other_processes(capsys, mo
         (["data.train_rows=2"], "at least 3 are needed"),
         (["data.name=moons"], 'needs task = "classification"'),
         (["task=classification"], "use regression"),
-        (['methods=["nngp"]', "posterior.kernel_rows=9"], "nngp needs a kernel matrix of 54 rows"),
+        ([*FIXED_RBF, "posterior.kernel_rows=9"], "rbf needs a kernel matrix of 54 rows"),
     ],
 )
 def test_a_mistake_in_the_data_gives_one_message(settings, message, capsys):
@@ -286,6 +289,43 @@ def test_a_mistake_in_the_data_gives_one_message(settings, message, capsys):
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("task", quick_only(["regression", "classification"], "classification"))
+def test_by_default_the_command_fits_what_the_estimators_do(houses, task, capsys):
+    x, y = houses[0][:, :2], houses[1] if task == "regression" else np.sign(houses[1] - 5000)
+    np.savetxt("houses.csv", np.c_[x, y], delimiter=",", header="a,b,y", comments="")
+    sizes = {"exact_rows": 40, "inducing": 30} if task == "regression" else {}
+    more = ["posterior.kernel_rows=40", "posterior.inducing=30"] * bool(sizes)
+    assert main(arguments("out", f"task={task}", *more)) == 0
+    assert list(metrics("out")) == ["nngp", "ntk", "rbf", "baseline"]
+    assert ("on 30 inducing points" in capsys.readouterr().out) == bool(sizes)
+    written = columns(Path("out/predictions.csv").read_text())
+    test = written["row"].astype(int) - 2
+    train = np.setdiff1d(np.arange(60), test)
+    with warnings.catch_warnings(action="ignore", category=jaxgp.InputWarning):
+        model = (NeuralGPRegressor if sizes else NeuralGPClassifier)(**sizes).fit(
+            x[train], y[train]
+        )
+    expected = model.predict(x[test], True)[1] if sizes else model.predict_proba(x[test])[:, 1]
+    name = "std" if sizes else next(name for name in reversed(written) if name.startswith("p("))
+    ours = written.get(f"{model.kernel_.limit} {name}", written[name])
+    np.testing.assert_allclose(ours.astype(float), expected, 1e-6)
+    assert main(["predict", "out", "houses.csv"]) == 0  # by the saved posterior
+    printed = columns(capsys.readouterr().out)[name][test]
+    np.testing.assert_allclose(printed.astype(float), written[name].astype(float), 1e-4, 1e-8)
+
+
+@pytest.mark.slow
+def test_a_given_model_and_noise_are_kept(capsys):
+    given = "model.activation=relu", f"noise_variance={NOISE_STD**2}", "precision=float32"
+    assert main(arguments("out", 'methods=["nngp"]', *given)) == 0
+    assert metrics("out")["nngp"]["rmse"] < 2 * NOISE_STD
+    capsys.readouterr()
+    assert main(["predict", "out", "houses.csv"]) == 0
+    printed = columns(capsys.readouterr().out)
+    std, latent = (printed[name].astype(float) for name in ("std", "latent_std"))
+    np.testing.assert_allclose(std**2 - latent**2, NOISE_STD**2, 1e-4)
 
 
 def test_a_kernel_gp_that_is_too_large_is_left_out_with_the_reason(capsys):

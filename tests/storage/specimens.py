@@ -213,6 +213,11 @@ OTHER_KINDS |= {
     "monte-carlo-3": KINDS["monte-carlo"],
     "graph-limit-3": graph_limit,
     "sampled-limit": sampled_limit,
+    "gp-student": lambda: exact(
+        jaxgp.Periodic().on(0) + jaxgp.RationalQuadratic(), Y, jaxgp.StudentT(), weights=LABELS + 1
+    ),
+    "gp-heteroscedastic": lambda: exact(jaxgp.RBF(), Y, jaxgp.Heteroscedastic()),
+    "negative-binomial": lambda: finite("diagonal", LABELS, jaxgp.NegativeBinomial(2.0)),
     "gp-mean": lambda: exact(jaxgp.RBF(), mean=trend),
     "gp-operator": lambda: exact(jaxgp.operator_kernel(jaxgp.RBF(), drift)),
     "gp-missing": lambda: exact(jaxgp.RBF(), np.c_[Y, np.where(Y > 0, Y, np.nan)], mean=0.5),

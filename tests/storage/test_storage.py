@@ -5,6 +5,7 @@ import json
 import pickle
 import pkgutil
 import shutil
+import warnings
 from dataclasses import replace
 
 import equinox as eqx
@@ -85,6 +86,17 @@ def test_an_earlier_file_gives_the_same_evidence_covariance_update_and_tuning(na
     posterior = specimens.load(name)
     figures = specimens.further_figures(name, posterior)
     assert_gives(figures, f"{name}.further.json", specimens.tolerance(posterior))
+
+
+@pytest.mark.slow
+def test_error_bars_keep_their_conformal_intervals(path):
+    x, y = specimens.X, specimens.Y
+    problem = specimens.MODEL.apply, specimens.params(), x, y, specimens.GAUSSIAN
+    with warnings.catch_warnings(action="ignore"):  # four rows may well be all noise
+        posterior = jaxgp.conformal(jaxgp.error_bars(*problem), -x, y)
+    jaxgp.save(path, posterior)
+    intervals = [one.predict(specimens.NEW).interval(0.5) for one in (posterior, jaxgp.load(path))]
+    np.testing.assert_allclose(*intervals)
 
 
 def test_an_earlier_checkpoint_is_resumed(tmp_path):

@@ -4,21 +4,27 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp import inputs
 from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError
-from jaxgp.inference import draws, predicting
+from jaxgp.inference import draws, leaving_out, predicting, room
+from jaxgp.inference.gp import removal
 from jaxgp.inference.gp.conditional import conditional_joint
+from jaxgp.inference.gp.inducing import Inducing
+from jaxgp.inference.gp.iterative import Iterative
 from jaxgp.inference.gp.process import KernelProcess
 from jaxgp.inference.gp.solver import reserve
 from jaxgp.inference.posterior import Paths, Posterior
+from jaxgp.jacobians.view import View
 from jaxgp.kernels import arguments
+from jaxgp.kernels.contract import Nugget
 from jaxgp.linalg import rounding
 from jaxgp.linalg.spectral import gaussian_draws
-from jaxgp.observations import Batch
-from jaxgp.pytrees import PyTree, is_traced, pytree, row_count
+from jaxgp.observations import Batch, refuse_data
+from jaxgp.pytrees import PyTree, is_traced, parts_of, pytree, row_count
 
 
 @pytree
@@ -51,6 +57,16 @@ class KernelPosterior(Posterior):
         problem = replace(problem, kernel=kernel)  # with another nugget, nothing can be kept
         return process.of(problem, solver.solved(problem), process.output_shape)
 
+    def _exact_rows(self, view: View, variance: bool, data: Any) -> predicting.Rows:
+        refuse_data(data)
+        return predicting.predicted(_exact(self._process), view, None, variance, refine=variance)
+
+    def _influence(self, process: KernelProcess, batch: Batch, x: PyTree, exact: bool) -> Array:
+        if not exact:
+            return super()._influence(process, batch, x, exact)
+        process = _exact(process)
+        return leaving_out.shifts(process, x, batch, removal.first_order(process))
+
     def _sample(self, key: Array, x: PyTree, count: int) -> Array:
         return _sample(predicting.resolving(self._process, x), key, x, count)
 
@@ -65,6 +81,22 @@ class KernelPosterior(Posterior):
 
         shape_fn: Any = super()._try_fn()
         return shape_fn and same_outputs
+
+
+def _exact(process: KernelProcess) -> KernelProcess:
+    """The process itself or, in the place of its inducing inputs, conjugate gradients on all."""
+    if not isinstance(process.method, Inducing):
+        return process
+    process, dtype = room.compact(process), process.dtype
+    problem = replace(process.problem, data=process.observations().whole())
+    if not problem.has_one_matrix or parts_of(problem.kernel, Nugget):
+        raise InputError(
+            'exact=True on inducing inputs needs what method="iterative" does: one Gaussian noise '
+            'for all outputs, every target, and a kernel that is not sampled. Use method="dense".'
+        )
+    solver = Iterative(jitter=np.zeros((), dtype), draws=2, seed=process.method.seed)
+    solved = KernelProcess.of(problem, solver.solved(problem), process.output_shape).reported()
+    return replace(solved, calibration=process.calibration)
 
 
 @compiled_with(static_argnums=3)

@@ -179,6 +179,11 @@ def _moved(
     return process.at(model, data, process.method if keep_curvature else None)
 
 
+def with_offset(process: NetworkProcess, data: Observations | None) -> NetworkProcess:
+    """Under Gaussian noise: with the step to the mode as its `offset`."""
+    return replace(process, offset=-solve(process, data, process.gradient()))
+
+
 def refit(process: NetworkProcess, data: Any = None) -> NetworkProcess:
     """`at_mode` on the rows that it kept, or on `data`, with any failure reported."""
     process.require_linear_model()

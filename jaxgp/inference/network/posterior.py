@@ -1,6 +1,7 @@
 """What `dnn2gp` returns: a posterior that is also a Gaussian over a network's weights."""
 
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,21 +11,21 @@ from jax import Array, lax
 
 from jaxgp import checks
 from jaxgp.compiling import compiled, compiled_with
-from jaxgp.errors import ConvergenceWarning
-from jaxgp.inference import draws, room
+from jaxgp.errors import ConvergenceWarning, InputError
+from jaxgp.inference import draws, predicting, room
+from jaxgp.inference.network import exact as exactly
 from jaxgp.inference.network import modes, updating
-from jaxgp.inference.network.curvature.matrix_free import SOLVE_COPIES
-from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.network.process import NetworkProcess
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.prediction import SampledPrediction
+from jaxgp.jacobians.view import View
 from jaxgp.kernels.finite import LARGE_ARRAY
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg import memory
 from jaxgp.linalg.factor import einsum
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.observations import Batch
-from jaxgp.pytrees import PyTree, is_traced, owned, pytree, row_count
+from jaxgp.pytrees import PyTree, is_traced, owned, pytree
 
 
 class TransformedData(NamedTuple):
@@ -72,6 +73,8 @@ class NetworkPosterior(Posterior):
         process = self._process
         identity = jnp.eye(self.kernel.network.size, dtype=process.dtype)
         covariance = process.method.solve(process.model, identity)
+        if process.offset is not None:
+            covariance += jnp.outer(process.offset, process.offset)
         return checks.nan_unless(self.ok, process.correction.variance * covariance)
 
     def log_evidence(self, refit: bool = False, *, data: Any = None) -> Array:
@@ -98,6 +101,7 @@ class NetworkPosterior(Posterior):
 
     def refit(self, *, data: Any = None) -> Self:
         """The posterior at the linearised model's own mode, where the stationarity gap is zero."""
+        self._process.refuse_conformal("refit")
         return type(self)(modes.refit(self._process, data))
 
     def sample_weights(self, key: Array, count: int = 1) -> PyTree:
@@ -142,15 +146,28 @@ class NetworkPosterior(Posterior):
         return -modes.solve(process, rows, process.gradient())
 
     def _updated(self, process: NetworkProcess, new: Batch, refit: bool | None) -> NetworkProcess:
-        return updating.updated(process, new, refit)
+        updated = updating.updated(process, new, refit)
+        if process.offset is None or updated.shift is not None:
+            return updated
+        if updated.data is None and not updated.method._direct:
+            return replace(updated, offset=process.offset)
+        return modes.with_offset(updated, updated.data)
 
     def _sample(self, key: Array, x: PyTree, count: int) -> Array:
         return _sample(self._process, key, x, count)
 
-    def _influence_route(self) -> tuple[Any, float]:
-        if self._process.method._pool:
-            return _solved_influence, SOLVE_COPIES * self.kernel.network.size
-        return super()._influence_route()
+    def _exact_rows(self, view: View, variance: bool, data: Any) -> predicting.Rows:
+        process = self._process
+        if variance and not process.method._exact:
+            return exactly.predicted(process, process.observations(data), view)
+        if variance and process.defers_covariance(view):
+            raise InputError("exact=True is for a few outputs: choose some with outputs=.")
+        return predicting.predicted(process, view, None, variance, refine=variance)
+
+    def _influence(self, process: NetworkProcess, batch: Batch, x: PyTree, exact: bool) -> Array:
+        if exact or process.method._pool:  # whose few draws say little of two points' covariance
+            return exactly.influence(process, batch, x)
+        return super()._influence(process, batch, x, exact)
 
     def _draw_count(self, count: int) -> int:
         count, pool = super()._draw_count(count), self._process.method._pool
@@ -178,28 +195,6 @@ def _transformed(process: NetworkProcess, batch: Batch) -> TransformedData:
     weighted = einsum("ncd,nd->nc", precision, linear) - batch.residual(f)
     targets = linear - (f - batch.y) if process.likelihood._quadratic else None
     return checks.nan_unless(process.ok, TransformedData(precision, weighted, targets))
-
-
-def _solved_influence(process: NetworkProcess, batch: Batch, x: PyTree) -> Array:
-    """The first-order influence J(x) Σ Jᵢᵀ rᵢ, with Σ J(x)ᵀ from conjugate gradients.
-
-    It serves a pool of draws, which says little of the covariance between two points.
-    """
-    directions = modes.solve(process, batch, _gradients(process.model, x))
-    return _first_order(process, batch, directions).reshape(row_count(x), -1, batch.rows)
-
-
-@compiled
-def _gradients(model: LinearModel, x: PyTree) -> Array:
-    return lax.collapse(model.jacobian(x), 0, 2)
-
-
-@compiled
-def _first_order(process: NetworkProcess, batch: Batch, directions: Array) -> Array:
-    """vᵀ Jᵢᵀ rᵢ for each of k directions v, (k, n)."""
-    moved = process.model.directional(batch.x, directions)
-    shifts = einsum("knc,nc->kn", moved, batch.residual(process.means(batch.x)))
-    return checks.nan_unless(process.ok, process.correction.mean(shifts))
 
 
 @compiled_with(static_argnums=3)

@@ -12,6 +12,7 @@ from jax import Array
 from jaxgp import checks, inputs
 from jaxgp.compiling import compiled, compiled_with
 from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference.gp.systems import inner_products
 from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.network.linearised import LinearModel, Loss
 from jaxgp.inference.network.outputs import in_turns
@@ -43,6 +44,8 @@ class NetworkProcess(Process):
         loss_gradient: Σ Jᵀr at w.
         rows: How many training rows it has seen.
         ragged_outputs: The outputs of all those rows together, if they differ in shape or weight.
+        offset: From `error_bars`: the step s from w to the linear model's mode. Results then have
+            the covariance Σ + s sᵀ, which is the posterior's spread around w.
     """
 
     kernel: JacobianKernel
@@ -53,6 +56,7 @@ class NetworkProcess(Process):
     loss_gradient: Array
     rows: Array
     ragged_outputs: Array | None = None
+    offset: Array | None = None
 
     @classmethod
     def of(
@@ -109,7 +113,15 @@ class NetworkProcess(Process):
     def marginals(self, x: PyTree) -> tuple[Array, Array | None]:
         """Each point's (c, c) covariance, and its variances' rounding errors if they have any."""
         marginals_fn = self.method._careful_marginals if self.careful else self.method.marginals
-        return marginals_fn(self.model, x)
+        marginals, errors = marginals_fn(self.model, x)
+        return self.widened(marginals, x), errors
+
+    def widened(self, covariance: Array, x1: PyTree, x2: PyTree = None) -> Array:
+        """Marginals at x1, or the joint covariance with x2, with what the `offset` adds."""
+        if self.offset is None:
+            return covariance
+        moved_fn = lambda x: self.model.directional(x, self.offset[None])  # type: ignore[index]
+        return covariance + inner_products(moved_fn, x1, x2)
 
     # The contract of a `Process`.
 
@@ -127,7 +139,7 @@ class NetworkProcess(Process):
         return Moments(mean, *self.marginals(view))
 
     def joint(self, x1: PyTree, x2: PyTree) -> Array:
-        return self.method.joint(self.model, x1, x2)
+        return self.widened(self.method.joint(self.model, x1, x2), x1, x2)
 
     def row_limit(self, x: PyTree, *, variance: bool) -> float:
         model = self.model
@@ -171,7 +183,11 @@ class NetworkProcess(Process):
     @compiled_with(static_argnums=(2, 3))
     def drawn(self, key: Array, count: int, size: int) -> Array:
         """Draws from N(0, Σ), (count, p)."""
-        return self.method.sample(self.model, key, count)
+        if self.offset is None:
+            return self.method.sample(self.model, key, count)
+        key, other = jax.random.split(key)
+        along = jax.random.normal(other, (count, 1), self.dtype) * self.offset[None]
+        return self.method.sample(self.model, key, count) + along
 
     def deviations(self, drawn: Array, x: PyTree, size: int) -> Array:
         return self.model.directional(self.model.primed(x), drawn)
@@ -188,12 +204,12 @@ class NetworkProcess(Process):
 
     def removal(self, tile: Batch) -> Removal:
         x, exact = self.model.primed(tile.x), self.method._exact and not self.hessian
-        f, (marginals, errors) = self.mean(x), self.marginals(x)
+        f, (marginals, errors) = self.mean(x), replace(self, offset=None).marginals(x)
         ceiling = None if exact else tiled.block_variances(self.kernel, x)
         return without_sites(f, marginals, tile.residual(f), tile.root(f), errors, ceiling)
 
     def shifts(self, x: PyTree, tile: Batch, weights: Array) -> Array:
-        return self.joint(x, View.of(tile.x, weights[..., None]))[..., 0]
+        return self.method.joint(self.model, x, View.of(tile.x, weights[..., None]))[..., 0]
 
     def shape_at(self, x: PyTree) -> tuple[int, ...]:
         usual = inputs.example_shapes(x) == inputs.example_shapes(self.example)

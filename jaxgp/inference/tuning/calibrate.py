@@ -17,6 +17,7 @@ from jax import Array
 
 from jaxgp.compiling import compiled
 from jaxgp.errors import InputError, NumericalError
+from jaxgp.inference import room
 from jaxgp.inference.calibration import Calibration
 from jaxgp.inference.posterior import Posterior
 from jaxgp.likelihoods import Likelihood
@@ -36,8 +37,8 @@ def calibrate(
     """The posterior whose predictions best fit these held-out rows. Its training data is not read.
 
     It fits a factor on the latent covariance, with a temperature for a classifier or a factor on
-    Gaussian noise, and keeps them as `calibration`. Each has a prior that holds it near 1 unless
-    the rows show otherwise. This is a host-side driver.
+    a regression's noise, and keeps them as `calibration`. Each has a prior that holds it near 1
+    unless the rows show otherwise. This is a host-side driver.
 
     Args:
         x, y: Rows that the posterior and its network have not seen. A few hundred will do.
@@ -49,8 +50,10 @@ def calibrate(
         raise InputError(f"calibrate takes a posterior, but got a {type(posterior).__name__}.")
     if under_trace(posterior, x, y, likelihood):
         raise InputError("calibrate runs on the host: call it outside jit, vmap and grad.")
+    posterior._process.refuse_conformal("calibrate")
     posterior = type(posterior)(process := replace(posterior._process, calibration=None))
     approximate = process.method.approximates
+    weights = None
     widths = {"variance": _APPROXIMATE_WIDTH if approximate else _WIDTHS["variance"]}
     if x is None and y is None and likelihood is None:
         if approximate:
@@ -59,13 +62,14 @@ def calibrate(
                 "approximate curvature cannot do faithfully. Pass x and y of unseen rows."
             )
         prediction, y = posterior.leave_one_out(), posterior.y
+        weights = room.compact(process).data.weights
     elif x is None or y is None:
         raise InputError("calibrate needs both x and y of the held-out rows, or no other argument.")
     else:
         prediction = posterior.predict(x, likelihood=likelihood)
         if prediction._observed()._classifies:
             widths["temperature"] = _WIDTHS["temperature"]
-        elif prediction._observed()._quadratic and likelihood is None:
+        elif prediction._observed()._noise and likelihood is None:
             widths["noise"] = _WIDTHS["noise"]
     observed, moments = prediction._observed(), prediction._latent()
     y = observed._targets(y, prediction.mean.shape, process.dtype)
@@ -76,7 +80,7 @@ def calibrate(
         return Calibration(*factors.astype(process.dtype))
 
     def loss_fn(place: np.ndarray) -> float:
-        loss = float(_loss(calibration_at(place), observed, y, *moments))
+        loss = float(_loss(calibration_at(place), observed, y, weights, *moments))
         return loss + place @ place / 2 if np.isfinite(loss) else np.inf
 
     best = _minimum(loss_fn, len(widths))
@@ -84,10 +88,13 @@ def calibrate(
 
 
 @compiled
-def _loss(calibration: Calibration, likelihood: Any, y: Array, f: Array, *spreads: Any) -> Array:
+def _loss(
+    calibration: Calibration, likelihood: Any, y: Array, weights: Any, f: Array, *spreads: Any
+) -> Array:
     variance, coupling = map(calibration.covariance, spreads)
     observed = calibration.likelihood(likelihood)
-    return -observed.log_predictive(y, calibration.mean(f), variance, coupling).sum()
+    logs = observed.log_predictive(y, calibration.mean(f), variance, coupling)
+    return -(logs if weights is None else weights * logs).sum()
 
 
 def _minimum(loss_fn: Callable[[np.ndarray], float], size: int) -> np.ndarray:

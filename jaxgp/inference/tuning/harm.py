@@ -64,4 +64,4 @@ def _losses(process: Process, rows: Batch) -> tuple[Array, Array]:
     variances = variances_of(covariance)
     coupling = likelihood._coupling(f, variances, lambda: covariance)
     own = -likelihood.log_predictive(rows.y, f, variances, coupling)
-    return own.mean(), likelihood.nll(f, rows.y).mean()
+    return rows.weighted(own).sum() / rows.copies(), rows.loss(f) / rows.copies()

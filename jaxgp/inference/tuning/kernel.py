@@ -18,7 +18,6 @@ from jaxgp.inference.tuning import search, starts
 from jaxgp.inference.tuning.search import Factors, Peak
 from jaxgp.kernels import arguments
 from jaxgp.kernels.base import Kernel
-from jaxgp.kernels.operators import OperatorKernel
 from jaxgp.pytrees import Fixed
 
 _NEARBY = 3.0  # a start within this log factor of another is in the same units
@@ -34,21 +33,25 @@ def hyperparameters(kernel: Kernel) -> search.Hyperparameters:
     return {name: (leaves, leaves) for name, leaves in values.items()}
 
 
-def highest(process: KernelProcess, start: Factors, grid: dict[str, search.Axis]) -> Peak:
+def highest(
+    process: KernelProcess, start: Factors, grid: dict[str, search.Axis], log_prior: Any
+) -> Peak:
     """Search from the present values, and once more from the best guess in the data's units.
 
     The second search is left out if the first began in those units and has beaten every guess.
     """
     present = hyperparameters(process.kernel) | process.likelihood._hyperparameters()
-    doubts = _named_zeros({name: present[name][0] for name in start})
+    values = {name: value for name, (value, _) in present.items()}
+    doubts = _named_zeros({name: values[name] for name in start})
     objective_fn = process.method.objective(Partial(_retuned, process.problem))
+    objective_fn = search.with_log_prior(objective_fn, log_prior, values)
     found = search.maximise(objective_fn, start, grid, process.dtype)
     if start.keys() - grid:
         guesses = _guesses(process, {name: present[name][1] for name in start})
-        values = np.nan_to_num([float(objective_fn(one)[0]) for one in guesses], nan=-np.inf)
-        guess = guesses[values.argmax()]
+        heights = np.nan_to_num([float(objective_fn(one)[0]) for one in guesses], nan=-np.inf)
+        guess = guesses[heights.argmax()]
         nearby = max(np.abs(logs).max() for logs in jax.tree.leaves(guess)) < _NEARBY
-        if not (nearby and found.value > values.max() + _TIE):
+        if not (nearby and found.value > heights.max() + _TIE):
             other = search.maximise(objective_fn, guess, grid, process.dtype)
             found = other if other.value > found.value + _TIE else found
     if not np.isfinite(found.value):
@@ -93,12 +96,11 @@ def _named_leaves(kernel: Kernel) -> list[tuple[str | None, Any]]:
     """Each leaf with the name of its field, or None if it is a network's weight or no number."""
     named: list[tuple[str | None, Any]] = []
     is_part = lambda node: isinstance(node, Kernel | Fixed) and node is not kernel
-    is_operator = isinstance(kernel, OperatorKernel)
     for path, leaf in jax.tree.leaves_with_path(kernel, is_leaf=is_part):
         name = jax.tree_util.keystr(path[:1], simple=True)
         if isinstance(leaf, Fixed):
             named += [(None, weights) for weights in jax.tree.leaves(leaf)]
-        elif isinstance(leaf, Kernel) and (name in ("left", "right") or is_operator):
+        elif isinstance(leaf, Kernel) and (name in ("left", "right") or kernel._inner_inputs):
             named += _named_leaves(leaf)  # as in a sum or product, they keep their own names
         elif isinstance(leaf, Kernel):  # inside a user's own, whose field names them all
             named += [(inner and name, value) for inner, value in _named_leaves(leaf)]

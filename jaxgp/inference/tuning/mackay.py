@@ -25,7 +25,14 @@ from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature.matrix_free import SOLVE_COPIES, pulled_noise, target_noise
 from jaxgp.inference.network.linearised import LinearModel
 from jaxgp.inference.network.process import NetworkProcess
-from jaxgp.inference.tuning.search import Factors, Found, scaled, scaled_likelihood
+from jaxgp.inference.tuning.search import (
+    Factors,
+    Found,
+    log_prior_at,
+    maximise,
+    scaled,
+    scaled_likelihood,
+)
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.iterative import conjugate_gradients
 from jaxgp.observations import Batch, Observations
@@ -50,6 +57,12 @@ def with_factors(process: NetworkProcess, factors: Factors) -> NetworkProcess:
     return replace(process, kernel=kernel, likelihood=likelihood)
 
 
+def values_of(process: NetworkProcess) -> Factors:
+    """Its hyperparameters, by name."""
+    values = {name: value for name, (value, _) in process.likelihood._hyperparameters().items()}
+    return values | {"prior_precision": process.kernel.prior_precision}
+
+
 @compiled
 def _scaled(precision: PyTree, likelihood: Likelihood, factors: Factors) -> tuple[PyTree, Any]:
     if "prior_precision" in factors:
@@ -58,12 +71,15 @@ def _scaled(precision: PyTree, likelihood: Likelihood, factors: Factors) -> tupl
     return precision, scaled_likelihood(likelihood, factors)
 
 
-def search(candidate_fn: Callable[[Factors], NetworkProcess], data: Any, start: Factors) -> Found:
+def search(
+    candidate_fn: Callable[[Factors], NetworkProcess], data: Any, start: Factors, log_prior: Any
+) -> Found:
     """Step from `start` until the factors settle. `candidate_fn` fits the posterior with some."""
     factors, moves = start, None
     for _ in range(_MAX_ROUNDS):
         candidate = candidate_fn(factors)
-        changes, moves = _step(candidate, candidate.observations(data), factors, moves)
+        counts, sizes, moves = _counts(candidate, candidate.observations(data), factors, moves)
+        changes = _changes(candidate, counts, sizes, log_prior)
         factors = jax.tree.map(jnp.add, factors, changes)
         if (largest := float(jnp.abs(ravel_pytree(changes)[0]).max())) < _SETTLED:
             return Found(factors, 0.0)
@@ -71,10 +87,13 @@ def search(candidate_fn: Callable[[Factors], NetworkProcess], data: Any, start: 
     return Found(factors, 0.0, (doubt,))
 
 
-def _step(
+def _counts(
     process: NetworkProcess, data: Observations, factors: Factors, moves: Array | None
-) -> tuple[Factors, Array]:
-    """The changes of the log factors, and how far the weights have moved from ε."""
+) -> tuple[Factors, Factors, Array]:
+    """For each factor a count and the sum of squares that it should equal; and the new `moves`.
+
+    Those are how far the weights have moved from ε.
+    """
     model, targets = process.model, float(process.output_count())
     room = model.account(data.example).rows(SOLVE_COPIES * model.network.size)
     wanted = min(max(_FEWEST_PROBES, _PROBED_TARGETS / targets), _MOST_PROBES)
@@ -95,15 +114,31 @@ def _step(
         max_iterations=_ITERATIONS,
     ).solution
 
-    found = {}
-    if "prior_precision" in factors:
-        determined = -(start * moves).mean(0)
-        found["prior_precision"] = _prior_changes(process, determined, factors)
-    if (noise := factors.get("noise_variance")) is not None:
+    counts, sizes = {}, {}
+    if (name := "prior_precision") in factors:
+        counts[name], sizes[name] = _prior_sums(process, -(start * moves).mean(0), factors)
+    if (noise := factors.get(name := "noise_variance")) is not None:
         draws, apart = scale * (start + moves), Static(noise.size > 1)
-        left, squares = data.sum(_noise_sums, model, keys, draws, apart, limit=limit)
-        found["noise_variance"] = -_NOISE_DAMPING * _log_ratio(left, squares).reshape(noise.shape)
-    return found, moves
+        sums = data.sum(_noise_sums, model, keys, draws, apart, limit=limit)
+        counts[name], sizes[name] = (part.reshape(noise.shape) for part in sums)
+    return counts, sizes, moves
+
+
+def _changes(process: NetworkProcess, counts: Factors, sizes: Factors, log_prior: Any) -> Factors:
+    """The step in the log factors: to the peak of the evidence as it would be at fixed counts."""
+    signs = {name: -1 if name == "noise_variance" else 1 for name in counts}
+    times_fn = lambda tree, by: {k: jax.tree.map(lambda v, k=k: by[k] * v, tree[k]) for k in tree}
+    changes = times_fn(logs := jax.tree.map(_log_ratio, counts, sizes), signs)
+    if log_prior is not None:
+
+        def evidence_fn(changes: Factors) -> Array:
+            part_fn = lambda t, peak, size: (size * (jnp.exp(peak) * t - jnp.exp(t))).sum() / 2
+            parts = jax.tree.map(part_fn, times_fn(changes, signs), logs, sizes)
+            return sum(jax.tree.leaves(parts), log_prior_at(log_prior, values_of(process), changes))
+
+        objective_fn = jax.jit(jax.value_and_grad(evidence_fn))
+        changes = maximise(objective_fn, jax.device_get(changes), {}, process.dtype).factors
+    return times_fn(changes, {"prior_precision": 1, "noise_variance": _NOISE_DAMPING})
 
 
 def _log_ratio(count: Array, size: Array) -> Array:
@@ -112,7 +147,7 @@ def _log_ratio(count: Array, size: Array) -> Array:
 
 
 @compiled
-def _prior_changes(process: NetworkProcess, determined: Array, factors: Factors) -> PyTree:
+def _prior_sums(process: NetworkProcess, determined: Array, factors: Factors) -> PyTree:
     prior, weights = process.model.prior(), process.model.weights()
 
     def by_factor(values: Array) -> PyTree:
@@ -125,7 +160,7 @@ def _prior_changes(process: NetworkProcess, determined: Array, factors: Factors)
         return jax.grad(total)(factors)["prior_precision"]
 
     sizes = by_factor(prior.offset(weights) * prior.gradient(weights))
-    return jax.tree.map(_log_ratio, by_factor(determined), sizes)
+    return by_factor(determined), sizes
 
 
 def _noise_sums(
@@ -139,6 +174,7 @@ def _noise_sums(
         noise = target_noise(batch, f, key)
         return noise * (noise - root * model.network.jvp(batch.x, draw)[1])
 
-    parts = jax.vmap(left_fn)(keys, draws).mean(0), (batch.residual(f) / root) ** 2
+    copies = batch.weighted(jnp.ones_like(f)) - 1  # the further ones, of which none is fitted
+    parts = jax.vmap(left_fn)(keys, draws).mean(0) + copies, (batch.residual(f) / root) ** 2
     left, squares = (jnp.where(root > 0, a, 0).sum(0 if by_output.value else None) for a in parts)
     return left, squares

@@ -31,7 +31,7 @@ from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature.diagonal import Diagonal
 from jaxgp.inference.network.process import NetworkProcess
 from jaxgp.inference.tuning import mackay, search, spectral, starts
-from jaxgp.inference.tuning.mackay import with_factors
+from jaxgp.inference.tuning.mackay import values_of, with_factors
 from jaxgp.inference.tuning.search import Factors, Found, Peak
 from jaxgp.jacobians.view import plain
 from jaxgp.jacobians.weights import spread
@@ -68,11 +68,17 @@ def hyperparameters(
 
 
 def highest(
-    process: NetworkProcess, start: Factors, grid: dict[str, search.Axis], data: Any, refit: bool
+    process: NetworkProcess,
+    start: Factors,
+    grid: dict[str, search.Axis],
+    log_prior: Any,
+    data: Any,
+    refit: bool,
 ) -> Peak:
     """Search from the present values, and again from new fits for as long as that may do better."""
+    process = replace(process, offset=None)
     process = modes.refit(process, data) if refit else process
-    best = _Search(process, start, data, refit).run(grid)
+    best = _Search(process, start, data, refit, log_prior).run(grid)
     if grid or not best.has_data or best.counted:
         return best.peak
     if refit and process.likelihood._quadratic and "prior_precision" in start:
@@ -106,7 +112,7 @@ class _Search:
 
     Attributes:
         start: Log factors of zero, for the names to tune.
-        data, refit: As in `tune`.
+        data, refit, log_prior: As in `tune`.
         shift: The last candidate's mode, from which the next one's is sought.
         peak: The result, once it has `run`.
         counted: Whether `mackay` found that, and not the curvature's own evidence.
@@ -117,6 +123,7 @@ class _Search:
     start: Factors
     data: Any
     refit: bool
+    log_prior: Any
     shift: Array | None = None
     peak: Peak = field(default_factory=Peak)
     counted: bool = False
@@ -142,12 +149,16 @@ class _Search:
         if not (fit := place.at(place.model, rows)).ok:
             return self
         fit = modes.at_mode(fit, rows) if self.refit else fit
-        other = _Search(fit, self.start, self.data, self.refit).run({})
+        other = _Search(fit, self.start, self.data, self.refit, self.log_prior).run({})
         old, new = self.peak.process, other.peak.process
         if new is None or old is None or self.stale or not old.ok:
             return self if new is None else other
         # A search from far off can misjudge its own value, so the results are compared.
-        return other if new.log_evidence() > old.log_evidence() + 0.01 else self
+        return other if self._height(new) > self._height(old) + 0.01 else self
+
+    def _height(self, process: NetworkProcess) -> Array:
+        prior = self.log_prior and search.log_prior_at(self.log_prior, values_of(process), {})
+        return process.log_evidence() + (0 if prior is None else prior)
 
     def _climb(self, grid: dict[str, search.Axis]) -> Found:
         """By the curvature's own evidence or, where that would mislead, by the exact counts."""
@@ -167,14 +178,16 @@ class _Search:
         # A refit can hide an overcount, by shrinking the weights until few seem determined.
         hidden = self.refit and base.model.network.size > float(base.output_count()) / 2
         if not (method._pool or (misleads and can_count and (hidden or not overcounts))):
-            found = search.maximise(*self._objective(), grid, base.dtype)
+            objective_fn, start = self._objective()
+            objective_fn = search.with_log_prior(objective_fn, self.log_prior, values_of(base))
+            found = search.maximise(objective_fn, start, grid, base.dtype)
             if not (misleads and overcounts and _counts_most(self._posterior(found.factors))):
                 return found
             if not can_count:
                 remedy = "leave out grid=" if grid else "pass the batches as data="
                 raise InputError(_OVERCOUNTED.format(method.name, remedy))
         self.counted = True
-        return mackay.search(self._posterior, self.data, self.start)
+        return mackay.search(self._posterior, self.data, self.start, self.log_prior)
 
     def _is_all_noise(self, tuned: NetworkProcess) -> bool:
         if float(_log_det(tuned.method)) < _NOTHING_LEARNT:
@@ -205,12 +218,12 @@ class _Search:
         if not usable or _reshapes_loss(base, start) or (rows and rows.ragged):
             return self._general_objective, start
         spectrum = spectral.spectrum_of(base, rows and rows.whole().y, self.refit)
-        start = spectral.scanned(spectrum, start) if self.refit else start
+        start = spectral.scanned(spectrum, start) if self.refit and not self.log_prior else start
         return lambda factors: spectral.objective(factors, spectrum), start
 
     def _posterior(self, factors: Factors) -> NetworkProcess:
         """The candidate with those factors: at its own mode, if that is asked for."""
-        candidate = _candidate(factors, self.shift, self.base, self.data, self.refit)
+        candidate = candidate_at(factors, self.shift, self.base, self.data, self.refit)
         if self.refit:
             candidate = modes.at_mode(candidate, candidate.observations(self.data))
             self.shift = candidate.shift if candidate.ok else self.shift
@@ -228,7 +241,7 @@ class _Search:
             return math.nan, factors
         value, (slopes, *in_mode) = slopes_fn(factors, self.shift, base, data, self.refit)
         if in_mode:  # Λ follows the mode, whose derivative is −Σ ∂g/∂θ
-            pull = modes.solve(mode, mode.observations(data), in_mode[0], rough=1e-4)
+            pull = modes.hessian_solve(mode, mode.observations(data), in_mode[0])
             moved = moved_fn(factors, base, data, self.shift, pull)
             slopes = jax.tree.map(jnp.subtract, slopes, moved)
         return value, slopes
@@ -239,7 +252,7 @@ def _reshapes_loss(process: NetworkProcess, factors: Factors) -> bool:
     return not process.likelihood._quadratic and bool(factors.keys() - {"prior_precision"})
 
 
-def _candidate(
+def candidate_at(
     factors: Factors, shift: Array | None, base: NetworkProcess, data: Any, refit: bool
 ) -> NetworkProcess:
     """The posterior with other hyperparameters, at the given weights."""
@@ -262,7 +275,7 @@ def _slopes(factors: Factors, shift: Array | None, base: Any, data: Any, refit: 
     """
 
     def evidence(factors: Factors, shift: Array | None) -> Array:
-        candidate = _candidate(factors, shift, base, data, refit)
+        candidate = candidate_at(factors, shift, base, data, refit)
         trusted = candidate.method._error() < TRUSTED_ERROR
         return checks.nan_unless(trusted, candidate.log_evidence())
 

@@ -10,7 +10,7 @@ several rounds before it rises, so all are run, and the best is kept.
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypedDict
 
 import jax
@@ -54,6 +54,7 @@ def train_and_tune(
     prior_precision: PyTree = 1.0,
     prior_mean: PyTree = None,
     subset: Any = None,
+    weights: Any = None,
     over: str | Sequence[str] | None = None,
     per_layer: bool | None = None,
     method: str = "auto",
@@ -70,8 +71,9 @@ def train_and_tune(
 
     The first round trains from `params` under each multiple of the prior, from strong to weak,
     until the evidence has clearly peaked. Later rounds go on from the best of those: each tunes
-    the prior and trains further. The noise is tuned after every training, and the network with the
-    highest evidence is returned. This is a loop on the host.
+    the prior and trains further. The likelihood's numbers, such as its noise, are tuned after every
+    training, and the network with the highest evidence is returned.
+    This is a loop on the host.
 
     Args:
         prior_precision, likelihood: Where the hyperparameters start.
@@ -80,19 +82,25 @@ def train_and_tune(
         prior_scales: The first round's multiples of `prior_precision`, if that is tuned.
         rounds: How many rounds, the first included.
         steps: The most steps in each training.
-        prior_mean, subset, optimizer, batch_size, key, progress: As in `train_map`.
+        prior_mean, subset, weights, optimizer, batch_size, key, progress: As in `train_map`.
     """
     checks.require_choice("method", method, ("auto", *(kind.name for kind in METHODS)))
     require_likelihood(likelihood)
-    known = ["prior_precision", *["noise_variance"] * likelihood._quadratic]
+    known = ["prior_precision", *_numbers(likelihood)]
     names = known if over is None else [over] if isinstance(over, str) else list(over)
     if not names or not set(names) <= set(known):
         raise InputError(f"over takes names among {known}, but got {names}.")
-    shared = {"prior_mean": prior_mean, "subset": subset}
+    shared = {"prior_mean": prior_mean, "subset": subset, "weights": weights}
     training = shared | {"optimizer": optimizer, "steps": steps, "batch_size": batch_size}
     curvature = shared | {"method": method, "memory_budget": memory_budget}
     recipe = Recipe(apply_fn, x, y, likelihood, names, key, training, curvature, per_layer)
     return recipe.fit(params, prior_precision, prior_scales, rounds, progress=progress)
+
+
+def _numbers(likelihood: Likelihood) -> dict[str, Any]:
+    """Its fields that `tune` reaches."""
+    names = (one.name for one in fields(likelihood) if not one.metadata.get("static"))
+    return {name: value for name in names if (value := getattr(likelihood, name)) is not None}
 
 
 class Candidate(TypedDict):
@@ -100,7 +108,7 @@ class Candidate(TypedDict):
 
     params: PyTree
     prior: PyTree
-    noise: Any
+    numbers: dict[str, Any]  #: of the likelihood
     evidence: float
 
 
@@ -135,8 +143,8 @@ class Recipe:
         checks.require_positive("prior_scales", scales)
         if np.ndim(scales) != 1 or not len(scales):
             raise InputError(f"prior_scales must list at least one number, but is {scales!r}.")
-        noise = getattr(self.likelihood, "noise_variance", None)
-        best = Candidate(params=params, prior=prior, noise=noise, evidence=-math.inf)
+        numbers = _numbers(self.likelihood)
+        best = Candidate(params=params, prior=prior, numbers=numbers, evidence=-math.inf)
         tunes_prior = "prior_precision" in self.over
         best = self._climb_ladder(best, scales if tunes_prior else [1.0], progress)
         evidences, latest = [best["evidence"]], best
@@ -157,7 +165,7 @@ class Recipe:
         for scale in progress_bar(progress, scales, desc="priors"):
             prior = jax.tree.map(lambda precision: precision * scale, start["prior"])  # noqa: B023
             try:
-                rung = start | {"prior": prior, "noise": latest["noise"]}
+                rung = start | {"prior": prior, "numbers": latest["numbers"]}
                 latest = self._attempt(f"scale {scale}", rung)
             except NumericalError:  # a prior may be too stiff for the optimiser, or too weak
                 if best is not start:
@@ -201,7 +209,7 @@ class Recipe:
         return Candidate(
             params=posterior.params,
             prior=posterior.prior_precision,
-            noise=getattr(posterior.likelihood, "noise_variance", None),
+            numbers=_numbers(posterior.likelihood),
             evidence=float(posterior.log_evidence()),
         )
 
@@ -210,8 +218,7 @@ class Recipe:
         return dnn2gp(*problem, prior_precision=prior, key=self._key(1), **self.curvature)
 
     def _problem(self, candidate: Candidate) -> tuple[Any, Any, Any, Any, Any]:
-        noise, likelihood = candidate["noise"], self.likelihood
-        likelihood = likelihood if noise is None else replace(likelihood, noise_variance=noise)
+        likelihood = replace(self.likelihood, **candidate["numbers"])
         return self.apply_fn, candidate["params"], self.x, self.y, likelihood
 
     def _key(self, number: int) -> Array | None:

@@ -1,5 +1,6 @@
 """Maximising an objective over positive hyperparameters, on a grid or by quasi-Newton steps."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -72,6 +73,26 @@ def scaled_likelihood(likelihood: Likelihood, factors: Factors) -> Likelihood:
         k: scaled(value, factors[k]) for k, (value, _) in tuned if k in factors
     }
     return replace(likelihood, **values)
+
+
+def with_log_prior(objective_fn: Objective, log_prior: Any, values: Factors) -> Objective:
+    """The objective plus the user's function of the hyperparameters, if there is one."""
+    if log_prior is None:
+        return objective_fn
+    prior_fn = jax.jit(jax.value_and_grad(functools.partial(log_prior_at, log_prior, values)))
+    return lambda factors: jax.tree.map(np.add, objective_fn(factors), prior_fn(factors))
+
+
+def log_prior_at(log_prior: Any, values: Factors, factors: Factors) -> Array:
+    """That function at these factors on the values. A name that only one array has is no list."""
+    moved = values | {
+        name: jax.tree.map(scaled, values[name], jax.tree.broadcast(logs, values[name]))
+        for name, logs in factors.items()
+    }
+    for name in moved.keys() - {"prior_precision"}:
+        if isinstance(moved[name], list) and len(moved[name]) == 1:
+            moved[name] = moved[name][0]
+    return jnp.sum(log_prior(moved))
 
 
 class Found(NamedTuple):

@@ -21,7 +21,7 @@ from jaxgp.compiling import compiled
 from jaxgp.inference.process import Process
 from jaxgp.kernels import tiled
 from jaxgp.kernels.base import Kernel, Product, Sum
-from jaxgp.kernels.operators import OperatorKernel
+from jaxgp.kernels.classic import Periodic
 from jaxgp.likelihoods import Likelihood
 from jaxgp.limits import NNGP
 from jaxgp.linalg.tiling import from_host
@@ -42,21 +42,24 @@ def sample_of(x: PyTree) -> PyTree:
 
 def signal_and_noise(likelihood: Any, data: Any) -> tuple[float, list[Likelihood]]:
     """A prior variance that suits the targets, and likelihoods with much noise and with little."""
-    if not likelihood._quadratic:
+    if likelihood._noise is None:
         return _LOGIT_VARIANCE, [likelihood]
-    y, noise = _masked(likelihood, data), np.asarray(likelihood.noise_variance)
+    name, exponent = likelihood._noise
+    y, noise = _masked(likelihood, data), np.asarray(getattr(likelihood, name)) ** exponent
     power, spreads = float((y**2).mean()) or 1.0, y.var(0).filled(0)
     spreads, usual = np.where(spreads > 0, spreads, power), noise[np.isfinite(noise)].mean()
     by_output = noise.ndim == 2 and not likelihood._per_example
     unit = noise * (spreads / noise[0] if by_output else spreads.mean() / (usual or 1))
-    shares = (0.3, 0.01)
-    return power, [replace(likelihood, noise_variance=share * unit) for share in shares]
+    noises = ({name: (share * unit) ** (1 / exponent)} for share in (0.3, 0.01))
+    return power, [replace(likelihood, **noise) for noise in noises]
 
 
 def _masked(likelihood: Any, data: Any) -> np.ma.MaskedArray:
-    """The targets, without those that are missing or spare."""
-    y, fresh = jax.device_get((data.y, getattr(data, "fresh", None)))
-    seen = likelihood._observed(y) & (True if fresh is None else fresh[:, None])
+    """The targets, without those that are missing, spare or of no weight."""
+    y, *factors = jax.device_get((data.y, getattr(data, "fresh", None), data.weights))
+    seen = likelihood._observed(y)
+    for factor in factors:
+        seen = seen if factor is None else seen & (factor[:, None] > 0)
     return np.ma.array(np.nan_to_num(y.astype(float)), mask=~seen)
 
 
@@ -72,8 +75,8 @@ def in_units(kernel: Any, x: PyTree, power: float, reach: float = 1.0) -> Kernel
         left = in_units(kernel.left, x, math.sqrt(power), reach)
         right = in_units(kernel.right, x, power / _power(left, x), reach)
         return replace(kernel, left=left, right=right)
-    if isinstance(kernel, OperatorKernel):  # whose result is in other units than f
-        points = jax.device_get(kernel._points(x)[0])
+    if kernel._inner_inputs:  # whose result may be in other units than that of the kernel inside
+        points = jax.device_get(kernel._inner_inputs(x))
         trial = replace(kernel, kernel=in_units(kernel.kernel, points, power, reach))
         power *= power / _power(trial, x)
         return replace(kernel, kernel=in_units(kernel.kernel, points, power, reach))
@@ -95,7 +98,9 @@ def _input_scales(kernel: Any, x: np.ndarray, power: float, reach: float) -> dic
     """New values for the fields that carry the units of the inputs."""
     spreads, squares = (np.where(v > 0, v, v.max() or 1) for v in (x.var(0), (x**2).mean(0)))
     fields: dict[str, Any] = {}
-    if _is_leaf(kernel, "lengthscale"):
+    if isinstance(kernel, Periodic):  # whose length scale is a share of a turn
+        fields["lengthscale"] = 2 * reach * math.sqrt(len(spreads))
+    elif _is_leaf(kernel, "lengthscale"):
         # Distances add up over the inputs, so each scale grows as the root of their number.
         by_input = kernel.lengthscale.shape == spreads.shape
         fields["lengthscale"] = reach * np.sqrt(
@@ -176,7 +181,7 @@ def is_all_noise(process: Process) -> bool:
     evidence, data = float(process.log_evidence()), process.observations().whole()
     likelihood: Any = data.likelihood
     outputs = math.prod(process.output_shape)
-    margin = min(2.0, 0.05 * data.count * outputs)  # nats: what tuning finds in noise by chance
+    margin = min(2.0, 0.05 * data.copies() * outputs)  # nats: what tuning finds in noise by chance
     if not likelihood._quadratic:
         zero, best = _blind_fits(replace(data, x=None), outputs)
         # The prior that a constant needs costs a few nats an output.
@@ -186,14 +191,16 @@ def is_all_noise(process: Process) -> bool:
     noise = np.ma.array(np.where(y.mask, 1, noise), mask=y.mask)
     if not noise.all():
         return False
+    copies = np.ones(len(y)) if data.weights is None else np.asarray(data.weights, float)
+    copies = np.broadcast_to(copies[:, None], y.shape)
 
     def white(residuals: np.ndarray) -> tuple[float, np.ndarray]:
         """The log likelihood of residuals that are pure noise, and that noise's variance."""
-        fitted = noise * max((residuals**2 / noise).mean(), 1e-300)
-        return -0.5 * float((np.log(2 * np.pi * fitted) + 1).sum()), fitted
+        fitted = noise * max(np.ma.average(residuals**2 / noise, weights=copies), 1e-300)
+        return -0.5 * float((copies * (np.log(2 * np.pi * fitted) + 1)).sum()), fitted
 
-    means = np.ma.average(y, axis=0, weights=1 / noise)
+    means = np.ma.average(y, axis=0, weights=copies / noise)
     centred, fitted = white(y - means)
     # A constant is paid for by the width of the prior that it needs.
-    constant = centred - 0.5 * np.log1p(np.e * means**2 * (1 / fitted).sum(0)).sum()
+    constant = centred - 0.5 * np.log1p(np.e * means**2 * (copies / fitted).sum(0)).sum()
     return min(abs(evidence - white(y)[0]), abs(evidence - constant)) < margin

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ def tune(
     data: Any = None,
     refit: bool = True,
     per_layer: bool | None = None,
+    log_prior: Callable[[dict[str, Any]], Any] | None = None,
 ) -> P:
     """The posterior whose hyperparameters maximise the evidence.
 
@@ -40,8 +41,8 @@ def tune(
     out worse than the plain network's.
 
     Args:
-        over: The names to tune: "noise_variance", "prior_precision", or a kernel's fields, such as
-            "lengthscale". By default those of `grid`, or else all.
+        over: The names to tune: "prior_precision", or the fields of a kernel or a likelihood, such
+            as "lengthscale" or "noise_variance". By default those of `grid`, or else all.
         grid: Values to try for some names, in place of a free search. A hyperparameter that is not
             one number is multiplied by them. A best value at the edge draws a warning.
         data: The batches again, for a posterior that was fitted from a stream.
@@ -50,6 +51,8 @@ def tune(
             network with an approximate curvature.
         per_layer: Fit one prior precision for each array of weights (True) or one factor for them
             all (False). By default, one for each value in the prior as it was given.
+        log_prior: A JAX function that is added to the evidence. It takes a dict of every
+            hyperparameter by name, with a list where several parts of a kernel share the name.
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"tune takes a posterior, but got a {type(posterior).__name__}.")
@@ -58,16 +61,23 @@ def tune(
             "tune runs on the host. Under a trace, differentiate log_evidence instead."
         )
     process = posterior._process
+    process.refuse_conformal("tune")
     doubtful = process.method.approximates and process.likelihood._classifies
     rows = harm.rows_to_check(process, data) if doubtful else None
-    tuned = by_evidence(posterior, over, grid, data, refit, per_layer)
+    tuned = by_evidence(posterior, over, grid, data, refit, per_layer, log_prior)
     if rows is not None:
         harm.require_harmless(tuned._process, rows)
     return tuned
 
 
 def by_evidence(
-    posterior: P, over: Any, grid: Any, data: Any, refit: bool, per_layer: bool | None
+    posterior: P,
+    over: Any,
+    grid: Any,
+    data: Any,
+    refit: bool,
+    per_layer: bool | None,
+    log_prior: Any = None,
 ) -> P:
     """`tune`, for a caller that wants the hyperparameters whatever the probabilities are like."""
     posterior._process.require_finite(posterior.ok)
@@ -86,7 +96,9 @@ def by_evidence(
             "them apart by name. Rename the likelihood's field."
         )
     start, axes = _chosen(of_prior | of_likelihood, over, grid, process.dtype)
-    tuned, doubts, all_noise = highest_fn(process, start, axes)
+    if log_prior is not None:
+        _require_log_prior(log_prior, of_prior | of_likelihood)
+    tuned, doubts, all_noise = highest_fn(process, start, axes, log_prior)
     if tuned is None:
         raise NumericalError(
             f"The evidence cannot be computed at {process.dtype} precision from this start. "
@@ -101,6 +113,19 @@ def by_evidence(
     for doubt in doubts:
         warnings.warn(doubt, ConvergenceWarning, stacklevel=3)
     return type(posterior)(replace(tuned, grown=process.grown).reported())
+
+
+def _require_log_prior(log_prior: Any, known: search.Hyperparameters) -> None:
+    values = {name: value for name, (value, _) in known.items()}
+    try:
+        height = float(search.log_prior_at(log_prior, values, {}))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"log_prior must be a function of one dict, {jax.tree.map(np.shape, values)} in "
+            f"shapes, but it failed: {type(error).__name__}: {error}"
+        ) from error
+    if not np.isfinite(height):
+        raise InputError(f"log_prior is {height} at the present values. Start where it is finite.")
 
 
 def _chosen(

@@ -1,8 +1,8 @@
 """The `regression` and `classification` tasks, and `jaxgp predict`.
 
 In the order that data flows: `config`; `split`, which reads the rows and learns their `encoding`;
-`fitting`; `scores` and `figures`. `task` strings those together, and `predict` applies what it
-saved. Only `config` is imported before the work starts, so the others may import JAX.
+`chosen` or `fitting`; `scores` and `figures`. `task` strings those together, and `predict` applies
+what it saved. Only `config` is imported before the work starts, so the others may import JAX.
 """
 
 from jaxgp.runner.folder import Run

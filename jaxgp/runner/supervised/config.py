@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from jaxgp.runner.schema import Count, DatasetName, Index, Model, Positive, Section, Some, Study
+from jaxgp.runner.schema import (
+    Activation,
+    Count,
+    DatasetName,
+    Index,
+    Model,
+    Positive,
+    Section,
+    Some,
+    Study,
+)
 
 Method = Literal["dnn2gp", "nngp", "ntk", "rbf"]
 
@@ -67,6 +77,10 @@ class Data(Section):
         return self
 
 
+class Network(Model):
+    activation: Activation = "erf"
+
+
 class Training(Section):
     """Each training of the network. What is not given is left to `train_map`."""
 
@@ -77,14 +91,14 @@ class Training(Section):
 
 
 class Tuning(Section):
-    """How hyperparameters are fitted to the evidence."""
+    """How hyperparameters are chosen."""
 
     enabled: bool = True
     prior_scales: Some[Positive] = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03]
     """The network is trained under these multiples of the model's prior precision."""
     rounds: Index = 2
     """How many times the best of those is tuned layer by layer and trained further."""
-    rows: Count = 500
+    rows: Count = 1000
     """The most rows that the kernel GPs are tuned on."""
 
 
@@ -98,7 +112,7 @@ class Posterior(Section):
     inducing: Count | None = None
     draws: Count = 32
     kernel_rows: Count = 5000
-    """Kernel GPs are left out when the training rows, times the logits, exceed this."""
+    """Beyond so many training rows, kernel GPs take inducing points."""
 
     def options(self) -> dict[str, Any]:
         """The arguments of `dnn2gp`, without a `rank` or `draws` that the method has no use for."""
@@ -109,17 +123,29 @@ class Posterior(Section):
 class Config(Study):
     """The keys of both tasks."""
 
-    methods: Some[Method] = ["dnn2gp", "nngp", "rbf"]
-    """The best is saved for `jaxgp predict`."""
+    methods: Some[Method] | None = None
+    """The best is saved for `jaxgp predict`. `chosen_methods` has the default."""
     prior_precision: Positive | None = None
     """Fixes one precision for all the network's weights."""
     data: Data
-    model: Model = Model(activation="erf")
+    model: Network | None = None
+    """Without it the NNGP and the NTK are those of ReLU networks whose depth is chosen."""
     training: Training = Training()
     tuning: Tuning = Tuning()
     posterior: Posterior = Posterior()
     noise_variance: Positive | None = None
-    """In the target's own units, squared. By default it is fitted to the evidence."""
+    """In the target's own units, squared. By default it is tuned."""
+
+    @property
+    def chosen_methods(self) -> list[Method]:
+        """By default a network is trained only if the config says something of one."""
+        said = self.model or self.prior_precision or self.training.model_dump(exclude_none=True)
+        trains = said or self.posterior.method != "auto"
+        return self.methods or (["dnn2gp", "nngp", "rbf"] if trains else ["nngp", "ntk", "rbf"])
+
+    @property
+    def network(self) -> Network:
+        return self.model or Network()
 
     @model_validator(mode="after")
     def _no_noise_on_labels(self) -> Self:

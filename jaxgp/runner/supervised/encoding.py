@@ -51,7 +51,7 @@ class Encoding:
 
     @property
     def outputs(self) -> int:
-        """The number of latent functions. Two classes need only one logit."""
+        """The number of a network's outputs. Two classes need only one logit."""
         if self.classes is None:
             return len(self.layout.targets)
         return 1 if len(self.classes) == 2 else len(self.classes)
@@ -72,21 +72,29 @@ class Encoding:
         precision, options = document["precision"], document["options"]
         return cls(precision, layout, inputs, targets, classes, fill, options)
 
+    def filled(self, x: np.ndarray) -> np.ndarray:
+        """`(m, d)` inputs in the user's units, without the NaN of their gaps."""
+        return x if self.fill is None else np.where(np.isnan(x), self.fill, x)
+
     def standardised(self, x: np.ndarray) -> np.ndarray:
-        """The posterior's inputs, from `(m, d)` ones in the user's units with NaN for gaps."""
-        filled = x if self.fill is None else np.where(np.isnan(x), self.fill, x)
-        return self.inputs.apply(filled).astype(self.precision)
+        """The posterior's inputs, from the user's."""
+        return self.inputs.apply(self.filled(x)).astype(self.precision)
 
     def forecast(self, posterior: Posterior, x: np.ndarray) -> Forecast:
         """Predict at inputs in the user's units."""
         prediction = posterior.predict(self.standardised(x))
         table = lambda values: np.asarray(values, dtype=np.float64).reshape(len(x), -1)
-        if self.classes is not None:
-            chances = table(prediction.probabilities)
-            both = np.hstack([1 - chances, chances]) if self.outputs == 1 else chances
-            return {"probabilities": both}
-        mean, latent = self.targets.undo(table(prediction.mean)), table(prediction.epistemic)
-        std = np.sqrt(latent + table(prediction.aleatoric)) * self.targets.scale
+        if self.classes is None:
+            parts = prediction.mean, prediction.epistemic, prediction.aleatoric
+            return self.in_units(*map(table, parts))
+        chances = table(prediction.probabilities)
+        return {
+            "probabilities": np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+        }
+
+    def in_units(self, mean: np.ndarray, latent: np.ndarray, noise: np.ndarray) -> Forecast:
+        """A regression's forecast, from the posterior's mean and the two parts of its variance."""
+        mean, std = self.targets.undo(mean), np.sqrt(latent + noise) * self.targets.scale
         result = {"mean": mean, "std": std, "latent_std": np.sqrt(latent) * self.targets.scale}
         return result | {"lower": mean - deviations() * std, "upper": mean + deviations() * std}
 

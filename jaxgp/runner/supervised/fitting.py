@@ -1,14 +1,13 @@
-"""The posterior of each method, with its hyperparameters chosen by the evidence."""
+"""The posterior of a trained network, and of a kernel whose hyperparameters are as given."""
 
 import math
 from typing import Any
 
 import numpy as np
-import optax
 
 import jaxgp
+from jaxgp.errors import BudgetError
 from jaxgp.inference.posterior import Posterior
-from jaxgp.inference.tuning.retraining import Recipe
 from jaxgp.likelihoods import Likelihood
 from jaxgp.runner.folder import Run
 from jaxgp.runner.supervised.config import Config, Method
@@ -26,8 +25,12 @@ def fit_network(config: Config, split: Split, run: Run) -> Fitted:
 
     It is trained as by `train_and_tune`, but in steps of the run, which survive a kill.
     """
+    import optax  # like the trainers, it is slow to import
+
+    from jaxgp.inference.tuning.retraining import Recipe
+
     x, y, likelihood, noise = _observations(config, split)
-    model, (init_key, key) = config.model.build(split.encoding.outputs), config.keys(2)
+    model, (init_key, key) = config.network.build(split.encoding.outputs), config.keys(2)
     params, given, tuning = model.init(init_key, x[:1]), config.training, config.tuning
     recipe = Recipe(
         *(model.apply, x, y, likelihood),
@@ -56,29 +59,26 @@ def fit_network(config: Config, split: Split, run: Run) -> Fitted:
 
 
 def fit_kernel(method: Method, config: Config, split: Split) -> Fitted:
-    """A kernel GP of all the rows, tuned on a random share, as tuning costs their number cubed."""
-    x, y, likelihood, noise = _observations(config, split)
-    start: dict[str, Any]
+    """A kernel GP of all the rows, with no tuning."""
+    x, y, likelihood, _ = _observations(config, split)
+    size = len(x) * (split.encoding.outputs if split.train.classes else 1)
+    if size > (most := config.posterior.kernel_rows):
+        raise BudgetError(
+            f"{method} needs a kernel matrix of {size:,} rows, but posterior.kernel_rows is "
+            f"{most:,}. Raise that, lower data.train_rows, enable tuning, or use dnn2gp."
+        )
+    values: dict[str, Any]
     if method == "rbf":
         # At this length scale, typical pairs of rows are neither equal nor unrelated.
         lengthscale = math.sqrt(x.var(axis=0).sum()) or 1.0
         variance = 1.0 if split.train.classes else float(np.mean(y**2))
-        start = {"lengthscale": lengthscale, "variance": variance}
-        kernel: jaxgp.Kernel = jaxgp.RBF(**start)
+        values = {"lengthscale": lengthscale, "variance": variance}
+        kernel: jaxgp.Kernel = jaxgp.RBF(**values)
     else:
-        # One variance a layer lets the length scale and the amplitude move apart.
-        model = config.model.build(split.encoding.outputs)
-        ones = np.ones(len(model.hidden) + 1, x.dtype)
-        start = {name: getattr(model, name) * ones for name in ("weight_variance", "bias_variance")}
-        kernel = (jaxgp.nngp_kernel if method == "nngp" else jaxgp.ntk_kernel)(model, **start)
-    order = np.random.RandomState(config.seed).permutation(len(x))
-    rows = np.sort(order[: config.tuning.rows] if config.tuning.enabled else order)
-    posterior = jaxgp.condition(kernel, x[rows], y[rows], likelihood)
-    if config.tuning.enabled:
-        posterior = jaxgp.tune(posterior, over=[*start, *noise])
-    if len(rows) < len(x):
-        posterior = jaxgp.condition(posterior.kernel, x, y, posterior.likelihood)
-    return posterior, {name: getattr(posterior.kernel, name) for name in start}
+        values = config.network.model_dump(include={"weight_variance", "bias_variance"})
+        model = config.network.build(split.encoding.outputs)
+        kernel = (jaxgp.nngp_kernel if method == "nngp" else jaxgp.ntk_kernel)(model)
+    return jaxgp.condition(kernel, x, y, likelihood), values
 
 
 def _observations(

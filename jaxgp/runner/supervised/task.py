@@ -1,8 +1,10 @@
 """Fit each method, score it, save the best, and write the run's files."""
 
+import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -10,6 +12,7 @@ import jaxgp
 from jaxgp.errors import BudgetError, JaxgpError, NumericalError
 from jaxgp.runner.folder import Run
 from jaxgp.runner.supervised import figures
+from jaxgp.runner.supervised.chosen import Chosen, inducing_points, table_of
 from jaxgp.runner.supervised.config import Config, Method
 from jaxgp.runner.supervised.encoding import ENCODING_FILE, FILLED, POSTERIOR_FILE, Forecast
 from jaxgp.runner.supervised.fitting import fit_kernel, fit_network
@@ -31,27 +34,31 @@ def run_supervised(config: Config, run: Run) -> None:
     split = load_split(config)
     run.note(_describe(config, split))
     outcomes, failures = dict[str, Outcome](), {}
-    for method in run.progress(config.methods, "methods"):
+    chosen: dict[str, Chosen] = {}
+    table_fn = functools.cache(lambda: table_of(config, split))
+    for method in run.progress(config.chosen_methods, "methods"):
         try:
-            _require_room(method, config, split)
-            outcomes[method] = run.step(f"{method} outcome", _evaluate, method, config, split, run)
+            if method == "dnn2gp" or not config.tuning.enabled:
+                outcomes[method] = run.step(
+                    f"{method} outcome", _fitted, method, config, split, run
+                )
+                continue
+            one = chosen[method] = Chosen.of(method, config, table_fn(), split.encoding)
+            outcomes[method] = _outcome(
+                split, one.forecast, one.log_evidence(), one.hyperparameters()
+            )
         except (BudgetError, NumericalError) as error:
             failures[method] = str(error)  # the error itself would keep its arrays alive
     if not outcomes:
         raise JaxgpError("\n".join(failures.values()))
     for method, failure in failures.items():
         run.note(f"{method} is left out. {failure}")
-    _report(run, split, outcomes, _save_best(run, split, outcomes))
-
-
-def _require_room(method: Method, config: Config, split: Split) -> None:
-    """Refuse a kernel GP whose matrix would be larger than the config allows."""
-    size = len(split.train) * (split.encoding.outputs if split.train.classes else 1)
-    if method != "dnn2gp" and size > config.posterior.kernel_rows:
-        raise BudgetError(
-            f"{method} needs a kernel matrix of {size:,} rows, but posterior.kernel_rows is "
-            f"{config.posterior.kernel_rows:,}. Raise that, lower data.train_rows, or use dnn2gp."
+    if chosen and (count := inducing_points(config, table_fn())):
+        run.note(
+            f"There are more rows than posterior.kernel_rows, so the kernel GPs are approximations "
+            f"on {count:,} inducing points."
         )
+    _report(run, split, outcomes, _save_best(run, split, outcomes, chosen))
 
 
 def _describe(config: Config, split: Split) -> str:
@@ -70,35 +77,46 @@ def _describe(config: Config, split: Split) -> str:
     return "\n".join(sentences)
 
 
-def _evaluate(method: Method, config: Config, split: Split, run: Run) -> Outcome:
-    """Fit, predict and score. The posterior waits among the steps until the best is known."""
+def _fitted(method: Method, config: Config, split: Split, run: Run) -> Outcome:
+    """That of a posterior, which waits among the steps until the best is known."""
     posterior, values = (
         fit_network(config, split, run) if method == "dnn2gp" else fit_kernel(method, config, split)
     )
     jaxgp.save(run.step_file(f"{method} posterior"), posterior)
-    # One call for the scored rows and the curve, since each new shape is compiled anew.
-    x = np.concatenate([split.scored.x, figures.curve_inputs(split.train)])
-    both, scale = split.encoding.forecast(posterior, x), split.encoding.targets.scale
-    forecast = {name: array[: len(split.scored)] for name, array in both.items()}
+    scale = split.encoding.targets.scale
     # A density over standardised targets becomes one over the originals through the Jacobian.
     evidence = float(posterior.log_evidence()) - len(split.train) * math.fsum(np.log(scale).ravel())
     if isinstance(posterior.likelihood, jaxgp.Gaussian):
         values["noise_variance"] = np.ravel(posterior.likelihood.noise_variance) * scale**2
+    return _outcome(split, functools.partial(split.encoding.forecast, posterior), evidence, values)
+
+
+def _outcome(
+    split: Split, forecast_fn: Callable[..., Forecast], evidence: float, values: dict[str, Any]
+) -> Outcome:
+    # One call for the scored rows and the curve, since each new shape is compiled anew.
+    both = forecast_fn(np.concatenate([split.scored.x, figures.curve_inputs(split.train)]))
+    forecast = {name: array[: len(split.scored)] for name, array in both.items()}
     return Outcome(
         forecast=forecast,
         curve={name: array[len(split.scored) :] for name, array in both.items()},
-        scores=score(forecast, split.scored.y) | {"log_evidence": evidence},
+        scores=score(forecast, split.scored.y) | {"log_evidence": float(evidence)},
         hyperparameters={k: ", ".join(f"{n:.4g}" for n in np.ravel(v)) for k, v in values.items()},
     )
 
 
-def _save_best(run: Run, split: Split, outcomes: dict[str, Outcome]) -> str:
+def _save_best(
+    run: Run, split: Split, outcomes: dict[str, Outcome], chosen: dict[str, Chosen]
+) -> str:
     """Keep one method for `jaxgp predict`. Scores on training rows would reward overfitting."""
     name, sign = ("nll", 1) if split.held_out else ("log_evidence", -1)
     # `fmin` ranks a NaN last.
     best = min(outcomes, key=lambda one: np.fmin(sign * outcomes[one]["scores"][name], np.inf))
-    run.write(POSTERIOR_FILE, run.step_file(f"{best} posterior").read_bytes())
-    run.write(ENCODING_FILE, split.encoding.to_json(best))
+    file, encoding = run.step_file(f"{best} posterior"), split.encoding
+    if one := chosen.get(best):
+        jaxgp.save(file, one.solution.posterior(one.table, (encoding := one.encoding).precision))
+    run.write(POSTERIOR_FILE, file.read_bytes())
+    run.write(ENCODING_FILE, encoding.to_json(best))
     merit = "the lowest nll on the held-out rows" if split.held_out else "the highest evidence"
     run.note(
         f"{best}{f', which has {merit},' * (len(outcomes) > 1)} is saved for jaxgp predict. "

@@ -1,0 +1,209 @@
+"""`error_bars`: from any trained network to a posterior, with no prior or noise to guess."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from jaxgp import checks
+from jaxgp.compiling import compiled
+from jaxgp.errors import InputError
+from jaxgp.inference.network import modes
+from jaxgp.inference.network.dnn2gp import dnn2gp
+from jaxgp.inference.network.posterior import NetworkPosterior
+from jaxgp.inference.tuning import starts
+from jaxgp.inference.tuning.calibrate import calibrate
+from jaxgp.inference.tuning.network import candidate_at
+from jaxgp.inference.tuning.tune import by_evidence
+from jaxgp.jacobians.network import Network
+from jaxgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from jaxgp.linalg import backend
+from jaxgp.observations import Batch, Stream, observe, placed
+from jaxgp.pytrees import PyTree, under_trace
+
+_LARGEST_EXACT = 6000  # rows of the matrix whose eigenvectors tuning needs
+_CHECKED_ROWS = 500
+_REACH = 7  # of the log of the prior precision, from the one that the weights' size suggests
+
+
+def error_bars(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    x: Any,
+    y: Any,
+    likelihood: Likelihood | None = None,
+    *,
+    held_out: tuple[Any, Any] | None = None,
+    weights: Any = None,
+    subset: Any = None,
+    method: str | None = None,
+    over: str | Sequence[str] | None = None,
+    **options: Any,
+) -> NetworkPosterior:
+    """The posterior of a network however it was trained. Its mean is the network's own output.
+
+    The prior and the noise are chosen by the evidence. A network that stopped early lies some way
+    from the posterior's centre, so under Gaussian noise its variance includes that distance's
+    square. A classifier is calibrated instead. This is a host-side driver.
+
+    Args:
+        apply_fn, params, x, y, weights, subset: As in `dnn2gp`, which takes any other options.
+        likelihood: What the loss assumed, such as `Categorical()`. By default Gaussian noise.
+        held_out: (x, y) of rows that were not trained on, on which it is then calibrated. A
+            classifier needs them if its posterior is approximate, or is fitted from batches.
+        method: By default an exact one if there are up to 6,000 weights, or rows × outputs, and
+            otherwise "kronecker".
+        over: What to choose, as in `tune`. With "prior_precision" the likelihood stays as given.
+    """
+    if under_trace(params, x, y):
+        raise InputError("error_bars runs on the host. Inside jit, vmap or grad, call dnn2gp.")
+    if held_out is not None and not (isinstance(held_out, tuple | list) and len(held_out) == 2):
+        raise InputError("held_out must be a pair (x, y).")
+    network = Network.create(apply_fn, params, subset)
+    network, data = _observed(network, x, y, likelihood, weights)
+    rows = _some_rows(data, network.dtype)
+    start = _start(network, rows, likelihood, over)
+    size = min(network.size, data.rows * math.prod(network.output_shape(rows.x)))
+    method = method or ("auto" if size <= _LARGEST_EXACT else "kronecker")
+    exact = method in ("auto", "function", "full") and "curvature_samples" not in options
+    if start._classifies and held_out is None and (not exact or isinstance(data, Stream)):
+        raise InputError(
+            f'A classifier from batches, or with method="{method}", is calibrated on rows that it '
+            "was not trained on. Pass a few hundred as held_out=(x, y)."
+        )
+    precision = 1 / (np.mean(np.square(_weights(network), dtype=float)) or 1.0)
+    options = {"prior_precision": float(precision), **options}
+    options |= {"weights": weights, "subset": subset, "method": method}
+    fit_fn = lambda params: dnn2gp(apply_fn, params, x, y, start, **options)
+    again = x if y is None else None
+    if y is not None and "mesh" in options:  # which keeps no rows
+        again = [(x, y) if weights is None else (x, y, np.asarray(weights, float))]
+    if start._classifies or (held_out is not None and not exact):
+        over = over or "prior_precision"  # as `calibrate` sees to a noise
+        return calibrate(
+            by_evidence(fit_fn(params), over, None, again, False, None), *held_out or ()
+        )
+    tune_fn = _around_network if start._quadratic else _by_one_step
+    if network.dtype == np.float64 or not exact or backend.platform() == "tpu":
+        posterior = tune_fn(fit_fn(params), over, again)
+    else:
+        with jax.enable_x64(True):
+            wide = tune_fn(fit_fn(checks.cast(params, np.float64)), over, again)._process
+        posterior = _narrowed(wide, network)
+    return posterior if held_out is None else calibrate(posterior, *held_out)
+
+
+def _narrowed(process: Any, network: Network) -> NetworkPosterior:
+    """A float64 fit in float32, with the network as it is there.
+
+    A closely fitted regression is too ill-conditioned to be tuned or factorised in float32. But
+    rounding the finished factor costs only the root of that condition number.
+    """
+
+    def narrow(leaf: Any) -> Any:
+        values = np.asarray(leaf)
+        return checks.cast(
+            values.astype(np.int32) if values.dtype == np.int64 else values, np.float32
+        )
+
+    factor = process.method._whitened()
+    condition = np.asarray(factor.error) / np.finfo(np.float64).eps
+    factor = replace(factor, error=np.finfo(np.float32).eps * np.sqrt(condition))
+    bare = replace(process.kernel, network=None)
+    process = replace(process, kernel=bare, method=replace(process.method, factor=factor))
+    process = jax.tree.map(narrow, process)
+    kernel = replace(process.kernel, network=network)
+    return NetworkPosterior(replace(process, kernel=kernel).restored().reported())
+
+
+def _around_network(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
+    """Tuned at the linearised model's mode, and then centred on the network's weights again."""
+    process = by_evidence(posterior, over, None, data, True, None)._process
+    rows = process.observations(data)
+    process = process.at(replace(process.model, shift=None), rows, process.method)
+    return NetworkPosterior(modes.with_offset(process, rows))
+
+
+def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
+    """With the prior whose evidence is highest one Newton step from the network's weights.
+
+    At the weights themselves it would count all that is left of their initial values as learnt.
+    """
+    numbers = list(posterior.likelihood._hyperparameters())
+    names = ["prior_precision", *numbers] if over is None else np.atleast_1d(over).tolist()
+    if others := [name for name in names if name != "prior_precision"]:
+        posterior = by_evidence(posterior, others, None, data, False, None)
+    if "prior_precision" not in names:
+        return posterior
+    base = posterior._process
+
+    def at_fn(log: float) -> NetworkPosterior:
+        factors = {"prior_precision": np.asarray(log, base.dtype)}
+        return NetworkPosterior(candidate_at(factors, None, base, data, False))
+
+    def loss_fn(log: float) -> float:
+        evidence = float(at_fn(log).log_evidence(True, data=data))
+        return (
+            -evidence if np.isfinite(evidence) else 1e12 * (1 + _REACH - log)
+        )  # towards a stronger one
+
+    found = minimize_scalar(loss_fn, bounds=(-_REACH, _REACH), options={"xatol": 0.1})
+    return NetworkPosterior(at_fn(found.x)._process.reported())
+
+
+def _some_rows(data: Any, dtype: Any) -> Any:
+    """From all over the arrays, or over a stream's first batch."""
+    first = next(iter(data)) if isinstance(data, Stream) else data
+    return placed(first.take(np.arange(0, first.rows, -(-first.rows // _CHECKED_ROWS))), dtype)
+
+
+def _observed(network: Network, x: Any, y: Any, likelihood: Any, weights: Any) -> tuple[Any, Any]:
+    """`observe`, which without a likelihood refuses targets that may be no real numbers."""
+    if likelihood is not None:
+        return observe(network, x, y, likelihood, weights)
+    advice = "pass the likelihood of your loss: Gaussian(), Categorical(), Bernoulli() or Poisson()"
+    try:
+        network, data = observe(network, x, y, Gaussian(), weights)
+    except InputError as error:
+        raise InputError(f"{error} For labels or counts, {advice}.") from error
+    targets = np.nan_to_num(_some_rows(data, network.dtype).y)
+    shares = targets.shape[1] > 1 and targets.min() >= 0 and np.allclose(targets.sum(1), 1, 0.02)
+    if shares or not (targets % 1).any():
+        raise InputError(f"y holds whole numbers or shares, which may be labels. So {advice}.")
+    return network, data
+
+
+def _start(network: Network, rows: Any, given: Any, over: Any) -> Likelihood:
+    """The user's likelihood, with a noise in the targets' units if that is to be chosen."""
+    likelihood = given or Gaussian()
+    if isinstance(likelihood, Heteroscedastic):
+        _require_log_variances(network, rows)
+    elif likelihood._noise and over is None and not rows.likelihood._per_example:
+        name = likelihood._noise[0]
+        noise = getattr(starts.signal_and_noise(rows.likelihood, rows)[1][0], name)
+        return replace(likelihood, **{name: noise})
+    return likelihood
+
+
+def _require_log_variances(network: Network, rows: Batch) -> None:
+    """Training on that loss leaves the squared errors near the variances, on average."""
+    ratio = float(_standard_squares(network, rows))
+    if not 0.25 < ratio < 4:
+        raise InputError(
+            f"The squared errors on training rows are {ratio:.2g} times the variances that the "
+            "outputs would stand for. Heteroscedastic needs the means and then the logs of the "
+            "variances, not deviations or their logs, from a network that is trained."
+        )
+
+
+@compiled
+def _standard_squares(network: Network, rows: Batch) -> jax.Array:
+    mean, variance = rows.likelihood.moments(network(rows.x))
+    return rows.weighted(((rows.y - mean) ** 2 / variance).mean(1)).sum() / rows.copies()
+
+
+_weights = compiled(Network.weights)

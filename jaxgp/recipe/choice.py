@@ -1,0 +1,192 @@
+"""Choosing a kernel and a noise by closed-form leave-one-out. Classes are regressed on as codes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from jaxgp.data import Standardizer
+from jaxgp.recipe.kernels import Candidate
+from jaxgp.recipe.relevance import input_factors
+
+TUNING_ROWS = 1000
+_RELEVANCE_ROWS = 500
+_NOISES = 10 ** np.arange(-6, 1.6, 0.25)  # as shares of the kernel's mean variance
+_NEARLY = 1.002  # the largest noise whose squared error is within this of the least is taken
+
+
+def _standardizer(values: np.ndarray, weights: np.ndarray, *, apart: bool = True) -> Standardizer:
+    """To a weighted variance of 1: in each column, or unless `apart` on average."""
+    mean = np.average(values, 0, weights)
+    variances = np.average((values - mean) ** 2, 0, weights)
+    variances = variances if apart else np.full_like(variances, variances.mean())
+    constant = variances <= (1e-13 * mean) ** 2
+    return Standardizer(mean, np.where(constant, np.maximum(1, abs(mean)), np.sqrt(variances)))
+
+
+@dataclass(frozen=True)
+class Table:
+    """The distinct training rows in a shuffled order, each with the weight of all its copies.
+
+    Attributes:
+        y: (n, c): the targets, or a one-hot code for each label.
+        inputs: Takes x to a mean squared norm of 1, and a regression's by its relevance.
+        bias: The variance of a first layer's bias that suits those inputs.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    classifies: bool
+    inputs: Standardizer
+    bias: float = 1.0
+
+    @classmethod
+    def of(
+        cls, x: Any, y: Any, weights: Any = None, classes: int = 0, *, apart: bool = True
+    ) -> Self:
+        """`apart` says whether x's columns have units of their own, as pixels do not."""
+        y = np.eye(classes)[y] if classes else np.reshape(y, (len(x), -1))
+        weights = np.ones(len(x)) if weights is None else weights
+        both, places = np.unique(np.hstack([x, y], dtype=float)[weights > 0], False, True, axis=0)
+        weights = np.bincount(places.ravel(), weights[weights > 0])
+        order = np.random.default_rng(0).permutation(len(both))
+        (x, y), weights = (
+            np.split(both[order], [x.shape[1]], 1),
+            weights[order] / np.median(weights),
+        )
+        inputs = _standardizer(x, weights, apart=apart)
+        inputs = replace(inputs, scale=inputs.scale * x.shape[1] ** 0.5)
+        if classes or not apart:
+            return cls(x, y, weights, bool(classes), inputs)
+        few = slice(_RELEVANCE_ROWS)
+        factors = input_factors(
+            inputs.apply(x[few]), _standardizer(y, weights).apply(y[few]), weights[few]
+        )
+        power = np.average(((inputs.apply(x) * factors) ** 2).sum(1), weights=weights) or 1.0
+        inputs = replace(inputs, scale=inputs.scale * power**0.5 / factors)
+        return cls(x, y, weights, False, inputs, float(1 / power))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A GP of mean zero from a table's `inputs` to its `targets`.
+
+    Attributes:
+        noise: Its variance there, for each target or for all, (c,) or (1,).
+        loss: What it was chosen by: a mean over the rows that were left out.
+        nll: That of those rows, in the targets' own units or of their labels.
+        temperature, variance: A classifier's `Calibration`, which makes logits of its outputs.
+    """
+
+    kernel: Candidate
+    inputs: Standardizer
+    targets: Standardizer
+    noise: np.ndarray
+    loss: float
+    nll: float
+    temperature: float | None = None
+    variance: float = 1.0
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """(1, c): what a classifier adds to the GP, for the classes' frequencies."""
+        return (self.targets.mean / self.targets.scale)[None]
+
+    def log_chances(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """(m, classes), from its (m, classes) means and their (m, 1) variance: the probit rule."""
+        assert self.temperature is not None
+        mean, spread = mean + self.offsets, self.variance * variance * (1 - 1 / mean.shape[1])
+        return scipy.special.log_softmax(
+            mean / np.sqrt(self.temperature**2 + np.pi / 8 * spread), 1
+        )
+
+
+def choose(
+    table: Table,
+    candidates: Sequence[Candidate],
+    *,
+    rows: int = TUNING_ROWS,
+    noise: float | None = None,
+    least: float = 0.0,
+) -> Choice:
+    """The candidate, and the noise, with the least leave-one-out error on so many of the rows.
+
+    Args:
+        noise: The noise variance in the targets' own units, if that is known.
+        least: The least noise to try, as a share of the kernel's variance.
+    """
+    targets = _standardizer(table.y, table.weights, apart=not table.classifies)
+    few = replace(table, x=table.x[:rows], y=table.y[:rows], weights=table.weights[:rows])
+    tried = (_tried(few, one, targets, noise, _NOISES[least <= _NOISES]) for one in candidates)
+    return min(tried, key=lambda found: found[0])[1]()
+
+
+def _tried(
+    table: Table, kernel: Candidate, targets: Standardizer, known: Any, shares: np.ndarray
+) -> tuple[float, Callable[[], Choice]]:
+    """A kernel's loss at its best noise, and the function that completes its `Choice`."""
+    x, y, mean_fn = table.inputs.apply(table.x), targets.apply(table.y), _mean_over(table)
+    matrix = kernel(x, x)
+    noises = shares * matrix.diagonal().mean()
+    errors, latent = _left_out(matrix, y, table.weights, noises)  # (noises, n, c or 1)
+    squares = (errors**2).mean(2, keepdims=True) if table.classifies else errors**2
+    totals = latent + noises[:, None, None]
+    if known is None:
+        amplitudes, losses = mean_fn(squares / totals).clip(1e-24), mean_fn(squares) + 1e-24
+    else:
+        amplitudes = known / targets.scale**2 / noises[:, None]
+    variances = amplitudes[:, None] * totals
+    nlls = mean_fn(squares / variances + np.log(2 * np.pi * variances)) / 2
+    losses = np.log(losses) if known is None else 2 * nlls
+    near = losses <= losses.min(0) + np.log(_NEARLY)
+    best = len(noises) - 1 - near[::-1].argmax(0), np.arange(losses.shape[1])
+    loss, gains = float(losses[best].mean()), np.sqrt(amplitudes[best])
+    nll = float((nlls[best] + np.log(targets.scale)).sum())
+    scaled = replace(targets, scale=targets.scale * gains)
+    choice = Choice(kernel, table.inputs, scaled, noises[best[0]], loss, nll)
+    if not table.classifies:
+        return loss, lambda: choice
+    k = best[0][0]
+    return loss, functools.partial(_tempered, choice, table, (y - errors[k]) / gains, latent[k])
+
+
+def _mean_over(table: Table) -> Callable[[np.ndarray], np.ndarray]:
+    """The weighted mean over the last axis but one."""
+    return functools.partial(np.matmul, table.weights / table.weights.sum())
+
+
+def _left_out(
+    matrix: np.ndarray, y: np.ndarray, weights: np.ndarray, noises: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each noise, each row's errors and latent variance once one copy of it is left out."""
+    roots = np.sqrt(weights)[:, None]
+    values, vectors = np.linalg.eigh(roots * matrix * roots.T)
+    unfitted = noises / (values.clip(0)[:, None] + noises)  # of each eigenvector, by noise
+    parts = unfitted[:, :, None] * (vectors.T @ (roots * y))[:, None]
+    residuals = np.tensordot(vectors, parts, 1) / roots[:, None]
+    spare, share = vectors**2 @ unfitted, 1 / np.maximum(weights, 1)[:, None]
+    left = 1 - share + share * spare  # 1 less the leverage of what is taken out
+    variances = noises * (vectors**2 @ (1 - unfitted)) / weights[:, None] / left
+    return (residuals / left[..., None]).swapaxes(0, 1), variances.T[..., None]
+
+
+def _tempered(choice: Choice, table: Table, mean: np.ndarray, variance: np.ndarray) -> Choice:
+    """With the calibration that suits these predictions of the rows that were left out.
+
+    One more row of no known class keeps the temperature above zero where none is misclassified.
+    """
+    mean_fn, doubt = _mean_over(table), 1 / (table.weights.sum() + 1)
+    labels, unit = (1 - doubt) * table.y + doubt / table.y.shape[1], 1 / choice.targets.scale[0]
+    at_fn = lambda logs: replace(
+        choice, temperature=float(unit * np.exp(logs[0])), variance=float(np.exp(logs[1]))
+    )
+    nll_fn = lambda logs, y: -mean_fn(y * at_fn(logs).log_chances(mean, variance)).sum()
+    loss_fn = lambda logs: nll_fn(logs, labels) + doubt * (logs[1] / 1.5) ** 2 / 2
+    bounds = [(-6, 3), (-8, 8)]
+    logs = scipy.optimize.minimize(loss_fn, [-1.5, -1.0], method="L-BFGS-B", bounds=bounds).x
+    return replace(at_fn(logs), nll=float(nll_fn(logs, table.y)))
