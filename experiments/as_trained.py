@@ -44,9 +44,12 @@ def compared(train_part, test_part, seed):
         for part in (train_part, test_part)
     )
     apply_fn, params, data, held_out = stopped_early(x, y, seed)
+    posterior = jaxgp.error_bars(apply_fn, params, *data, held_out=held_out)
+    ours, factor = posterior.predict(new), posterior.calibration.variance
     both = {
         "plain": plain(apply_fn, params, held_out, new),
-        "error_bars": jaxgp.error_bars(apply_fn, params, *data).predict(new),
+        "error_bars": ours,
+        "no held_out": jaxgp.Prediction(ours.mean, ours.variance / factor, ours.likelihood),
     }
     nlls = {
         name: float(metrics.nll(one, truth) + np.log(target.scale)) for name, one in both.items()

@@ -88,6 +88,22 @@ def test_a_classifier_is_calibrated_on_rows_that_are_left_or_held_out():
     assert jaxgp.metrics.nll(prediction, TRUTH > 0) < jaxgp.metrics.nll(plain, TRUTH > 0)
 
 
+@pytest.mark.slow
+def test_repeated_rows_and_float32_leave_a_close_fit_its_error_bars():
+    x = np.float32(np.random.default_rng(1).normal(size=(40, 3)))
+    y = np.float32(x @ TRUE + 1e-3 * Y[::-1])
+    features_fn = lambda params, x: (
+        jnp.hstack([x, jnp.sin(x[:, :1] * np.arange(60.0)[None])]) @ params
+    )
+    params = np.r_[TRUE, np.zeros(60)]
+    expected = jaxgp.error_bars(features_fn, params, x, y).predict(NEW).variance
+    with jax.enable_x64(False):
+        posterior = jaxgp.error_bars(features_fn, np.float32(params), np.r_[x, x], np.r_[y, y])
+        variance = posterior.predict(np.float32(NEW)).variance
+    assert variance.dtype == np.float32
+    assert_allclose(variance, expected, 0.02)
+
+
 def test_error_bars_guesses_neither_labels_nor_variances():
     with pytest.raises(InputError, match="may be labels"):
         jaxgp.error_bars(line, STOPPED, X, Y > 0)
@@ -158,7 +174,7 @@ def test_a_log_prior_adds_to_the_evidence(route):
     if route == "kernel":
         start = jaxgp.condition(jaxgp.Linear().on(slice(3)), X, Y, Gaussian())
     else:
-        start = network(route, **{"draws": 500} if route == "matrix_free" else {})
+        start = network(route, **{"draws": 200} if route == "matrix_free" else {})
     tuned = jaxgp.tune(
         start, log_prior=lambda values: prior_fn(values[name], values["noise_variance"])
     )

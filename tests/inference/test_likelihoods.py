@@ -97,6 +97,7 @@ def test_the_mode_has_its_true_derivative():
     ("name", "route", "field"),
     [("negative binomial", "network", "dispersion"), ("heteroscedastic", "dense", "noise_factor")],
 )
+@pytest.mark.filterwarnings("ignore:.*all noise")  # as twelve rows with outliers may be
 def test_tune_reaches_the_peak_of_the_evidence(name, route, field):
     tuned = jaxgp.tune(fitted(name, route)[0], over=field)
     evidence_fn = lambda log: fitted(name, route, type(tuned.likelihood)(np.exp(log)))[
@@ -121,13 +122,13 @@ def test_student_s_predictive_density_is_the_convolution(df, log_distance, log_s
 @pytest.mark.parametrize("name", quick_only(CASES, "heteroscedastic"))
 def test_predictions_agree_with_many_draws(name):
     likelihood, y, distribution_fn, _ = CASES[name]
-    c = 1 + (name == "heteroscedastic")
+    c, y = 1 + (name == "heteroscedastic"), np.full_like(y[:1], 2)  # which the draws reach
     mean, covariance = np.array([1.5, -0.5])[:c], np.array([[0.5, 0.3], [0.3, 0.8]])[:c, :c]
-    draws = stats.qmc.MultivariateNormalQMC(mean, covariance, seed=0).random(2**14)
+    draws = stats.qmc.MultivariateNormalQMC(mean, covariance, seed=0).random(2**11)
     prediction = Prediction(mean[None], np.diag(covariance)[None], likelihood, covariance[None])
     for one in prediction, jaxgp.SampledPrediction(draws[:, None], likelihood):
-        expected = special.logsumexp(log_density(distribution_fn(draws), y[:1])) - np.log(2**14)
-        assert_allclose(one.log_prob(y[:1]), [expected], 1e-3)
+        expected = special.logsumexp(log_density(distribution_fn(draws), y)) - np.log(2**11)
+        assert_allclose(one.log_prob(y), [expected], 1e-3)
         for end, tail in zip(one.interval(0.9, observed=True), (0.05, 0.95), strict=True):
             below, upto = (distribution_fn(draws).cdf(end.item() - h).mean() for h in (1e-6, 0))
             assert below - 1e-3 < tail < upto + 1e-3

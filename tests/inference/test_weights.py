@@ -100,8 +100,9 @@ def test_leaving_a_row_out_takes_all_its_weight_and_an_update_takes_weights():
 @pytest.mark.slow
 def test_batches_bring_their_weights_to_tuning(params):
     batches = [(X[:4], Y[:4], WEIGHTS[:4] * 1.0), (X[4:], Y[4:], WEIGHTS[4:] * 1.0)]
+    options = {"prior_precision": 2.0, "subset": "last_layer"}  # which cannot fit copies exactly
     fit_fn = lambda x, y, **given: jaxgp.dnn2gp(
-        MODEL.apply, params, x, y, Gaussian(0.2), prior_precision=2.0, method="full", **given
+        MODEL.apply, params, x, y, Gaussian(0.2), **options, **given
     )
     streamed = jaxgp.tune(fit_fn(batches, None), data=batches)
     for posterior in both(fit_fn, Y):

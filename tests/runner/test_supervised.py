@@ -294,7 +294,7 @@ def test_a_mistake_in_the_data_gives_one_message(settings, message, capsys):
 @pytest.mark.parametrize("task", quick_only(["regression", "classification"], "classification"))
 def test_by_default_the_command_fits_what_the_estimators_do(houses, task, capsys):
     x, y = houses[0][:, :2], houses[1] if task == "regression" else np.sign(houses[1] - 5000)
-    np.savetxt("houses.csv", np.c_[x, y], delimiter=",", header="a,b,y", comments="")
+    np.savetxt("houses.csv", np.c_[x, y], delimiter=",", header="a,b,y", comments="", fmt="%.17g")
     sizes = {"exact_rows": 40, "inducing": 30} if task == "regression" else {}
     more = ["posterior.kernel_rows=40", "posterior.inducing=30"] * bool(sizes)
     assert main(arguments("out", f"task={task}", *more)) == 0

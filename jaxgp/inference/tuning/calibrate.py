@@ -71,7 +71,14 @@ def calibrate(
             widths["temperature"] = _WIDTHS["temperature"]
         elif prediction._observed()._noise and likelihood is None:
             widths["noise"] = _WIDTHS["noise"]
-    observed, moments = prediction._observed(), prediction._latent()
+    return fitted(posterior, prediction, y, widths, weights)
+
+
+def fitted(
+    posterior: P, prediction: Any, y: Any, widths: dict[str, float], weights: Any = None
+) -> P:
+    """The posterior with those of its numbers that have `widths` fitted to its prediction of y."""
+    process, observed, moments = posterior._process, prediction._observed(), prediction._latent()
     y = observed._targets(y, prediction.mean.shape, process.dtype)
 
     def calibration_at(place: np.ndarray) -> Calibration:

@@ -13,10 +13,11 @@ from jaxgp import checks
 from jaxgp.compiling import compiled
 from jaxgp.errors import InputError
 from jaxgp.inference.network import modes
+from jaxgp.inference.network.curvature.full import Full
 from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning import starts
-from jaxgp.inference.tuning.calibrate import calibrate
+from jaxgp.inference.tuning.calibrate import calibrate, fitted
 from jaxgp.inference.tuning.network import candidate_at
 from jaxgp.inference.tuning.tune import by_evidence
 from jaxgp.jacobians.network import Network
@@ -27,6 +28,7 @@ from jaxgp.pytrees import PyTree, under_trace
 
 _LARGEST_EXACT = 6000  # rows of the matrix whose eigenvectors tuning needs
 _CHECKED_ROWS = 500
+_WIDTH = 0.4  # of the prior on the log of a tuned covariance's factor
 _REACH = 7  # of the log of the prior precision, from the one that the weights' size suggests
 
 
@@ -68,6 +70,7 @@ def error_bars(
     rows = _some_rows(data, network.dtype)
     start = _start(network, rows, likelihood, over)
     size = min(network.size, data.rows * math.prod(network.output_shape(rows.x)))
+    free = method is None and "memory_budget" not in options
     method = method or ("auto" if size <= _LARGEST_EXACT else "kronecker")
     exact = method in ("auto", "function", "full") and "curvature_samples" not in options
     if start._classifies and held_out is None and (not exact or isinstance(data, Stream)):
@@ -75,6 +78,8 @@ def error_bars(
             f'A classifier from batches, or with method="{method}", is calibrated on rows that it '
             "was not trained on. Pass a few hundred as held_out=(x, y)."
         )
+    if exact and start._noise and isinstance(data, Batch):
+        weights = _without_surplus(data, network.size)
     precision = 1 / (np.mean(np.square(_weights(network), dtype=float)) or 1.0)
     options = {"prior_precision": float(precision), **options}
     options |= {"weights": weights, "subset": subset, "method": method}
@@ -93,8 +98,14 @@ def error_bars(
     else:
         with jax.enable_x64(True):
             wide = tune_fn(fit_fn(checks.cast(params, np.float64)), over, again)._process
+            if free and wide.method.name == "function" and network.size <= _LARGEST_EXACT:
+                # Its variances are sums of squares, in which float32 has nothing to cancel.
+                full = replace(wide, method=Full(seed=wide.method.seed))
+                wide = replace(full.at(wide.model, wide.observations(again)), offset=wide.offset)
         posterior = _narrowed(wide, network)
-    return posterior if held_out is None else calibrate(posterior, *held_out)
+    if held_out is None:
+        return posterior
+    return fitted(posterior, posterior.predict(held_out[0]), held_out[1], {"variance": _WIDTH})
 
 
 def _narrowed(process: Any, network: Network) -> NetworkPosterior:
@@ -153,6 +164,21 @@ def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPo
 
     found = minimize_scalar(loss_fn, bounds=(-_REACH, _REACH), options={"xatol": 0.1})
     return NetworkPosterior(at_fn(found.x)._process.reported())
+
+
+def _without_surplus(data: Batch, size: int) -> Any:
+    """Its weights, scaled to a sum of the number of distinct rows if those can be fitted exactly.
+
+    Copies of a row agree perfectly, so their evidence would rise for ever as the noise falls.
+    """
+    x = np.hstack([np.reshape(leaf, (data.rows, -1)) for leaf in jax.tree.leaves(data.x)])
+    weights = np.ones(data.rows) if data.weights is None else np.asarray(data.weights, float)
+    places, rows = (
+        len({row.tobytes() for row in one[weights > 0]}) for one in (x, np.c_[x, data.y])
+    )
+    if places < rows or rows * data.y.shape[1] > size or weights.sum() <= rows:
+        return data.weights
+    return weights * (rows / weights.sum())
 
 
 def _some_rows(data: Any, dtype: Any) -> Any:

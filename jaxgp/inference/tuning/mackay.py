@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxgp.compiling import compiled
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.inference.network import modes
 from jaxgp.inference.network.curvature.matrix_free import SOLVE_COPIES, pulled_noise, target_noise
 from jaxgp.inference.network.linearised import LinearModel
@@ -126,19 +126,27 @@ def _counts(
 
 def _changes(process: NetworkProcess, counts: Factors, sizes: Factors, log_prior: Any) -> Factors:
     """The step in the log factors: to the peak of the evidence as it would be at fixed counts."""
-    signs = {name: -1 if name == "noise_variance" else 1 for name in counts}
-    times_fn = lambda tree, by: {k: jax.tree.map(lambda v, k=k: by[k] * v, tree[k]) for k in tree}
-    changes = times_fn(logs := jax.tree.map(_log_ratio, counts, sizes), signs)
+    peaks = jax.tree.map(_log_ratio, counts, sizes)
+    changes = _times(peaks, noise=-1)
     if log_prior is not None:
-
-        def evidence_fn(changes: Factors) -> Array:
-            part_fn = lambda t, peak, size: (size * (jnp.exp(peak) * t - jnp.exp(t))).sum() / 2
-            parts = jax.tree.map(part_fn, times_fn(changes, signs), logs, sizes)
-            return sum(jax.tree.leaves(parts), log_prior_at(log_prior, values_of(process), changes))
-
-        objective_fn = jax.jit(jax.value_and_grad(evidence_fn))
+        known = log_prior, values_of(process), peaks, sizes
+        objective_fn = lambda changes: _at_fixed_counts(changes, *known)
         changes = maximise(objective_fn, jax.device_get(changes), {}, process.dtype).factors
-    return times_fn(changes, {"prior_precision": 1, "noise_variance": _NOISE_DAMPING})
+    return _times(changes, noise=_NOISE_DAMPING)
+
+
+def _times(factors: Factors, noise: float) -> Factors:
+    return {k: noise * logs if k == "noise_variance" else logs for k, logs in factors.items()}
+
+
+@compiled_with(static_argnums=1)
+@jax.value_and_grad
+def _at_fixed_counts(
+    changes: Factors, log_prior: Any, values: Factors, peaks: Factors, sizes: Factors
+) -> Array:
+    part_fn = lambda t, peak, size: (size * (jnp.exp(peak) * t - jnp.exp(t))).sum() / 2
+    parts = jax.tree.map(part_fn, _times(changes, noise=-1), peaks, sizes)
+    return sum(jax.tree.leaves(parts), log_prior_at(log_prior, values, changes))
 
 
 def _log_ratio(count: Array, size: Array) -> Array:

@@ -98,6 +98,7 @@ def by_evidence(
     start, axes = _chosen(of_prior | of_likelihood, over, grid, process.dtype)
     if log_prior is not None:
         _require_log_prior(log_prior, of_prior | of_likelihood)
+        log_prior = functools.partial(log_prior)  # so that no earlier call's code is reused
     tuned, doubts, all_noise = highest_fn(process, start, axes, log_prior)
     if tuned is None:
         raise NumericalError(

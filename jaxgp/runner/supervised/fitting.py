@@ -58,15 +58,19 @@ def fit_network(config: Config, split: Split, run: Run) -> Fitted:
     return posterior, {"weight_precision": weights, "bias_precision": biases}
 
 
-def fit_kernel(method: Method, config: Config, split: Split) -> Fitted:
-    """A kernel GP of all the rows, with no tuning."""
-    x, y, likelihood, _ = _observations(config, split)
-    size = len(x) * (split.encoding.outputs if split.train.classes else 1)
-    if size > (most := config.posterior.kernel_rows):
+def require_room(method: Method, config: Config, split: Split) -> None:
+    """Refuse a kernel GP whose matrix would be larger than the config allows."""
+    size = len(split.train) * (split.encoding.outputs if split.train.classes else 1)
+    if method != "dnn2gp" and size > (most := config.posterior.kernel_rows):
         raise BudgetError(
             f"{method} needs a kernel matrix of {size:,} rows, but posterior.kernel_rows is "
             f"{most:,}. Raise that, lower data.train_rows, enable tuning, or use dnn2gp."
         )
+
+
+def fit_kernel(method: Method, config: Config, split: Split) -> Fitted:
+    """A kernel GP of all the rows, with no tuning."""
+    x, y, likelihood, _ = _observations(config, split)
     values: dict[str, Any]
     if method == "rbf":
         # At this length scale, typical pairs of rows are neither equal nor unrelated.

@@ -15,7 +15,7 @@ from jaxgp.runner.supervised import figures
 from jaxgp.runner.supervised.chosen import Chosen, inducing_points, table_of
 from jaxgp.runner.supervised.config import Config, Method
 from jaxgp.runner.supervised.encoding import ENCODING_FILE, FILLED, POSTERIOR_FILE, Forecast
-from jaxgp.runner.supervised.fitting import fit_kernel, fit_network
+from jaxgp.runner.supervised.fitting import fit_kernel, fit_network, require_room
 from jaxgp.runner.supervised.scores import baseline, score
 from jaxgp.runner.supervised.split import Split, load_split
 
@@ -39,6 +39,7 @@ def run_supervised(config: Config, run: Run) -> None:
     for method in run.progress(config.chosen_methods, "methods"):
         try:
             if method == "dnn2gp" or not config.tuning.enabled:
+                require_room(method, config, split)
                 outcomes[method] = run.step(
                     f"{method} outcome", _fitted, method, config, split, run
                 )
