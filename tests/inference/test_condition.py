@@ -149,7 +149,7 @@ def test_float32_is_close_to_float64_or_says_so(log_noise):
     [
         (np.arange(9), jaxgp.Categorical(3), "labels 0 to 2, but row 3 holds 3"),
         (np.arange(9) - 1, jaxgp.Categorical(), "row 0 holds -1"),
-        (np.eye(9), jaxgp.Categorical(9), "argmax"),
+        (np.eye(9), jaxgp.Categorical(3), "Soft labels have the shape of the outputs"),
         (-np.ones(9), jaxgp.Bernoulli(), "labels 0 and 1"),
         (np.ones(9) / 2, jaxgp.Poisson(), "counts"),
         (np.ones(9), jaxgp.Gaussian(-1.0), "noise_variance must be zero or positive"),

@@ -1,5 +1,7 @@
 """`error_bars`: from any trained network to a posterior, with no prior or noise to guess."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,9 +13,8 @@ from scipy.optimize import minimize_scalar
 
 from jaxgp import checks
 from jaxgp.compiling import compiled
-from jaxgp.errors import InputError
-from jaxgp.inference.network import modes
-from jaxgp.inference.network.curvature.full import Full
+from jaxgp.errors import BudgetError, InputError
+from jaxgp.inference.network import modes, narrowing
 from jaxgp.inference.network.dnn2gp import dnn2gp
 from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning import starts
@@ -83,52 +84,29 @@ def error_bars(
     precision = 1 / (np.mean(np.square(_weights(network), dtype=float)) or 1.0)
     options = {"prior_precision": float(precision), **options}
     options |= {"weights": weights, "subset": subset, "method": method}
-    fit_fn = lambda params: dnn2gp(apply_fn, params, x, y, start, **options)
+    fit_fn = functools.partial(dnn2gp, apply_fn, x=x, y=y, likelihood=start, **options)
     again = x if y is None else None
     if y is not None and "mesh" in options:  # which keeps no rows
         again = [(x, y) if weights is None else (x, y, np.asarray(weights, float))]
+
     if start._classifies or (held_out is not None and not exact):
         over = over or "prior_precision"  # as `calibrate` sees to a noise
-        return calibrate(
-            by_evidence(fit_fn(params), over, None, again, False, None), *held_out or ()
-        )
-    tune_fn = _around_network if start._quadratic else _by_one_step
-    if network.dtype == np.float64 or not exact or backend.platform() == "tpu":
+        posterior = by_evidence(fit_fn(params), over, None, again, False, None)
+        return calibrate(posterior, *held_out or ())
+    tune_fn, wide = _around_network if start._quadratic else _by_one_step, None
+    if exact and network.dtype == np.float32 and backend.platform() != "tpu":
+        # A network may insist on float32. Any other fault is raised by the second attempt too.
+        with jax.enable_x64(True), contextlib.suppress(InputError, BudgetError):
+            process = tune_fn(fit_fn(checks.cast(params, np.float64)), over, again)._process
+            small = free and network.size <= _LARGEST_EXACT
+            wide = narrowing.in_weight_space(process, again) if small else process
+    if wide is None:
         posterior = tune_fn(fit_fn(params), over, again)
     else:
-        with jax.enable_x64(True):
-            wide = tune_fn(fit_fn(checks.cast(params, np.float64)), over, again)._process
-            if free and wide.method.name == "function" and network.size <= _LARGEST_EXACT:
-                # Its variances are sums of squares, in which float32 has nothing to cancel.
-                full = replace(wide, method=Full(seed=wide.method.seed))
-                wide = replace(full.at(wide.model, wide.observations(again)), offset=wide.offset)
-        posterior = _narrowed(wide, network)
+        posterior = NetworkPosterior(narrowing.narrowed(wide, network))
     if held_out is None:
         return posterior
     return fitted(posterior, posterior.predict(held_out[0]), held_out[1], {"variance": _WIDTH})
-
-
-def _narrowed(process: Any, network: Network) -> NetworkPosterior:
-    """A float64 fit in float32, with the network as it is there.
-
-    A closely fitted regression is too ill-conditioned to be tuned or factorised in float32. But
-    rounding the finished factor costs only the root of that condition number.
-    """
-
-    def narrow(leaf: Any) -> Any:
-        values = np.asarray(leaf)
-        return checks.cast(
-            values.astype(np.int32) if values.dtype == np.int64 else values, np.float32
-        )
-
-    factor = process.method._whitened()
-    condition = np.asarray(factor.error) / np.finfo(np.float64).eps
-    factor = replace(factor, error=np.finfo(np.float32).eps * np.sqrt(condition))
-    bare = replace(process.kernel, network=None)
-    process = replace(process, kernel=bare, method=replace(process.method, factor=factor))
-    process = jax.tree.map(narrow, process)
-    kernel = replace(process.kernel, network=network)
-    return NetworkPosterior(replace(process, kernel=kernel).restored().reported())
 
 
 def _around_network(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
