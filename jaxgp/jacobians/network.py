@@ -279,12 +279,14 @@ class Network(Fixed):
             )
         return shapes[0][1:] if len(shapes) == 1 else (sum(math.prod(s[1:]) for s in shapes),)
 
-    def check(self, x: PyTree) -> Array:
+    def check(self, x: PyTree) -> Array | np.bool_:
         """Raise unless each example's outputs depend on that example alone.
 
         Under a trace the answer is not known yet, so it is returned as a flag too.
         """
         self.output_shape(x := plain(x))
+        if _surely_independent.eval_shape(self, one_row(x)).value:
+            return np.True_
         independent, cause = _independent(self, x)
         if checks.known_false(independent):
             where = "" if cause.value is None else f" (see {cause.value})"
@@ -350,6 +352,12 @@ def _outputs(network: Network, x: PyTree) -> Array:
 def _joined(outputs: list[Array], rows: int, dtype: np.dtype) -> Array:
     """The leaves of the outputs as one (rows, c) array."""
     return jnp.concatenate([leaf.reshape(rows, -1) for leaf in outputs], axis=1).astype(dtype)
+
+
+@jax.jit
+def _surely_independent(network: Network, x: PyTree) -> Static:
+    many, one = (network._pinned(x, rows).program for rows in (inspection.BATCH, 1))
+    return Static(inspection.keeps_rows_apart(many, one))
 
 
 @compiled

@@ -1,9 +1,9 @@
 """What a network's graph shows that its outputs on a few examples may hide.
 
-Kernels need each example's outputs to depend on that example alone. `batch_dependence` finds
-operations that surely break that rule, and `mixing_operation` those that may, which
-`jacobians/network.py` then puts to a trial. `final_link` finds a closing softmax or the like, which
-a likelihood would apply a second time.
+Kernels need each example's outputs to depend on that example alone. `keeps_rows_apart` proves that
+of plain networks. In others, `batch_dependence` finds operations that surely break the rule, and
+`mixing_operation` those that may, which `jacobians/network.py` then puts to a trial. `final_link`
+finds a closing softmax or the like, which a likelihood would apply a second time.
 """
 
 import math
@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgp.pytrees import is_traced
+from jaxgp.pytrees import array_digest, is_traced
 from jaxgp.tracing.discovery import PRODUCTS
-from jaxgp.tracing.program import Operation, Program, walk
+from jaxgp.tracing.program import ELEMENTWISE, Operation, Program, walk
 
 BATCH = 37
 """The rows with which a network is traced. Few layers have a multiple of this prime as a size."""
@@ -25,6 +25,46 @@ _PASSING_ON = (
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
     *("slice", "dynamic_slice", "gather", "max", "min"),
 )
+_BY_ROW = ELEMENTWISE | {"dot_general", "reduce_sum", "reduce_max", "rsqrt", "stop_gradient"}
+_BY_ROW |= {"transpose", "concatenate", "squeeze", "split", "unstack"}
+
+
+def keeps_rows_apart(many: Program, one: Program) -> bool:
+    """Whether the graphs for `BATCH` rows and for one show that each row is surely treated alone.
+
+    They must differ only in the first axis of some values, along which no operation works.
+    """
+    outline_fn = lambda program: (
+        [(operation.name, operation.inputs) for operation in program.operations],
+        {value: array_digest(constant) for value, constant in program.constants.items()},
+        [(aval.shape[1:], aval.dtype) for aval in program.avals],
+        program.results,
+    )
+
+    def by_row(operation: Operation, alone: Operation) -> bool:
+        name, params = operation.name, operation.params
+        read, made = (
+            [many.shape(value) != one.shape(value) for value in side]
+            for side in (operation.inputs, operation.outputs)
+        )
+        sizes = {(many.shape(v)[:1], one.shape(v)[:1]) for v in operation.outputs}
+        if any(read + made) and sizes != {((BATCH,), (1,))}:
+            return False
+        if name == "custom_jvp_call":
+            return keeps_rows_apart(operation.bodies()[0], alone.bodies()[0])
+        if name in ("reshape", "slice", "broadcast_in_dim"):  # whose settings hold the shapes
+            own = name == "broadcast_in_dim" or read == made
+            return own and params.get("dimensions") is None
+        if name == "conv_general_dilated":
+            plain = params["dimension_numbers"][0][0] == 0 and not read[1]
+        elif name in ("reduce_window_max", "reduce_window_sum"):
+            plain = params["window_dimensions"][0] == 1 and not any(params["padding"][0])
+        else:
+            plain = name in _BY_ROW
+        return plain and params == alone.params
+
+    same = outline_fn(many) == outline_fn(one)
+    return same and all(map(by_row, many.operations, one.operations))
 
 
 def batch_dependence(many: Program, few: Program) -> str | None:

@@ -39,7 +39,7 @@ _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call"})
 _TRANSPARENT = _CALLS | {"checkpoint", "remat", "remat2"}
 # Settings that say where or under what name an operation runs, and not what it computes.
 _PLACEMENT = {"name", "sharding", "out_sharding", "in_shardings", "out_shardings", "ctx_mesh"}
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "integer_pow", "square"),
     *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "sqrt"),
     *("eq", "ne", "ge", "gt", "le", "lt", "select_n", "convert_element_type", "add_any"),
@@ -391,4 +391,4 @@ def _is_elementwise(operation: Operation) -> bool:
     """Whether it, and all that it calls, is among the primitives that work element by element."""
     if not any(operation.shapes[0]):
         return True  # only scalars go in, as when a constant is made
-    return operation.name in _ELEMENTWISE and all(map(_is_elementwise, operation.nested()))
+    return operation.name in ELEMENTWISE and all(map(_is_elementwise, operation.nested()))

@@ -13,6 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgp
+from jaxgp.tracing import inspection
+from jaxgp.tracing.program import Program
 from jaxgp.tracing.snapshot import Snapshot
 from tests.marks import quick_only
 from tests.networks import normal
@@ -88,6 +90,36 @@ def test_a_tiny_output_that_reads_other_rows_is_refused(name):
     kernel = jaxgp.jacobian_kernel(lambda w, x: (x @ w, 1e-12 * MOVED[name](x) @ w), W)
     with pytest.raises(jaxgp.InputError, match="rest of the batch"):
         kernel(X)
+
+
+def along_the_rows(x):
+    return jax.lax.conv_general_dilated(
+        x[:, None], np.ones((3, 1, 1)), (1,), "SAME", dimension_numbers=("WCN", "WIO", "WCN")
+    )[:, 0]
+
+
+UNPROVEN = {
+    "by position": lambda x: x + x[0, :1].repeat(40)[: len(x), None],
+    "from a table": lambda x: x + jnp.asarray(np.arange(40.0))[: len(x), None],
+    "by size": lambda x: x**2 if len(x) > 1 else x**3,
+    "pooled": lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, (2, 1), (1, 1), "SAME"),
+    "convolved": along_the_rows,
+}
+
+
+@pytest.mark.parametrize(("name", "fn"), (SHOWN | MOVED | UNPROVEN).items())
+def test_no_network_that_mixes_rows_is_spared_the_trial(name, fn):
+    many, one = (Program(lambda x: fn(x) @ W, normal(0, n, len(W))) for n in (inspection.BATCH, 1))
+    assert not inspection.keeps_rows_apart(many, one)
+
+
+def test_a_plain_network_is_checked_without_compiling(compilations):
+    model, x = jaxgp.ConvNet((2,), 3, pooling="max", hidden=(37,)), normal(0, 4, 5, 5, 1)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda shape: np.ones(shape.shape), shapes)
+    compilations.clear()
+    assert jaxgp.jacobian_kernel(model.apply, params).network.at(x).check(x)
+    assert not compilations
 
 
 def test_dropout_in_training_mode_is_refused():
