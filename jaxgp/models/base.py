@@ -13,6 +13,7 @@ from jaxgp import checks
 from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError
 from jaxgp.pytrees import is_traced
+from jaxgp.tracing.snapshot import is_plain_model
 
 Layer = Callable[[jax.Array], jax.Array]
 Variance = float | Sequence[float]
@@ -42,10 +43,8 @@ class Stack(nn.Module):
     @nn.nowrap
     def init(self, rngs: Any, *arguments: Any, **keywords: Any) -> Any:
         """Flax's, but compiled as a whole rather than one operation at a time."""
-        settings = [vars(self).get(field.name) for field in dataclasses.fields(self)]
-        plain = all(isinstance(leaf, str | int | float) for leaf in jax.tree.leaves(settings))
         arrays = all(hasattr(one, "dtype") for one in (rngs, *arguments))
-        if keywords or len(arguments) != 1 or not (plain and arrays):
+        if keywords or len(arguments) != 1 or not (is_plain_model(self) and arrays):
             return super().init(rngs, *arguments, **keywords)
         return _init(self, rngs, np.zeros((1, *arguments[0].shape[1:]), arguments[0].dtype))
 

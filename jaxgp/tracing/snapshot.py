@@ -13,6 +13,7 @@ after the trace has ended, and remembers a loop's body by the identity of its fu
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import fields, is_dataclass
 from types import CellType, FunctionType, MethodType
 from typing import Any, Self
 
@@ -135,9 +136,25 @@ class Snapshot:
 
     def _trace(self) -> Program:
         """The graph that the function has now, on the shapes that it was pinned to."""
+        # A new function each time, since JAX would answer from its cache for an old one.
+        fn = lambda args, kwargs: self._fn(*args, **kwargs)
+        if is_plain_model(model := getattr(self._fn, "__self__", None)):
+            fn = _lasting(self._fn.__func__, model)
         with jax.default_matmul_precision("highest"):
-            # A new function each time, since JAX would answer from its cache for an old one.
-            return Program(lambda args, kwargs: self._fn(*args, **kwargs), *self._arguments)
+            return Program(fn, *self._arguments)
+
+
+def is_plain_model(model: Any) -> bool:
+    """Whether it is one of jaxgp's own models, set by numbers and names: it cannot change."""
+    if not type(model).__module__.startswith("jaxgp.") or not is_dataclass(model):
+        return False
+    settings = [vars(model).get(field.name) for field in fields(model)]
+    return all(isinstance(leaf, str | int | float) for leaf in jax.tree.leaves(settings))
+
+
+@functools.lru_cache(maxsize=64)
+def _lasting(method: Any, model: Any) -> Callable[..., Any]:
+    return lambda args, kwargs: method(model, *args, **kwargs)
 
 
 def name_of(fn: Any) -> str:
