@@ -24,7 +24,7 @@ _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info_
 _HASTY = _OLDER_GENERATOR | {"xla_llvm_disable_expensive_passes": True}
 _EFFORTS = {
     1e6: _HASTY | {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1},
-    5e8: _HASTY | {"xla_backend_optimization_level": 1},
+    5e8: _HASTY | {"xla_backend_optimization_level": 2},
 }
 """XLA's options for less than so many operations. The first takes a millisecond or two."""
 
@@ -64,11 +64,11 @@ class _MapKeeper:
 maps = _MapKeeper()
 
 
-def compiled(fn: F, **options: Any) -> F:
+def compiled(fn: F, *, hasty: bool = False, **options: Any) -> F:
     """`jax.jit(fn, **options)`, optimised only as hard as the work in each call repays.
 
     The work is counted once for each set of shapes and static arguments. Under a trace, and on an
-    accelerator, this is plain `jit`.
+    accelerator, this is plain `jit`. `hasty` is for work that never repays the fullest effort.
     """
     jitted = jax.jit(fn, **options)
     versions = {most: jax.jit(fn, **options, compiler_options=o) for most, o in _EFFORTS.items()}
@@ -89,7 +89,8 @@ def compiled(fn: F, **options: Any) -> F:
         if key not in chosen:
             jaxpr = jitted.trace(*arguments, **keywords).jaxpr
             needed = work(jaxpr) * (_LONG_SHARE if _length(jaxpr) > _LONG else 1)
-            chosen[key] = next((one for most, one in versions.items() if needed < most), jitted)
+            hardest = [jitted, *versions.values()][-hasty]
+            chosen[key] = next((one for most, one in versions.items() if needed < most), hardest)
         try:
             return chosen[key](*arguments, **keywords)
         except ValueError as error:
