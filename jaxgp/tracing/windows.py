@@ -38,10 +38,11 @@ def faster_form(
         return None
     if name == "conv_general_dilated" and not is_grouped(params):
         axes, source = _folded_axes(shapes[0], shapes[1], params), params["dimension_numbers"][0]
-        if (looped or axes) and patch_elements(name, shapes, params):
-            return functools.partial(_channels_last, _patched_convolution, params)
-        if axes or source[1] != len(source) - 1:
-            folded_fn = functools.partial(_folded_convolution, axes=axes)
+        patched = bool((looped or axes) and patch_elements(name, shapes, params))
+        # A folded matrix is made again for every tile, so one that outgrows its filters loses.
+        axes = _folded_axes(shapes[0], shapes[1], params, growth=1) if patched else axes
+        if patched or axes or source[1] != len(source) - 1:
+            folded_fn = functools.partial(_folded_convolution, axes=axes, patched=patched)
             return functools.partial(_channels_last, folded_fn, params)
     if name != "reduce_window_max" or not _is_small(params):
         return None
@@ -61,13 +62,11 @@ def patch_elements(name: str, shapes: list[tuple[int, ...]], params: dict[str, A
     if name != "conv_general_dilated" or not backend.on_cpu() or is_grouped(params):
         return 0
     images, filters = shapes
-    taps = math.prod(filters[axis] for axis in params["dimension_numbers"][1][2:])
-    # A folded matrix is made again for every tile, so one that outgrows its filters comes second.
-    if taps > _MOST_TAPS or _folded_axes(images, filters, params, growth=1):
-        return 0
+    stop = len(filters) - _folded_axes(images, filters, params, growth=1)
+    taps = math.prod(filters[axis] for axis in params["dimension_numbers"][1][2:stop])
     made = np.divide(params["lhs_dilation"], params["window_strides"]).prod()
     size = math.ceil(math.prod(images) * made * taps)
-    return size * (size <= _MOST_PATCHES)
+    return size * (size <= _MOST_PATCHES and taps <= _MOST_TAPS)
 
 
 def patches(images: Array, window: list[int], params: dict[str, Any]) -> Array:
@@ -99,13 +98,6 @@ def _channels_last(
     return outputs.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
 
 
-def _patched_convolution(images: Array, filters: Array, params: dict[str, Any]) -> Array:
-    """The convolution as one matrix product, of the patches with the filters."""
-    rows = patches(images, list(filters.shape[:-2]), params)
-    arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
-    return jnp.dot(rows, filters.reshape(-1, filters.shape[-1]), **arithmetic)
-
-
 def _folded_axes(
     images: tuple[int, ...], filters: tuple[int, ...], params: dict[str, Any], growth: int = _GROWTH
 ) -> int:
@@ -128,8 +120,13 @@ def _folded_axes(
     return int(row <= _NARROW and filters[weight[1]] <= _FEW_CHANNELS and window[-1] > 1)
 
 
-def _folded_convolution(images: Array, filters: Array, params: dict[str, Any], axes: int) -> Array:
-    """The convolution with its last `axes` position axes, if any, as channels of banded filters."""
+def _folded_convolution(
+    images: Array, filters: Array, params: dict[str, Any], axes: int, patched: bool
+) -> Array:
+    """The convolution with its last `axes` position axes, if any, as channels of banded filters.
+
+    If `patched`, it is one matrix product of those filters with the patches along the other axes.
+    """
     kept = images.ndim - 2 - axes
     made: list[int] = []
     for axis in reversed(range(kept, kept + axes)):
@@ -141,16 +138,17 @@ def _folded_convolution(images: Array, filters: Array, params: dict[str, Any], a
         made.insert(0, taps.shape[2])
     images = images.reshape(*images.shape[: kept + 1], filters.shape[-2])
     arithmetic = {name: params[name] for name in ("precision", "preferred_element_type")}
-    if kept:
-        names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-        geometry = {name: params[name][:kept] for name in names}
+    names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    geometry = {name: params[name][:kept] for name in names}
+    if kept and not patched:
         last, first = (0, kept + 1, *range(1, kept + 1)), (kept + 1, kept, *range(kept))
         numbers = lax.ConvDimensionNumbers(last, first, last)
         outputs = lax.conv_general_dilated(
             images, filters, dimension_numbers=numbers, **geometry, **arithmetic
         )
     else:
-        outputs = lax.dot(images, filters, **arithmetic)
+        rows = patches(images, list(filters.shape[:-2]), geometry)
+        outputs = jnp.dot(rows, filters.reshape(-1, filters.shape[-1]), **arithmetic)
     return outputs.reshape(*outputs.shape[:-1], *made, outputs.shape[-1] // math.prod(made))
 
 
@@ -210,10 +208,10 @@ def _maximum(windows: Array, axes: tuple[int, ...]) -> Array:
 
 @_maximum.defjvp
 def _maximum_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    winners = _winners(lax.stop_gradient(primals[0]), axes)
-    # Fused with a reshape, this selection's transpose would divide to find each element's window.
-    slope = isolated(lambda a, b: jnp.where(a > 0, b, 0).sum(axes), winners, tangents[0])
-    return _maximum(primals[0], axes), slope
+    # Fused into what reads it, each of these would be computed again for every tap or element.
+    pool_fn = lambda windows: (_maximum(windows, axes), _winners(lax.stop_gradient(windows), axes))
+    maximum, winners = isolated(pool_fn, primals[0])
+    return maximum, isolated(lambda slope: slope, jnp.where(winners > 0, tangents[0], 0).sum(axes))
 
 
 def _winners(windows: Array, axes: tuple[int, ...]) -> Array:
