@@ -25,7 +25,7 @@ from jaxgp.linalg.factor import einsum, in_full_precision
 from jaxgp.linalg.tiling import map_rows
 from jaxgp.pytrees import PyTree, Static, one_row, row_count
 from jaxgp.tracing.discovery import Piece, Sites, feeds_readout
-from jaxgp.tracing.program import Place
+from jaxgp.tracing.program import Place, Program, walk
 
 
 @jax.jit
@@ -69,9 +69,8 @@ def pulled_back(
     def blocks_of(example: View, row: Array) -> tuple[Array, list[Block]]:
         def run(nudges: dict[Place, Array], others: dict[int, Array]) -> tuple[Array, Any]:
             wanted = [site.place(site.source) for site in sites]
-            # J itself is asked for in compiled loops over tiles, and a fit's sums from Python.
-            leaves, looped = network.with_parts(others).leaves, left_fn is _chosen
-            values = graph.run(leaves, example, nudges, wanted, looped)
+            leaves = network.with_parts(others).leaves
+            values = graph.run(leaves, example, nudges, wanted, looped=True)
             return values[graph.result], values
 
         zeros = {site.place(site.result): site.zeros() for site in sites}
@@ -201,6 +200,7 @@ class Cost:
     outputs: int  #: c
     shapes: Jacobian  #: of one output of one example
     dense: dict[int, str]  #: why each leaf that belongs to no layer does not
+    convolves: bool  #: whether `jacobian` leaves XLA a convolution, which a loop would slow
 
     def structured(self, outputs: int, *, squared: bool = False) -> int:
         """The elements that `jacobian` holds for one example with so many `outputs`.
@@ -233,7 +233,9 @@ def _cost(network: Network, x: PyTree) -> Static:
     known, forward = graph.worth_keeping() * (view.known is None), start + rest + 1
     c = math.prod(network.output_shape(x))
     dense = factored_layers(network, graph)[1]
-    return Static(Cost(forward, forward + 2 * inputs, each, known, c, shapes, dense))
+    operations = walk(Program(jacobian, network, one_row(one)).operations)
+    convolves = any(operation.name == "conv_general_dilated" for operation in operations)
+    return Static(Cost(forward, forward + 2 * inputs, each, known, c, shapes, dense, convolves))
 
 
 @jax.jit

@@ -44,14 +44,15 @@ def outer_square(rows: Array) -> Array:
     return pairwise(lambda a, b: matmul(a, b.T), rows, None, limit)
 
 
+def inner(a: Array, b: Array) -> Array:
+    """Aᵀ B. In float64 a CPU is twice as fast if a wide A is transposed beforehand."""
+    ahead = backend.on_cpu() and a.dtype == jnp.float64 and min(a.shape[1], b.shape[1]) >= 48
+    return matmul(lax.optimization_barrier(a.T) if ahead else a.T, b)
+
+
 def inner_square(columns: Array) -> Array:
-    """Aᵀ A. On a CPU a middling one skips the quarter that symmetry gives."""
-    size = columns.shape[1]
-    if not backend.on_cpu() or not 256 <= size <= 1024:
-        return outer_square(columns.T)
-    left, right = columns[:, : size // 2], columns[:, size // 2 :]
-    corner = matmul(left.T, right)
-    return jnp.block([[matmul(left.T, left), corner], [corner.T, matmul(right.T, right)]])
+    """Aᵀ A."""
+    return outer_square(columns.T) if columns.shape[1] > 1024 else inner(columns, columns)
 
 
 def each_matrix(fn: Callable[..., Any], *stacks: Any) -> Any:

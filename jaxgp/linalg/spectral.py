@@ -1,18 +1,25 @@
 """Functions of positive semidefinite matrices that may be singular, with finite derivatives."""
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
+import threadpoolctl
 from jax import Array
 
 from jaxgp.errors import BudgetError
 from jaxgp.linalg import backend, memory
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
+
+_ONE_THREAD = 600**2  # elements
+_LOCK = threading.RLock()
 
 
 def largest_eigenproblem() -> int:
@@ -56,6 +63,24 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     gaps = values[None, :] - values[:, None]
     turn = matmul(vectors, rotated / jnp.where(jnp.abs(gaps) > _resolution(values), gaps, jnp.inf))
     return (values, vectors), (jnp.diagonal(rotated), turn)
+
+
+@functools.cache
+def _libraries() -> threadpoolctl.ThreadpoolController:
+    scipy.linalg.get_lapack_funcs("syevd")  # JAX's LAPACK is SciPy's, and is found only if loaded
+    return threadpoolctl.ThreadpoolController()
+
+
+@contextmanager
+def few_threads(matrices: list[Array]) -> Iterator[None]:
+    """Keep LAPACK to one thread while it decomposes these, if they are too small to need more.
+
+    Once woken, its other threads spin for a tenth of a second, which halves the speed of XLA's
+    next products. The caller must wait for its results inside.
+    """
+    small = all(matrix.size <= _ONE_THREAD for matrix in matrices)
+    with _LOCK, _libraries().limit(limits=1 if small else None, user_api="blas"):
+        yield
 
 
 def after(earlier: Array, matrix: Array) -> Array:

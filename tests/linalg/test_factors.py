@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from jaxgp.linalg import spectral
 from jaxgp.linalg.blocked import BlockedCholesky
 from jaxgp.linalg.factor import Cholesky, inner_square
 from jaxgp.linalg.spectral import whitening
@@ -64,3 +67,16 @@ def test_a_large_factor_gives_its_matrix_back():
 def test_a_middling_gram_matrix_is_whole():
     columns = np.random.default_rng(0).normal(size=(5, 257))
     assert_allclose(jax.jit(inner_square)(columns), columns.T @ columns, atol=1e-13)
+
+
+def test_lapack_has_one_thread_only_for_small_matrices_and_only_meanwhile():
+    def threads():
+        return {one["num_threads"] for one in spectral._libraries().select(user_api="blas").info()}
+
+    with threadpoolctl.threadpool_limits(2):
+        with spectral.few_threads([np.eye(3), np.eye(700)]):
+            assert threads() <= {2}
+        with pytest.raises(ZeroDivisionError), spectral.few_threads([np.eye(3)]):
+            assert threads() <= {1}
+            raise ZeroDivisionError
+        assert threads() <= {2}

@@ -16,12 +16,13 @@ from jaxgp.jacobians.view import MANY_OUTPUTS, OUTPUTS_A_TURN, View
 from jaxgp.kernels import tiled
 from jaxgp.kernels.finite import JacobianKernel
 from jaxgp.linalg import backend, memory, newton
-from jaxgp.linalg.tiling import sum_rows, tiles
+from jaxgp.linalg.tiling import isolated, sum_rows, tiles
 from jaxgp.observations import Batch, Observations
+from jaxgp.observations.batch import Term, scanned_sum
 from jaxgp.pytrees import PyTree, Static, pytree, static
 
 # Beyond this a tile's memory is mapped afresh in every call, which outweighs its larger products.
-_CPU_TILE_BYTES = 2**26
+_CPU_TILE_BYTES = 2**25
 
 Loss = tuple[Array, Array]
 """Σ ℓ, and its gradient Σ Jᵀr."""
@@ -158,8 +159,22 @@ class LinearModel:
             return jnp.concatenate([self.directions(batch, f), batch.residual(f)[..., None]], -1)
 
         f, both = self._pulled(batch, left_fn)
-        gradient = both.mapped(lambda a: a[:, -1:]).sum()
-        return term_fn(both.mapped(lambda a: a[:, :-1])), (batch.loss(f), gradient)
+        parts = both.mapped(lambda a: a[:, :-1]), both.mapped(lambda a: a[:, -1:])
+        # Each reader would otherwise compute the gradients again, fused into its own layout.
+        sums, gradient = isolated(lambda root, residual: (term_fn(root), residual.sum()), *parts)
+        return sums, (batch.loss(f), gradient)
+
+    def total(self, data: Observations, term_fn: Term, *args: PyTree, limit: float) -> PyTree:
+        """Σ `term_fn(tile, self, *args)` of a term that calls `with_loss`.
+
+        One compiled loop uses the same memory for every tile, but would slow any convolution.
+        """
+        x, looped = data.example, backend.on_cpu() and limit < data.rows
+        looped = looped and not structured.cost(self.network, x).convolves and self.turns(x)[1] == 1
+        if not (looped and isinstance(data, Batch)):
+            return data.sum(term_fn, self, *args, limit=limit)
+        size = tiles(data.rows, limit)[0]
+        return _looped_sum(_isolated_term, size, data, (Static(term_fn), self, *args))
 
     def mixed(self, batch: Batch) -> Jacobian:
         """uᵀLᵀJ for one fixed, irregular u: zero only where it is in every direction."""
@@ -241,6 +256,13 @@ class LinearModel:
         """The penalised loss at each of Newton's trial lengths along `move`."""
         losses = data.sum(_line_term, self, move, limit=self.row_limit(data.example, passes=2))
         return losses + _line_penalties(self, move)
+
+
+_looped_sum = compiled(scanned_sum, hasty=True, static_argnums=(0, 1))
+
+
+def _isolated_term(batch: Batch, term_fn: Static, *args: PyTree) -> PyTree:
+    return isolated(term_fn.value, batch, *args)
 
 
 def _rows_term(batch: Batch, model: LinearModel, term: Static) -> PyTree:

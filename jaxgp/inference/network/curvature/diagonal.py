@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.compiling import compiled
@@ -16,7 +17,7 @@ from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg.tiling import pairwise
 from jaxgp.observations import Batch, Observations
-from jaxgp.pytrees import PyTree, one_row, pytree
+from jaxgp.pytrees import PyTree, is_traced, one_row, pytree
 
 
 @pytree
@@ -55,6 +56,13 @@ class Diagonal(Curvature):
     @compiled
     def log_det(self) -> Array:
         return jnp.log1p(self.values / self.precision).sum()
+
+    def _error(self) -> Array:
+        """Zero, or NaN where `log_det` would not be finite. NumPy finds that sooner."""
+        parts = self.values, self.precision
+        values, precision = parts if is_traced(parts) else jax.device_get(parts)
+        with np.errstate(all="ignore"):
+            return 0 * (values / precision).max()
 
     def rescaled(self, model: LinearModel, factor: Array) -> Self:
         return self.holding(model, factor * self.values)
@@ -96,7 +104,7 @@ class Diagonal(Curvature):
 def diagonal_and_loss(model: LinearModel, data: Observations) -> tuple[Array, Loss]:
     """The diagonal of H, (p,), and from the same pass over the data the loss and its gradient."""
     limit = model.row_limit(data.example, outputs=model.turns(data.example)[0])
-    return data.sum(_term, model, limit=limit)
+    return model.total(data, _term, limit=limit)
 
 
 def _term(batch: Batch, model: LinearModel) -> PyTree:

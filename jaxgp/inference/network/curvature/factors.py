@@ -13,7 +13,7 @@ from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Layer, Piecewise
 from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
-from jaxgp.linalg.factor import inner_square, matmul, outer_square
+from jaxgp.linalg.factor import einsum, inner_square, matmul, outer_square
 from jaxgp.linalg.spectral import after, eigh_psd, rayleigh_errors, without_repeats
 from jaxgp.pytrees import pytree, static, under_trace
 from jaxgp.tracing.discovery import Layout
@@ -207,12 +207,12 @@ class Basis:
         values = self.layout.to_matrix(values)[-self.rank :].astype(float)
         a, g = values[:, -1], values[-1]
         positive_fn = lambda total: arrays.where(total > 0, total, 1)
-        times_fn = np.matmul if arrays is np else matmul
+        times_fn = np.einsum if arrays is np else einsum  # BLAS would leave its threads spinning
 
         def moved(spectrum: Any, vectors: Array | None, lost: Array) -> Any:
             squares = arrays.asarray(vectors) ** 2  # each entry of the factor was rounded as well
             shares = (spectrum / positive_fn(spectrum[-1])).astype(squares.dtype)
-            entries = times_fn(times_fn(squares, shares), squares)
+            entries = times_fn("i,ik->k", times_fn("ik,k->i", squares, shares), squares)
             return abs(arrays.asarray(lost)) + np.finfo(squares.dtype).eps * entries
 
         of_a, of_g = map(moved, (a, g), (self.inputs, self.units), self.errors)

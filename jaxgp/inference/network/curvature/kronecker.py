@@ -24,7 +24,7 @@ from jaxgp.jacobians.weights import Leafwise
 from jaxgp.kernels.finite import warn_of_large, weight_variances
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.rounding import LARGEST_ERROR
-from jaxgp.linalg.spectral import after
+from jaxgp.linalg.spectral import after, few_threads
 from jaxgp.observations import Batch, Observations
 from jaxgp.pytrees import PyTree, Static, is_traced, pytree, under_trace
 from jaxgp.tracing.discovery import Piece
@@ -68,7 +68,8 @@ class Kronecker(Diagonal):
         return replace(self._holding(plans, sums), precision=model.precision), loss
 
     def _holding(self, plans: tuple[Plan, ...], sums: _Sums) -> Self:
-        values, bases = _diagonalise(plans, sums)
+        with few_threads(jax.tree.leaves(sums.factors)):
+            values, bases = jax.block_until_ready(_diagonalise(plans, sums))
         return replace(self, values=values, bases=bases, rows=sums.rows)
 
     def updated(self, model: LinearModel, new: Batch) -> Self:
@@ -166,7 +167,7 @@ def _sum(model: LinearModel, data: Observations, plans: tuple[Plan, ...], first:
         b.positions > 1 for b in structured.cost(model.network, x).shapes.blocks
     )
     limit = model.row_limit(x, outputs=outputs, squared=squared, sums=sums)
-    return data.sum(_term, model, Static(plans), first, limit=limit)
+    return model.total(data, _term, Static(plans), first, limit=limit)
 
 
 def _term(batch: Batch, model: LinearModel, plans: Static, first: Array) -> Any:
