@@ -41,12 +41,13 @@ def before_update(process: P, x: PyTree) -> P:
     if is_traced(_fresh(process)):
         return process
     alike = inputs.example_shapes(x) == inputs.example_shapes(process.example)
-    looping = process.grown and alike and not under_trace(process, x)
+    looping = (process.grown or row_count(x) == 1) and alike and not under_trace(process, x)
     if not looping or (spare := _worth_keeping(process)) < 4 * row_count(x):
         return compact(process)
     if process.data.count + row_count(x) <= process.data.rows:
         return process
-    return _rearranged(process, np.arange(process.data.count + spare, dtype=np.int32))
+    rows = np.arange(process.data.count + spare, dtype=np.int32)
+    return _rearranged(replace(process, grown=True), rows)
 
 
 def after_update(before: Process, after: P) -> P:
