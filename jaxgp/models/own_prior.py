@@ -12,7 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
+import scipy
 
 from jaxgp.errors import InputError
 from jaxgp.models.base import Own
@@ -147,9 +147,9 @@ def _inferred(arrays: list[tuple[Summary, int]]) -> np.ndarray:
     normal = np.log(2 * np.pi * variance) + square / variance
     likelihood = -n / 2 * np.where(flat, np.where(inside, np.log(12 * variance), np.inf), normal)
     prior = np.log(weights) - math.log(sum(weights))
-    alone = np.log(1 - _SHARED) + logsumexp(prior + likelihood, 1, keepdims=True)
+    alone = np.log(1 - _SHARED) + scipy.special.logsumexp(prior + likelihood, 1, keepdims=True)
     votes = np.logaddexp(np.log(_SHARED) + likelihood, alone)  # for each rule as the main one
     main = prior + votes.sum(0) - votes  # by the votes of the other arrays
-    main -= logsumexp(main, 1, keepdims=True)
+    main -= scipy.special.logsumexp(main, 1, keepdims=True)
     prior = np.logaddexp(np.log(_SHARED) + main, np.log(1 - _SHARED) + prior)
     return variance[np.arange(len(arrays)), (prior + likelihood).argmax(1)]

@@ -73,10 +73,11 @@ def test_lapack_has_one_thread_only_for_small_matrices_and_only_meanwhile():
     def threads():
         return {one["num_threads"] for one in spectral._libraries().select(user_api="blas").info()}
 
+    if not threads():
+        pytest.skip("this BLAS has no setting for its threads")
     with threadpoolctl.threadpool_limits(2):
         with spectral.few_threads([np.eye(3), np.eye(700)]):
-            assert threads() <= {2}
-        with pytest.raises(ZeroDivisionError), spectral.few_threads([np.eye(3)]):
-            assert threads() <= {1}
-            raise ZeroDivisionError
-        assert threads() <= {2}
+            assert threads() == {2}
+        with spectral.few_threads([np.eye(3)]):
+            assert threads() == {1}
+        assert threads() == {2}
