@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import scipy.optimize
+import scipy
 from jax import Array
 
 from jaxgp.compiling import compiled
