@@ -11,6 +11,8 @@ from scipy import linalg, stats
 from scipy.special import softmax
 
 import jaxgp
+from jaxgp.inference.network.linearised import LinearModel
+from jaxgp.jacobians import structured
 from jaxgp.linalg import backend
 from tests.inference.oracle import KINDS, Dense, observed, variances
 from tests.networks import NAMES, ROWS, linearise, linearised, linen, network, normal
@@ -457,3 +459,23 @@ def test_the_thin_softmax_root_has_one_column_fewer_and_the_same_square(logits):
     p = softmax(f)
     assert root.shape == (len(f), len(f) - 1)
     assert_allclose(root @ root.T, np.diag(p) - np.outer(p, p), atol=1e-14)
+
+
+def test_pooled_convolutions_are_summed_in_one_loop_over_overlapping_tiles(monkeypatch):
+    model, x = jaxgp.ConvNet((2, 3), 3, pooling="max"), normal(0, 7, 6, 8, 1)
+    shapes = jax.eval_shape(model.init, KEY, x)
+    params = jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape) / 3, shapes)
+    likelihood, y = observed("categorical", len(x), 3)
+    monkeypatch.setattr(LinearModel, "row_limit", lambda *_, **__: 3)
+    posterior = jaxgp.dnn2gp(
+        model.apply, params, x, y, likelihood, prior_precision=0.7, method="diagonal"
+    )
+    assert not structured.cost(posterior.kernel.network, x).convolves
+    f, jacobian, weights = linearise(model.apply, params, x)
+    dense, residual = (
+        Dense("categorical", f, jacobian, weights, y, 0.7),
+        softmax(f, 1) - np.eye(3)[y],
+    )
+    assert_allclose(posterior.log_evidence(), dense.evidence(np.diag(np.diag(dense.h))), rtol=1e-10)
+    gradient = np.einsum("ncp,nc->p", jacobian, residual)
+    assert_allclose(posterior._process.loss_gradient, gradient, atol=1e-12)

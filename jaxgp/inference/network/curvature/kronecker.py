@@ -65,7 +65,7 @@ class Kronecker(Diagonal):
             kept = (plan for plan in plans if plan.layout.weights in own)
             plans = tuple(plan._replace(layout=own[plan.layout.weights]) for plan in kept)
         sums, loss = _sum(model, data, plans)
-        return replace(self._holding(plans, sums), precision=model.precision), loss
+        return replace(self, precision=model.precision)._holding(plans, sums), loss
 
     def _holding(self, plans: tuple[Plan, ...], sums: _Sums) -> Self:
         with few_threads(jax.tree.leaves(sums.factors)):
