@@ -111,8 +111,10 @@ class Cholesky:
         """The factor of [[A, beside], [besideᵀ, corner]], for k new rows at cost n²k."""
         left = self.whiten(beside).T
         right = lax.linalg.cholesky(corner - outer_square(left), symmetrize_input=False)
-        lower = jnp.block([[self.lower, jnp.zeros_like(beside)], [left, right]])
-        return _with_error(lower, (lower**2).sum(1))
+        lower = (
+            jnp.pad(self.lower, (0, len(right))).at[len(beside) :].set(jnp.hstack([left, right]))
+        )
+        return _with_error(lower, jnp.append((self.lower**2).sum(1), jnp.diagonal(corner)))
 
     def plus_outer(self, columns: Array) -> "Cholesky":
         """The factor of A + U Uᵀ, for U of shape (n, k) at cost n²k.
