@@ -72,6 +72,7 @@ def compiled(fn: F, *, hasty: bool = False, **options: Any) -> F:
     """
     jitted = jax.jit(fn, **options)
     versions = {most: jax.jit(fn, **options, compiler_options=o) for most, o in _EFFORTS.items()}
+    hardest = versions[max(versions)] if hasty and versions else jitted
     names = list(inspect.signature(fn).parameters)
     static = [names[k] for k in np.atleast_1d(options.get("static_argnums", ()))]
     static += list(np.atleast_1d(options.get("static_argnames", ())))
@@ -89,7 +90,6 @@ def compiled(fn: F, *, hasty: bool = False, **options: Any) -> F:
         if key not in chosen:
             jaxpr = jitted.trace(*arguments, **keywords).jaxpr
             needed = work(jaxpr) * (_LONG_SHARE if _length(jaxpr) > _LONG else 1)
-            hardest = [jitted, *versions.values()][-hasty]
             chosen[key] = next((one for most, one in versions.items() if needed < most), hardest)
         try:
             return chosen[key](*arguments, **keywords)

@@ -46,13 +46,10 @@ def outer_square(rows: Array) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """Aᵀ B. In float64 a CPU is twice as fast if a wide A is transposed beforehand."""
+    if b is a and a.shape[1] > 1024:
+        return outer_square(a.T)
     ahead = backend.on_cpu() and a.dtype == jnp.float64 and min(a.shape[1], b.shape[1]) >= 48
     return matmul(lax.optimization_barrier(a.T) if ahead else a.T, b)
-
-
-def inner_square(columns: Array) -> Array:
-    """Aᵀ A."""
-    return outer_square(columns.T) if columns.shape[1] > 1024 else inner(columns, columns)
 
 
 def each_matrix(fn: Callable[..., Any], *stacks: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
+import scipy.linalg  # JAX's LAPACK, which threadpoolctl finds only once it is loaded
 import threadpoolctl
 from jax import Array
 
@@ -18,8 +18,7 @@ from jaxgp.linalg import backend, memory
 from jaxgp.linalg.derivatives import corrected
 from jaxgp.linalg.factor import add_diagonal, matmul
 
-_ONE_THREAD = 600**2  # elements
-_LOCK = threading.RLock()
+_LOCK, _libraries = threading.RLock(), functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def largest_eigenproblem() -> int:
@@ -65,12 +64,6 @@ def _eigh_psd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, A
     return (values, vectors), (jnp.diagonal(rotated), turn)
 
 
-@functools.cache
-def _libraries() -> threadpoolctl.ThreadpoolController:
-    scipy.linalg.get_lapack_funcs("syevd")  # JAX's LAPACK is SciPy's, and is found only if loaded
-    return threadpoolctl.ThreadpoolController()
-
-
 @contextmanager
 def few_threads(matrices: list[Array]) -> Iterator[None]:
     """Keep LAPACK to one thread while it decomposes these, if they are too small to need more.
@@ -78,7 +71,7 @@ def few_threads(matrices: list[Array]) -> Iterator[None]:
     Once woken, its other threads spin for a tenth of a second, which halves the speed of XLA's
     next products. The caller must wait for its results inside.
     """
-    small = all(matrix.size <= _ONE_THREAD for matrix in matrices)
+    small = all(matrix.size <= 600**2 for matrix in matrices)
     with _LOCK, _libraries().limit(limits=1 if small else None, user_api="blas"):
         yield
 

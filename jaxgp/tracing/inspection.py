@@ -25,8 +25,7 @@ _PASSING_ON = (
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
     *("slice", "dynamic_slice", "gather", "max", "min"),
 )
-_BY_ROW = ELEMENTWISE | {"dot_general", "reduce_sum", "reduce_max", "rsqrt", "stop_gradient"}
-_BY_ROW |= {"transpose", "concatenate", "squeeze", "split", "unstack"}
+_BY_ROW = ELEMENTWISE | {"dot_general", "reduce_sum", "transpose", "squeeze", "split", "unstack"}
 
 
 def keeps_rows_apart(many: Program, one: Program) -> bool:
@@ -34,7 +33,7 @@ def keeps_rows_apart(many: Program, one: Program) -> bool:
 
     They must differ only in the first axis of some values, along which no operation works.
     """
-    outline_fn = lambda program: (
+    outline = lambda program: (
         [(operation.name, operation.inputs) for operation in program.operations],
         {value: array_digest(constant) for value, constant in program.constants.items()},
         [(aval.shape[1:], aval.dtype) for aval in program.avals],
@@ -43,18 +42,15 @@ def keeps_rows_apart(many: Program, one: Program) -> bool:
 
     def by_row(operation: Operation, alone: Operation) -> bool:
         name, params = operation.name, operation.params
-        read, made = (
-            [many.shape(value) != one.shape(value) for value in side]
-            for side in (operation.inputs, operation.outputs)
-        )
+        of_rows = lambda values: [many.shape(value) != one.shape(value) for value in values]
+        read, made = of_rows(operation.inputs), of_rows(operation.outputs)
         sizes = {(many.shape(v)[:1], one.shape(v)[:1]) for v in operation.outputs}
         if any(read + made) and sizes != {((BATCH,), (1,))}:
             return False
         if name == "custom_jvp_call":
             return keeps_rows_apart(operation.bodies()[0], alone.bodies()[0])
         if name in ("reshape", "slice", "broadcast_in_dim"):  # whose settings hold the shapes
-            own = name == "broadcast_in_dim" or read == made
-            return own and params.get("dimensions") is None
+            return (name == "broadcast_in_dim" or read == made) and not params.get("dimensions")
         if name == "conv_general_dilated":
             plain = params["dimension_numbers"][0][0] == 0 and not read[1]
         elif name in ("reduce_window_max", "reduce_window_sum"):
@@ -63,8 +59,7 @@ def keeps_rows_apart(many: Program, one: Program) -> bool:
             plain = name in _BY_ROW
         return plain and params == alone.params
 
-    same = outline_fn(many) == outline_fn(one)
-    return same and all(map(by_row, many.operations, one.operations))
+    return outline(many) == outline(one) and all(map(by_row, many.operations, one.operations))
 
 
 def batch_dependence(many: Program, few: Program) -> str | None:

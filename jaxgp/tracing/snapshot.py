@@ -13,7 +13,6 @@ after the trace has ended, and remembers a loop's body by the identity of its fu
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import fields, is_dataclass
 from types import CellType, FunctionType, MethodType
 from typing import Any, Self
 
@@ -146,10 +145,9 @@ class Snapshot:
 
 def is_plain_model(model: Any) -> bool:
     """Whether it is one of jaxgp's own models, set by numbers and names: it cannot change."""
-    if not type(model).__module__.startswith("jaxgp.") or not is_dataclass(model):
-        return False
-    settings = [vars(model).get(field.name) for field in fields(model)]
-    return all(isinstance(leaf, str | int | float) for leaf in jax.tree.leaves(settings))
+    own = type(model).__module__.startswith("jaxgp.") and hasattr(model, "example_shape")
+    settings = [vars(model).get(name) for name in model.__dataclass_fields__] if own else []
+    return own and all(isinstance(leaf, str | int | float) for leaf in jax.tree.leaves(settings))
 
 
 @functools.lru_cache(maxsize=64)

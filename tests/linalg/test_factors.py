@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from jaxgp.linalg import spectral
 from jaxgp.linalg.blocked import BlockedCholesky
-from jaxgp.linalg.factor import Cholesky, inner_square
+from jaxgp.linalg.factor import Cholesky, inner
 from jaxgp.linalg.spectral import whitening
 from tests.networks import normal
 
@@ -66,7 +66,7 @@ def test_a_large_factor_gives_its_matrix_back():
 
 def test_a_middling_gram_matrix_is_whole():
     columns = np.random.default_rng(0).normal(size=(5, 257))
-    assert_allclose(jax.jit(inner_square)(columns), columns.T @ columns, atol=1e-13)
+    assert_allclose(jax.jit(lambda a: inner(a, a))(columns), columns.T @ columns, atol=1e-13)
 
 
 def test_lapack_has_one_thread_only_for_small_matrices_and_only_meanwhile():

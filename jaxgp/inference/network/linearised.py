@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.compiling import compiled
+from jaxgp.compiling import compiled, compiled_with
 from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Jacobian
 from jaxgp.jacobians.network import Network
@@ -165,16 +165,11 @@ class LinearModel:
         return sums, (batch.loss(f), gradient)
 
     def total(self, data: Observations, term_fn: Term, *args: PyTree, limit: float) -> PyTree:
-        """Σ `term_fn(tile, self, *args)` of a term that calls `with_loss`.
-
-        One compiled loop uses the same memory for every tile, but would slow any convolution.
-        """
-        x, looped = data.example, backend.on_cpu() and limit < data.rows
-        looped = looped and not structured.cost(self.network, x).convolves and self.turns(x)[1] == 1
-        if not (looped and isinstance(data, Batch)):
+        """Σ `term_fn(tile, self, *args)`, in one loop that reuses its memory if that is as fast."""
+        slow = structured.cost(self.network, x := data.example).convolves or self.turns(x)[1] > 1
+        if slow or limit >= data.rows or not (isinstance(data, Batch) and backend.on_cpu()):
             return data.sum(term_fn, self, *args, limit=limit)
-        size = tiles(data.rows, limit)[0]
-        return _looped_sum(_isolated_term, size, data, (Static(term_fn), self, *args))
+        return _looped_sum(term_fn, tiles(data.rows, limit)[0], data, (self, *args))
 
     def mixed(self, batch: Batch) -> Jacobian:
         """uᵀLᵀJ for one fixed, irregular u: zero only where it is in every direction."""
@@ -258,11 +253,9 @@ class LinearModel:
         return losses + _line_penalties(self, move)
 
 
-_looped_sum = compiled(scanned_sum, hasty=True, static_argnums=(0, 1))
-
-
-def _isolated_term(batch: Batch, term_fn: Static, *args: PyTree) -> PyTree:
-    return isolated(term_fn.value, batch, *args)
+@compiled_with(hasty=True, static_argnums=(0, 1))
+def _looped_sum(term_fn: Term, size: int, batch: Batch, args: Any) -> PyTree:
+    return scanned_sum(lambda *arguments: isolated(term_fn, *arguments), size, batch, args)
 
 
 def _rows_term(batch: Batch, model: LinearModel, term: Static) -> PyTree:

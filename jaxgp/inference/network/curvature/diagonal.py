@@ -59,10 +59,9 @@ class Diagonal(Curvature):
 
     def _error(self) -> Array:
         """Zero, or NaN where `log_det` would not be finite. NumPy finds that sooner."""
-        parts = self.values, self.precision
-        values, precision = parts if is_traced(parts) else jax.device_get(parts)
+        arrays: Any = jnp if is_traced(self) else np
         with np.errstate(all="ignore"):
-            return 0 * (values / precision).max()
+            return 0 * (arrays.asarray(self.values) / arrays.asarray(self.precision)).max()
 
     def rescaled(self, model: LinearModel, factor: Array) -> Self:
         return self.holding(model, factor * self.values)

@@ -13,7 +13,7 @@ from jaxgp.jacobians import structured
 from jaxgp.jacobians.blocks import Layer, Piecewise
 from jaxgp.jacobians.tables import Lookup
 from jaxgp.jacobians.weights import Leafwise
-from jaxgp.linalg.factor import einsum, inner_square, matmul, outer_square
+from jaxgp.linalg.factor import einsum, inner, matmul, outer_square
 from jaxgp.linalg.spectral import after, eigh_psd, rayleigh_errors, without_repeats
 from jaxgp.pytrees import pytree, static, under_trace
 from jaxgp.tracing.discovery import Layout
@@ -62,8 +62,8 @@ class Plan(NamedTuple):
             rows = a * jnp.sqrt(weights * each / turns)[..., None]
             inputs = places.at[numbers].add(rows).reshape(self.rows, -1)
         else:
-            inputs = inner_square(jax.lax.collapse(a * jnp.sqrt(weights * each)[..., None], 0, 2))
-        return inputs, (b**2).sum(0) if self.diagonal else inner_square(b)
+            inputs = inner(a := jax.lax.collapse(a * jnp.sqrt(weights * each)[..., None], 0, 2), a)
+        return inputs, (b**2).sum(0) if self.diagonal else inner(b, b)
 
 
 def plans_for(sizes: Sizes, samples: int | None) -> tuple[Plan, ...]:
