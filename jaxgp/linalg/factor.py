@@ -44,14 +44,12 @@ def outer_square(rows: Array) -> Array:
     return pairwise(lambda a, b: matmul(a, b.T), rows, None, limit)
 
 
-def inner_square(columns: Array) -> Array:
-    """Aᵀ A. On a CPU a middling one skips the quarter that symmetry gives."""
-    size = columns.shape[1]
-    if not backend.on_cpu() or not 256 <= size <= 1024:
-        return outer_square(columns.T)
-    left, right = columns[:, : size // 2], columns[:, size // 2 :]
-    corner = matmul(left.T, right)
-    return jnp.block([[matmul(left.T, left), corner], [corner.T, matmul(right.T, right)]])
+def inner(a: Array, b: Array) -> Array:
+    """Aᵀ B. In float64 a CPU is twice as fast if a wide A is transposed beforehand."""
+    if b is a and a.shape[1] > 1024:
+        return outer_square(a.T)
+    ahead = backend.on_cpu() and a.dtype == jnp.float64 and min(a.shape[1], b.shape[1]) >= 48
+    return matmul(lax.optimization_barrier(a.T) if ahead else a.T, b)
 
 
 def each_matrix(fn: Callable[..., Any], *stacks: Any) -> Any:
@@ -110,8 +108,10 @@ class Cholesky:
         """The factor of [[A, beside], [besideᵀ, corner]], for k new rows at cost n²k."""
         left = self.whiten(beside).T
         right = lax.linalg.cholesky(corner - outer_square(left), symmetrize_input=False)
-        lower = jnp.block([[self.lower, jnp.zeros_like(beside)], [left, right]])
-        return _with_error(lower, (lower**2).sum(1))
+        lower = (
+            jnp.pad(self.lower, (0, len(right))).at[len(beside) :].set(jnp.hstack([left, right]))
+        )
+        return _with_error(lower, jnp.append((self.lower**2).sum(1), jnp.diagonal(corner)))
 
     def plus_outer(self, columns: Array) -> "Cholesky":
         """The factor of A + U Uᵀ, for U of shape (n, k) at cost n²k.
