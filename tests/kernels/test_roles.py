@@ -469,10 +469,11 @@ def test_a_limit_keeps_an_array_and_a_list_that_are_changed_in_place():
 
 def test_dir_shows_only_what_the_manual_names():
     model, prior = jaxgp.MLP((4,)), {"weight_variance", "bias_variance", "prior_precision"}
-    limit = prior | {"describe", "learning_rates", "series_error", "standard_error", "nugget"}
+    limit = prior | {"describe", "learning_rates", "series_error"}
     sampled = prior | {"describe", "standard_error", "cross_blocks", "diagonal_blocks"}
     for kernel, expected in [
         (jaxgp.nngp_kernel(model), limit),
+        (jaxgp.nngp_kernel(model, samples=16), limit | {"standard_error", "nugget"}),
         (jaxgp.ntk_kernel(model), limit | {"with_nngp"}),
         (jaxgp.monte_carlo_kernel(model, KEY), sampled),
     ]:

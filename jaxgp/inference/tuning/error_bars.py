@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 
 from jaxgp import checks
 from jaxgp.compiling import compiled
@@ -20,6 +21,7 @@ from jaxgp.inference.network.posterior import NetworkPosterior
 from jaxgp.inference.tuning import starts
 from jaxgp.inference.tuning.calibrate import calibrate, fitted
 from jaxgp.inference.tuning.network import candidate_at
+from jaxgp.inference.tuning.spectral import loss_parts
 from jaxgp.inference.tuning.tune import by_evidence
 from jaxgp.jacobians.network import Network
 from jaxgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
@@ -30,6 +32,7 @@ from jaxgp.pytrees import PyTree, under_trace
 _LARGEST_EXACT = 6000  # rows of the matrix whose eigenvectors tuning needs
 _CHECKED_ROWS = 500
 _WIDTH = 0.4  # of the prior on the log of a tuned covariance's factor
+_LEAST_NOISE = 0.01
 _REACH = 7  # of the log of the prior precision, from the one that the weights' size suggests
 
 
@@ -110,8 +113,17 @@ def error_bars(
 
 
 def _around_network(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
-    """Tuned at the linearised model's mode, and then centred on the network's weights again."""
-    process = by_evidence(posterior, over, None, data, True, None)._process
+    """Tuned at the linearised model's mode, and then centred on the network's weights again.
+
+    Where that model fits every row, the evidence is flat towards no noise at all. A prior then
+    keeps the noise from falling far below the network's own squared error.
+    """
+    squares, half = loss_parts(posterior._process)
+    least = _LEAST_NOISE * posterior.likelihood.noise_variance * (squares / half).clip(1e-12)
+    prior_fn = lambda values: -(jnp.log(values["noise_variance"] / least).clip(max=0) ** 2)
+    if posterior.likelihood._per_example:  # whose noises have one factor, and may be infinite
+        prior_fn = None  # type: ignore[assignment]
+    process = by_evidence(posterior, over, None, data, True, None, prior_fn)._process
     rows = process.observations(data)
     process = process.at(replace(process.model, shift=None), rows, process.method)
     return NetworkPosterior(modes.with_offset(process, rows))
@@ -140,16 +152,18 @@ def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPo
             -evidence if np.isfinite(evidence) else 1e12 * (1 + _REACH - log)
         )  # towards a stronger one
 
-    found = minimize_scalar(loss_fn, bounds=(-_REACH, _REACH), options={"xatol": 0.1})
+    found = scipy.optimize.minimize_scalar(
+        loss_fn, bounds=(-_REACH, _REACH), options={"xatol": 0.1}
+    )
     return NetworkPosterior(at_fn(found.x)._process.reported())
 
 
-def _without_surplus(data: Batch, size: int) -> Any:
+def _without_surplus(data: Any, size: int) -> Any:
     """Its weights, scaled to a sum of the number of distinct rows if those can be fitted exactly.
 
     Copies of a row agree perfectly, so their evidence would rise for ever as the noise falls.
     """
-    x = np.hstack([np.reshape(leaf, (data.rows, -1)) for leaf in jax.tree.leaves(data.x)])
+    x = np.hstack([np.asarray(leaf).reshape(data.rows, -1) for leaf in jax.tree.leaves(data.x)])
     weights = np.ones(data.rows) if data.weights is None else np.asarray(data.weights, float)
     places, rows = (
         len({row.tobytes() for row in one[weights > 0]}) for one in (x, np.c_[x, data.y])
