@@ -103,10 +103,8 @@ def with_head(x, y, seed):
 def noise(_, seed):
     """NLLs where the noise's deviation varies 25-fold."""
     (x, y, _), (new, truth, _) = (made_up(seed, rows, "varying") for rows in (ROWS, TEST_ROWS))
-    likelihood, members = (
-        jaxgp.Heteroscedastic(),
-        [with_head(x, y, MEMBERS * seed + k) for k in range(MEMBERS)],
-    )
+    likelihood = jaxgp.Heteroscedastic()
+    members = [with_head(x, y, MEMBERS * seed + k) for k in range(MEMBERS)]
     outputs = jnp.stack([apply_fn(params, new) for apply_fn, params, *_ in members])
     (head_fn, head, rows, _), (apply_fn, params, data, _) = members[0], stopped_early(x, y, seed)
     predictions = {
@@ -148,11 +146,11 @@ def conformal(name, seed):
     lower, upper = jaxgp.conformal(posterior, further, known).predict(new).interval(LEVEL)
     residuals = np.sort(abs(apply_fn(params, further)[:, :1] - known), None)
     half = residuals[int(np.ceil((len(residuals) + 1) * LEVEL)) - 1]
+    inside = abs(apply_fn(params, new)[:, :1] - truth) <= half
     return {
         "Coverage": 100 * float(np.mean((lower <= truth) & (truth <= upper))),
         "Width": float(np.mean(upper - lower)),
-        "Coverage, residuals": 100
-        * float(np.mean(abs(apply_fn(params, new)[:, :1] - truth) <= half)),
+        "Coverage, residuals": 100 * float(np.mean(inside)),
         "Width, residuals": 2 * float(half),
     }
 

@@ -9,7 +9,6 @@ and `test`, a mask of the test rows for each split. Finished scores are kept in 
 
 import functools
 import os
-import time
 import warnings
 from pathlib import Path
 
@@ -61,10 +60,8 @@ REGRESSORS = {
 
 
 def fitted(model, x, y):
-    """The model, and the seconds that its fit took."""
-    start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):  # of classes too rare for every fold
-        return model.fit(x, y), time.perf_counter() - start
+        return model.fit(x, y)
 
 
 def classify(path, method):
@@ -72,17 +69,17 @@ def classify(path, method):
     data, scores = np.load(path), []
     x, y = data["x"], data["y"]
     for test in data["test"]:
-        model, seconds = fitted(CLASSIFIERS[method](), x[~test], y[~test])
+        model = fitted(CLASSIFIERS[method](), x[~test], y[~test])
         truth = model.classes_[None] == y[test][:, None]
         chances = (model.predict_proba(x[test]) * truth).sum(1).clip(LEAST_CHANCE)
         accuracy = 100 * (model.predict(x[test]) == y[test]).mean()
-        scores.append({"Accuracy": accuracy, "NLL": -np.log(chances).mean(), "Seconds": seconds})
+        scores.append({"Accuracy": accuracy, "NLL": -np.log(chances).mean()})
     return pd.DataFrame(scores).mean().to_dict()
 
 
 def regress(name, method, split):
     train, test = (load_dataset(name, part, split=split) for part in ("train", "test"))
-    model, _ = fitted(REGRESSORS[method](), train.x, train.y)
+    model = fitted(REGRESSORS[method](), train.x, train.y)
     if method != "jaxgp":
         return {method: float(np.sqrt(np.mean((model.predict(test.x) - test.y) ** 2)))}
     mean, deviation = model.predict(test.x, return_std=True)
@@ -105,7 +102,7 @@ def classification(arguments):
     gaps = (scores[columns] - ours).add_suffix(" less jaxgp's")
     scores = scores.join(gaps).sort_values("Half", ascending=False, kind="stable")
     scores.to_csv(arguments.out / "classification.csv", index=False)
-    return table(scores, ["Half", "Method"], [*columns, *gaps, "Seconds"])
+    return table(scores, ["Half", "Method"], [*columns, *gaps])
 
 
 def regression(arguments):

@@ -148,9 +148,8 @@ def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPo
 
     def loss_fn(log: float) -> float:
         evidence = float(at_fn(log).log_evidence(True, data=data))
-        return (
-            -evidence if np.isfinite(evidence) else 1e12 * (1 + _REACH - log)
-        )  # towards a stronger one
+        # Where it fails, the slope leads towards a stronger prior.
+        return -evidence if np.isfinite(evidence) else 1e12 * (1 + _REACH - log)
 
     found = scipy.optimize.minimize_scalar(
         loss_fn, bounds=(-_REACH, _REACH), options={"xatol": 0.1}

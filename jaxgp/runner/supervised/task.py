@@ -40,14 +40,11 @@ def run_supervised(config: Config, run: Run) -> None:
         try:
             if method == "dnn2gp" or not config.tuning.enabled:
                 require_room(method, config, split)
-                outcomes[method] = run.step(
-                    f"{method} outcome", _fitted, method, config, split, run
-                )
-                continue
-            one = chosen[method] = Chosen.of(method, config, table_fn(), split.encoding)
-            outcomes[method] = _outcome(
-                split, one.forecast, one.log_evidence(), one.hyperparameters()
-            )
+                outcome = run.step(f"{method} outcome", _fitted, method, config, split, run)
+            else:
+                one = chosen[method] = Chosen.of(method, config, table_fn(), split.encoding)
+                outcome = _outcome(split, one.forecast, one.log_evidence(), one.hyperparameters())
+            outcomes[method] = outcome
         except (BudgetError, NumericalError) as error:
             failures[method] = str(error)  # the error itself would keep its arrays alive
     if not outcomes:
@@ -115,7 +112,8 @@ def _save_best(
     best = min(outcomes, key=lambda one: np.fmin(sign * outcomes[one]["scores"][name], np.inf))
     file, encoding = run.step_file(f"{best} posterior"), split.encoding
     if one := chosen.get(best):
-        jaxgp.save(file, one.solution.posterior(one.table, (encoding := one.encoding).precision))
+        encoding = one.encoding
+        jaxgp.save(file, one.solution.posterior(one.table, encoding.precision))
     run.write(POSTERIOR_FILE, file.read_bytes())
     run.write(ENCODING_FILE, encoding.to_json(best))
     merit = "the lowest nll on the held-out rows" if split.held_out else "the highest evidence"
