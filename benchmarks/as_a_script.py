@@ -21,6 +21,18 @@ table.to_csv("wine.csv", index=False)
 table.iloc[:, :-1] = table.iloc[:, :-1] ** 0.5
 table.to_csv("other.csv", index=False)
 """
+ESTIMATOR = """
+import numpy as np
+from jaxgp.estimators import NeuralGPClassifier, NeuralGPRegressor
+
+def fit(task, rows, columns):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, columns))
+    y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2] / 2 + rng.normal(0, 0.2, rows)
+    if task == "regressor":
+        return NeuralGPRegressor().fit(x, y)
+    return NeuralGPClassifier().fit(x, np.digitize(y, [-0.5, 0.5]))
+"""
 
 
 def script(code: str) -> measure.Work:
@@ -31,6 +43,21 @@ def script(code: str) -> measure.Work:
         exec(code, names)
 
     return measure.Work(run, lambda _: {"variance": names["prediction"].variance})
+
+
+def estimator(call: str, task: str) -> measure.Work:
+    """A first fit with its imports, or a later one of another size. The classes are three."""
+    names = {}
+
+    def first():
+        measure.count_compilations()
+        exec(ESTIMATOR, names)
+        return names["fit"](task, 500, 10)
+
+    if call == "first":
+        return measure.Work(first, lambda _: {})
+    first()
+    return measure.Work(lambda: names["fit"](task, 430, 14), lambda _: {})
 
 
 def command(table: str) -> list[str]:
@@ -61,6 +88,8 @@ def prepare(row: Row) -> measure.Work:
         return script(re.findall("```python\n(.*?)```", text, re.DOTALL)[0])
     if row.name == "three-gps":
         return script((HERE / "three_gps.py").read_text("utf-8"))
+    if row.name.startswith("estimator"):
+        return estimator(*row.name.split("-")[1:])
     return wine(again=row.name == "wine-again")
 
 

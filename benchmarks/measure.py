@@ -1,5 +1,6 @@
-"""Time one row in this process, and print the figures as JSON. Every side uses it."""
+"""Time rows in this process, and print the figures as JSON. Every side uses it."""
 
+import itertools
 import json
 import resource
 import sys
@@ -8,9 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from drawn import named
 from rows import ROWS, Row
 
-WARM_SECONDS = 2.0
+WARM_SECONDS, DRAWN_SECONDS = 2.0, 0.6  #: of warm calls, for a fixed row and for a random shape
 LONG_SECONDS = 15.0  #: a call this long, with nothing left to compile, is not made twice
 
 
@@ -46,10 +48,10 @@ def timed(fn: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def warm_seconds(fn: Callable[[], Any]) -> float:
-    """The best of as many calls as begin within `WARM_SECONDS`."""
+def warm_seconds(fn: Callable[[], Any], seconds: float = WARM_SECONDS) -> float:
+    """The best of as many calls as begin within so many seconds."""
     times = [timed(fn)[0]]
-    while sum(times) < WARM_SECONDS:
+    while sum(times) < seconds:
         times.append(timed(fn)[0])
     return min(times)
 
@@ -69,24 +71,33 @@ def process_peak() -> int:
 def kernel_values(row: Row, result: Any, point_axes: tuple[int, int]) -> dict[str, Any]:
     """The covariances of the compared points. `point_axes` are where blocks have their points."""
     values = np.moveaxis(np.asarray(result), point_axes if result.ndim == 4 else (0, 1), (0, 1))
-    return {"kernel": values[np.ix_(row.compared(), row.compared())]}
+    return {"kernel": values[np.ix_(*map(row.compared, values.shape[:2]))]}
 
 
-def main(prepare: Callable[..., Work], device_fn: Callable[[], Device] = jax_device) -> None:
-    """Measure `prepare(row, **setting)`, for the row's name and the JSON on the command line."""
-    row = next(row for row in ROWS if row.name == sys.argv[1])
-    work = prepare(row, **json.loads(sys.argv[2] if sys.argv[2:] else "{}"))
+def figures(row: Row, work: Work, device_fn: Callable[[], Device], once: bool) -> dict[str, Any]:
     if work.compiling is None:
         COMPILATIONS.clear()
     call, result = timed(work.run)
-    notes = {"compilations": len(COMPILATIONS), "note": work.note(result)}
+    notes = {"finished": time.time(), "compilations": len(COMPILATIONS), "note": work.note(result)}
     values = {name: np.asarray(value).tolist() for name, value in work.values(result).items()}
     del result
-    settled = row.once or (work.compiling is not None and call > LONG_SECONDS)
+    settled = once or row.once or (work.compiling is not None and call > LONG_SECONDS)
+    seconds = WARM_SECONDS if row in ROWS else DRAWN_SECONDS
     times = {
         "first": call + (work.compiling or 0),
-        "warm": call if settled else warm_seconds(work.run),
+        "warm": call if settled else min(call, warm_seconds(work.run, seconds)),
     }
     device = device_fn()
     memory = {"device": device.kind, "peak": device.peak or process_peak()}
-    print(json.dumps(times | memory | notes | {"values": values}))
+    return times | memory | notes | {"values": values}
+
+
+def main(prepare: Callable[..., Work], device_fn: Callable[[], Device] = jax_device) -> None:
+    """Measure `prepare(row, **setting)`, for each row's name and JSON on the command line.
+
+    A setting with `once` makes no warm call.
+    """
+    for name, text in itertools.zip_longest(sys.argv[1::2], sys.argv[2::2], fillvalue="{}"):
+        row, setting = named(name), json.loads(text)
+        once = setting.pop("once", False)
+        print(json.dumps(figures(row, prepare(row, **setting), device_fn, once)))

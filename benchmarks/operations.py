@@ -33,25 +33,18 @@ def product_operations(row: Row) -> float | None:
     n, m, c = row.n, row.m, layers[-1].units
     passes = 2 * sum(t * i * o * (1 + c * (k > 0)) for k, (t, i, o) in enumerate(layers))
     per_example = 2 * sum(c * t * i * o for t, i, o in layers if t > 1)  # convolutions' gradients
-    if row.work in ("mean", "blocks"):
-        return n * (passes + per_example) + n**2 * _pair(layers, blocks=row.work == "blocks")
+    if row.work == "blocks":
+        return n * (passes + per_example) + n**2 * _pair(layers)
     if row.work == "function":
-        kernel = (n + m) * passes + (n**2 + 2 * n * m) * _pair(layers, blocks=True)
+        kernel = (n + m) * passes + (n**2 + 2 * n * m) * _pair(layers)
         return kernel + (n * c) ** 3 / 3 + (n * c) ** 2 * m * c
-    if row.work == "full":  # H, its factor before and after tuning, and the predictions
-        p = sum(layer.weights + layer.units for layer in layers)
-        return (n + m) * (passes + p**2) + 2 * p**3 / 3
-    diagonal = per_example + 2 * sum(layer.weights for layer in layers if layer.positions == 1)
-    factors = sum(t * (i**2 + c * o**2) for t, i, o in layers) * (row.work == "kronecker")
-    if "fit" in row.timed:
-        return n * (passes + (factors or diagonal))
-    return m * (passes + diagonal + 2 * factors)
+    p = sum(layer.weights + layer.units for layer in layers)
+    return (n + m) * (passes + p**2) + 2 * p**3 / 3  # H, its two factors, and the predictions
 
 
-def _pair(layers: list[Layer], *, blocks: bool) -> int:
-    """The multiplications in the kernel of two points."""
+def _pair(layers: list[Layer]) -> int:
+    """The multiplications in the blocks of two points."""
     *hidden, last = layers  # the last layer's factor is the identity, and needs no product
-    c = last.units
     lengths = [layer.weights if layer.positions > 1 else layer.units for layer in hidden]
     inputs = sum(layer.inputs for layer in layers if layer.positions == 1)
-    return inputs + (c * c * sum(lengths) if blocks else c * sum(lengths[:-1]) + lengths[-1])
+    return inputs + last.units**2 * sum(lengths)

@@ -1,4 +1,4 @@
-"""What is measured. Every side imports this module, so it uses NumPy alone."""
+"""What a row is, and the fixed ones. Every side imports this module, so it uses NumPy alone."""
 
 import itertools
 import math
@@ -8,13 +8,7 @@ import numpy as np
 
 WEIGHT_VARIANCE, BIAS_VARIANCE = 1.7, 0.1
 PRIOR_PRECISION = 10.0
-SIZES = {
-    "mlp": (784, 256, 256, 10),
-    "deep": (64, 128, 128, 128, 128, 10),
-    "wide": (32, 1024, 5),
-    "regressor": (8, 50, 50, 1),
-}
-ACTIVATIONS = {"deep": "tanh", "wide": "gelu"}  #: the others have ReLU
+SIZES = {"mlp": (784, 256, 256, 10), "regressor": (8, 50, 50, 1)}
 RIDGE = 0.01  #: of the gradient rows, as a share of the kernel's mean diagonal
 ROUNDS, LOOP_NOISE, LENGTHSCALE = 100, 0.1, 3.0
 WIDTH, ACCURACY = 256, 0.05  #: of the network whose gaps are predicted, and of sampling them
@@ -30,15 +24,17 @@ class Row:
 
     Attributes:
         network: "relu" or "tanh" (fully connected), "flatten", "global_avg" or "myrtle"
-            (convolutional), a finite one of `SIZES`, "lenet", one of `PRETRAINED`, "matern", or
-            "script" for a whole process.
+            (convolutional), a finite one of `SIZES`, "lenet", "drawn" for that of `layers`, one of
+            `PRETRAINED`, "matern", or "script" for a whole process.
         work: A kernel: "nngp" or "ntk" for a limit, "blocks" or "mean" for a finite network. Or a
             method of `dnn2gp`.
         timed: For a posterior, which of "fit", "tune" and "predict" are inside the clock.
-        use: "gradient" of a kernel-ridge loss, or the "gaps" of a finite network from its limits;
-            or, made only once, "loop", "sizes" or "script".
-        n, m: The training points, and the new ones.
+        use: "gradient" of a kernel-ridge loss, "slope" of a weighted sum of a kernel's entries, or
+            the "gaps" of a finite network from its limits; or, made only once, "loop", "sizes" or
+            "script".
+        n, m: The training points, and the new ones. A kernel is between the two, if there are any.
         target, first_target: The ratio to the peer that is aimed for, warm and in a first call.
+        seconds: The time that is aimed for, where there is no peer.
         settings: The peers and their settings that are tried; the fastest counts.
     """
 
@@ -52,14 +48,22 @@ class Row:
     timed: tuple[str, ...] = ()
     m: int = 0
     use: str = ""
-    side: int = 0  #: of an image, if not the usual one
+    example: tuple[int, ...] = ()  #: the shape of an input, if not the usual one
+    layers: tuple[tuple[int, ...], ...] = ()  #: the shapes of a drawn network's weights
+    activation: str = "relu"  #: of a finite network
     target: float | None = None
     first_target: float | None = None
+    seconds: float | None = None
     settings: tuple[dict, ...] = ()
 
     @property
     def once(self) -> bool:
         return self.use in ("loop", "sizes", "script")
+
+    @property
+    def outputs(self) -> int:
+        """Of a finite network. One is for regression, and more are for classes."""
+        return {"minilm": 2, "resnet": 10}.get(self.network) or self.shapes()[-1][-1]
 
     def inputs(self) -> np.ndarray:
         """The n training points, and then the m new ones."""
@@ -68,17 +72,23 @@ class Row:
         flat = {"relu": 784, "tanh": 784, "matern": 8} | {name: SIZES[name][0] for name in SIZES}
         shape = (flat[self.network],) if self.network in flat else (28, 28, 1)
         shape = {"myrtle": (32, 32, 3), "resnet": (64, 64, 3)}.get(self.network, shape)
-        shape = (self.side, self.side, 3) if self.side else shape
-        x = np.random.default_rng(0).standard_normal((self.n + self.m, *shape))
+        x = np.random.default_rng(0).standard_normal((self.n + self.m, *(self.example or shape)))
         if self.equal_norms:
             x *= 28 / np.linalg.norm(x, axis=1, keepdims=True)
         return x.astype(self.dtype)
 
+    def sides(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """A kernel's two arguments."""
+        x = self.inputs()
+        return x[: self.n], x[self.n :] if self.m else None
+
     def targets(self) -> np.ndarray:
-        """Labels; for the regressor, its own outputs with noise of variance 1."""
+        """Labels; or noise of variance 1, which for the regressor is on its own outputs."""
         rng = np.random.default_rng(2)
+        if self.outputs > 1:
+            return rng.integers(self.outputs, size=self.n)
         if self.network != "regressor":
-            return rng.integers(2 if self.network == "minilm" else 10, size=self.n)
+            return rng.standard_normal((self.n, 1), self.dtype)
         *hidden, (kernel, bias) = self.weights()
         x = self.inputs()[: self.n]
         for weights, biases in hidden:
@@ -98,7 +108,9 @@ class Row:
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of each layer's weights in a finite network."""
-        return LENET if self.network == "lenet" else tuple(itertools.pairwise(SIZES[self.network]))
+        if self.network in SIZES:
+            return tuple(itertools.pairwise(SIZES[self.network]))
+        return self.layers or LENET
 
     def weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The kernel and bias of each layer of a finite network."""
@@ -111,15 +123,15 @@ class Row:
             for shape in self.shapes()
         ]
 
-    def compared(self) -> np.ndarray:
-        """The points whose results are compared, from the first to the last."""
+    def compared(self, points: int = 0) -> np.ndarray:
+        """Those of so many points, or of the new ones, whose results are compared."""
         count = 2 if self.network == "resnet" else 12
-        return np.linspace(0, (self.m or self.n) - 1, count).astype(int)
+        return np.linspace(0, (points or self.m) - 1, count).astype(int)
 
 
 def same_curvature(row: Row) -> tuple[str, ...]:
     """The backends of laplace-torch that fit the same approximation as jaxgp; the last is quick."""
-    if row.work != "kronecker" or row.network == "mlp":
+    if row.work != "kronecker" or (row.network not in PRETRAINED and len(row.shapes()[0]) == 2):
         return TORCH_BACKENDS
     # BackPACK has other factors for a convolution, and ASDL for a dense layer on a sequence.
     return ("CurvlinopsGGN",) if row.network == "minilm" else ("CurvlinopsGGN", "AsdlGGN")
@@ -139,12 +151,12 @@ def neighbours(row: Row, settings: tuple[dict, ...]) -> tuple[dict, ...]:
     return tuple(setting for k, setting in enumerate(found) if setting not in found[:k])
 
 
-def _tangents(*batch_sizes: int, **others: int) -> tuple[dict, ...]:
+def tangents(*batch_sizes: int, **others: int) -> tuple[dict, ...]:
     """neural-tangents with each size for `nt.batch`, where 0 is no batching."""
     return tuple({"peer": "neural-tangents", "batch": size, **others} for size in batch_sizes)
 
 
-def _torch(backend: str, *batch_sizes: int, **others: object) -> tuple[dict, ...]:
+def laplace_torch(backend: str, *batch_sizes: int, **others: object) -> tuple[dict, ...]:
     return tuple(
         {"peer": "laplace-torch", "backend": backend, "batch": size, **others}
         for size in batch_sizes
@@ -155,9 +167,7 @@ def _laplax(*batch_sizes: int, **others: object) -> tuple[dict, ...]:
     return tuple({"peer": "laplax", "batch": size, **others} for size in batch_sizes)
 
 
-def _phases(
-    network: str, method: str, n: int, fit: tuple, predict: tuple, m: int = 1000
-) -> list[Row]:
+def _phases(network: str, method: str, n: int, m: int, fit: tuple, predict: tuple) -> list[Row]:
     """A row for the fit and one for m predictions, each from its target and settings."""
     phases = {"fit": (0, *fit), "predict": (m, *predict)}
     return [
@@ -174,8 +184,13 @@ _LOOP = {"n": 200 + ROUNDS, "m": 200, "dtype": "float64", "use": "loop"}
 ROWS = [
     Row("readme", "script", "", 0, "float64", use="script"),
     Row("three-gps", "script", "", 0, "float64", use="script"),
-    Row("wine", "script", "", 0, "float64", use="script"),
+    Row("wine", "script", "", 0, "float64", use="script", seconds=10),
     Row("wine-again", "script", "", 0, "float64", use="script"),
+    *(
+        Row(f"estimator-{call}-{task}", "script", "", 0, use="script", seconds=seconds)
+        for call, seconds in (("first", 5), ("again", 1))
+        for task in ("regressor", "classifier")
+    ),
     Row("loop-dnn2gp", "regressor", "function", **_LOOP),
     *(
         Row(f"loop-matern-{n}", "matern", "", **_LOOP | {"n": n + ROUNDS}, target=1,
@@ -185,62 +200,36 @@ ROWS = [
     Row("loop-matern-tuned", "matern", "", **_LOOP, timed=("tune",)),
     Row("sizes", "regressor", "function", 200, "float64", m=500, use="sizes"),
     *(
-        Row(f"gradient-{name}", network, "ntk", n, depth=depth, m=m, use="gradient", side=side,
-            target=2, first_target=1, settings=_tangents(0))
-        for name, network, depth, side, n, m in (
-            ("mlp", "relu", 3, 0, 100, 1000),
-            ("flattened", "flatten", 3, 8, 100, 1000),
-            ("myrtle", "myrtle", 4, 8, 40, 100),  # the peer keeps every layer of every pair
+        Row(f"gradient-{name}", network, "ntk", n, depth=depth, m=m, use="gradient",
+            example=(8, 8, 3), target=2, first_target=1, settings=tangents(0))
+        for name, network, depth, n, m in (
+            ("flattened", "flatten", 3, 100, 1000),
+            ("myrtle", "myrtle", 4, 40, 100),  # the peer keeps every layer of every pair
         )
     ),
-    *(
-        Row(f"relu-{kernel}-{dtype}", "relu", kernel, 4000, dtype, 10, target=target,
-            settings=_tangents(1000, 0) if kernel == "nngp" else _tangents(0, 1000))
-        for dtype, target in (("float32", 15), ("float64", 8))
-        for kernel in ("nngp", "ntk")
-    ),
     Row("relu-equal-norms", "relu", "ntk", 4000, "float64", 100, True, target=25,
-        settings=_tangents(0)),
+        settings=tangents(0)),
     *(
-        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, target=100, settings=_tangents(*sizes))
+        Row(f"tanh-{dtype}", "tanh", "nngp", 500, dtype, 3, target=100, settings=tangents(*sizes))
         for dtype, sizes in (("float32", (50, 0)), ("float64", (0, 50)))
     ),
-    Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=_tangents(20, 0)),
-    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=_tangents(0, 4)),
-    Row("myrtle-5", "myrtle", "ntk", 8, depth=4, target=10, settings=_tangents(2, 4)),
+    Row("conv-flattened", "flatten", "ntk", 200, depth=3, target=8, settings=tangents(20, 0)),
+    Row("conv-pooled", "global_avg", "ntk", 16, depth=3, target=8, settings=tangents(0, 4)),
+    Row("myrtle-5", "myrtle", "ntk", 8, depth=4, target=10, settings=tangents(2, 4)),
     Row("finite-width", "relu", "", 100, depth=10, use="gaps", target=50,
         settings=({"peer": "sampling"},)),
-    Row("mlp-blocks", "mlp", "blocks", 500, target=4, settings=_tangents(100, 0, implementation=3)),
-    *(
-        Row(f"{name}-blocks-float64", name, "blocks", 500, "float64", target=4,
-            settings=_tangents(100, 0, implementation=3))
-        for name in ("deep", "wide")
-    ),
-    Row("mlp-mean", "mlp", "mean", 2000, target=4, settings=_tangents(500, 0, implementation=3)),
-    Row("mlp-mean-10000", "mlp", "mean", 10_000),
     Row("lenet-blocks", "lenet", "blocks", 200, target=2,
-        settings=_tangents(0, implementation=3) + _tangents(0, implementation=1)),
+        settings=tangents(0, implementation=3) + tangents(0, implementation=1)),
     Row("mlp-function", "mlp", "function", 250, timed=("fit", "predict"), m=200, target=100,
-        settings=_torch("AsdlGGN", 125)),
-    *_phases("mlp", "kronecker", 10_000,
-             fit=(1.5, _torch("AsdlGGN", 2000, 1000)), predict=(100, _torch("AsdlGGN", 2))),
-    *_phases("mlp", "diagonal", 10_000,
-             fit=(1.5, _torch("BackPackGGN", 1000, 500)),
-             predict=(100, _torch("CurvlinopsGGN", 2))),
-    *_phases("lenet", "kronecker", 2000,
-             fit=(1, _torch("AsdlGGN", 250, 500)),
-             predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 15))),
-    *_phases("lenet", "diagonal", 2000,
-             fit=(1, _torch("BackPackGGN", 100, 250)),
-             predict=(5, _torch("CurvlinopsGGN", 5) + _torch("AsdlGGN", 40))),
+        settings=laplace_torch("AsdlGGN", 125)),
     *_phases("resnet", "kronecker", 100, m=6,
-             fit=(1.5, _torch("AsdlGGN", 50)), predict=(20, _torch("AsdlGGN", 1))),
+             fit=(1.5, laplace_torch("AsdlGGN", 50)), predict=(20, laplace_torch("AsdlGGN", 1))),
     *_phases("minilm", "kronecker", 500, m=200,
-             fit=(1.5, _torch("CurvlinopsGGN", 25, 50)),
-             predict=(20, _torch("CurvlinopsGGN", 2))),
+             fit=(1.5, laplace_torch("CurvlinopsGGN", 25, 50)),
+             predict=(20, laplace_torch("CurvlinopsGGN", 2))),
     Row("full", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=5,
-        settings=_laplax(4, tuner="own") + _torch("BackPackGGN", 1000, tuner="own")),
+        settings=_laplax(4, tuner="own") + laplace_torch("BackPackGGN", 1000, tuner="own")),
     Row("full-brent", "regressor", "full", 10_000, timed=_EVERYTHING, m=1000, target=3,
-        settings=_torch("BackPackGGN", 1000, tuner="brent") + _laplax(4, tuner="brent")),
+        settings=laplace_torch("BackPackGGN", 1000, tuner="brent") + _laplax(4, tuner="brent")),
 ]
 # fmt: on

@@ -1,7 +1,7 @@
-"""Run each row in jaxgp and in its peer, and print a Markdown table.
+"""Run each fixed row in jaxgp and in its peer, and print a Markdown table.
 
     python benchmarks/run.py                 # every row
-    python benchmarks/run.py relu conv       # the rows whose names contain a word
+    python benchmarks/run.py tanh conv       # the rows whose names contain a word
     python benchmarks/run.py --quick         # only the peer's first setting
     python benchmarks/run.py --search lenet  # many more of them, as a new machine needs
     python benchmarks/run.py --no-peer tanh  # jaxgp alone
@@ -37,6 +37,10 @@ COMPARED = (
 
 
 def worker(python: str | Path, script: str, *arguments: object, **environment: str):
+    return json.loads(output(python, script, *arguments, **environment)[-1])
+
+
+def output(python: str | Path, script: str, *arguments: object, **environment: str) -> list[str]:
     command = [str(python), str(HERE / script), *map(str, arguments)]
     quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"} | environment
     done = subprocess.run(command, capture_output=True, text=True, env=quiet)
@@ -44,7 +48,7 @@ def worker(python: str | Path, script: str, *arguments: object, **environment: s
         raise ChildProcessError(
             f"{' '.join(command)} gave status {done.returncode}:\n{done.stderr}"
         )
-    return json.loads(done.stdout.splitlines()[-1])
+    return done.stdout.splitlines()
 
 
 @functools.cache
@@ -113,6 +117,8 @@ def measure(row: Row) -> tuple[list[str], bool]:
     """The row's cells, and whether its results agree."""
     ours, peer, equal = run_jaxgp(row), None, True
     cells, notes = {"Row": row.name, "jaxgp": f"{ours['warm']:.3g} s"}, [ours["note"]]
+    if row.seconds:
+        cells["Target"] = f"{row.seconds} s" + " (missed)" * (ours["warm"] > row.seconds)
     if operations := product_operations(row):
         cells["Product rate"] = f"{operations / ours['warm'] / matmul_rate(row.dtype):.0%}"
     if row.settings:

@@ -3,42 +3,44 @@
 import functools
 
 import flax.linen as nn
+import gradients
 import jax
 import jax.numpy as jnp
 import measure
 import numpy as np
 import psutil
-import ridge
 from rows import (
     ACCURACY,
-    ACTIVATIONS,
     BIAS_VARIANCE,
     LENGTHSCALE,
     LOOP_NOISE,
     PRETRAINED,
     PRIOR_PRECISION,
     ROUNDS,
-    SIZES,
     WEIGHT_VARIANCE,
     WIDTH,
     Row,
 )
 
 import jaxgp
-from jaxgp import MLP, Categorical, ConvNet, Gaussian, LeNet, dnn2gp, nngp_kernel, ntk_kernel, tune
+from jaxgp import MLP, Categorical, ConvNet, Gaussian, dnn2gp, nngp_kernel, ntk_kernel, tune
 
 
-def prepare(row: Row) -> measure.Work:
+def prepare(row: Row, jit: bool = False) -> measure.Work:
+    """With `jit`, a kernel or a prediction is called inside a jitted function of the user's."""
     jax.config.update("jax_enable_x64", row.dtype == "float64")
     measure.count_compilations()
     if row.use:
-        return {"loop": loop, "sizes": sizes, "gradient": gradient, "gaps": gaps}[row.use](row)
+        uses = {"loop": loop, "sizes": sizes, "gradient": gradient, "slope": gradient, "gaps": gaps}
+        return uses[row.use](row)
     if row.timed:
-        return posterior(row)
-    x = jax.block_until_ready(jax.device_put(row.inputs()))
+        return posterior(row, jit)
+    sides = jax.block_until_ready(jax.device_put(row.sides()))
     kernel = functools.cache(lambda: limit(row) if row.depth else finite(row))
+    call = lambda kernel, *sides: (kernel.blocks if row.work == "blocks" else kernel)(*sides)
+    call = jax.jit(call) if jit else call
     values = functools.partial(measure.kernel_values, row, point_axes=(0, 2))
-    return measure.Work(lambda: kernel()(x).block_until_ready(), values)
+    return measure.Work(lambda: call(kernel(), *sides).block_until_ready(), values)
 
 
 class Myrtle5(nn.Module):
@@ -69,12 +71,15 @@ def network(row: Row):
         from pretrained_models import for_both_sides
 
         return jaxgp.from_torch(for_both_sides(row.network))
-    if row.network == "lenet":
-        model, names = LeNet(), ["Conv_0", "Conv_1", "Dense_0", "Dense_1", "Dense_2"]
+    filters = [shape for shape in row.shapes() if len(shape) == 4]
+    *hidden, outputs = (shape[1] for shape in row.shapes()[len(filters) :])
+    if filters:
+        options = {"padding": "VALID", "pooling": "max", "hidden": tuple(hidden)}
+        model = ConvNet(tuple(shape[3] for shape in filters), outputs, filters[0][0], **options)
     else:
-        _, *hidden, outputs = SIZES[row.network]
-        model = MLP(tuple(hidden), outputs, activation=ACTIVATIONS.get(row.network, "relu"))
-        names = [f"Dense_{k}" for k in range(len(hidden) + 1)]
+        model = MLP(tuple(hidden), outputs, activation=row.activation)
+    names = [f"Conv_{k}" for k in range(len(filters))]
+    names += [f"Dense_{k}" for k in range(len(hidden) + 1)]
     layers = {
         name: {"kernel": kernel, "bias": bias}
         for name, (kernel, bias) in zip(names, row.weights(), strict=True)
@@ -83,23 +88,24 @@ def network(row: Row):
 
 
 def finite(row: Row):
-    kernel = jaxgp.jacobian_kernel(*network(row))
-    return kernel.blocks if row.work == "blocks" else kernel
+    return jaxgp.jacobian_kernel(*network(row))
 
 
-def posterior(row: Row) -> measure.Work:
+def posterior(row: Row, jit: bool) -> measure.Work:
     inputs = row.inputs().transpose(0, 3, 1, 2) if row.network == "resnet" else row.inputs()
     x, new = jax.block_until_ready(jax.device_put((inputs[: row.n], inputs[row.n :])))
-    likelihood = Gaussian(1.0) if row.network == "regressor" else Categorical()
+    likelihood = Gaussian(1.0) if row.outputs == 1 else Categorical()
     problem = *network(row), x, row.targets(), likelihood
     fit = functools.partial(dnn2gp, *problem, prior_precision=PRIOR_PRECISION, method=row.work)
     ready = None if "fit" in row.timed else jax.block_until_ready(fit())
+    predict = lambda fitted, x: fitted.predict(x)
+    predict = jax.jit(predict) if jit else predict
 
     def run():
         fitted = ready or fit()
         if "tune" in row.timed:
             fitted = tune(fitted, over="prior_precision", refit=False)  # the peers keep the mean
-        return jax.block_until_ready((fitted, fitted.predict(new) if row.m else None))
+        return jax.block_until_ready((fitted, predict(fitted, new) if row.m else None))
 
     def values(result):
         fitted, prediction = result
@@ -113,7 +119,7 @@ def posterior(row: Row) -> measure.Work:
 
 
 def gradient(row: Row) -> measure.Work:
-    return ridge.work(row, limit(row))
+    return gradients.work(row, limit(row))
 
 
 def wide_network(row: Row):

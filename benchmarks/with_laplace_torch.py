@@ -27,11 +27,12 @@ class Batches(list):
 def prepare(row: Row, backend: str, batch: int, threads: int = 0, tuner: str = ""):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     torch.set_num_threads(threads or cores)
+    torch.set_default_dtype(getattr(torch, row.dtype))
     torch.backends.cudnn.allow_tf32 = False  # jaxgp computes in full precision too
     inputs = torch.tensor(row.inputs(), device=DEVICE).movedim(-1, 1).contiguous()
     x, new, y = inputs[: row.n], inputs[row.n :], torch.tensor(row.targets(), device=DEVICE)
     model, chosen = network(row), getattr(laplace.curvature, backend)
-    task = "regression" if row.network == "regressor" else "classification"
+    task = "regression" if row.outputs == 1 else "classification"
     # An untimed fit takes a quick backend, and hands over to the chosen one for predicting.
     fitting = backend if "fit" in row.timed else same_curvature(row)[-1]
     options = {"backend": getattr(laplace.curvature, fitting)}

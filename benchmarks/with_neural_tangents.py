@@ -2,13 +2,13 @@
 
 import functools
 
+import gradients
 import jax
 import jax.numpy as jnp
 import measure
 import neural_tangents as nt
-import ridge
 from neural_tangents import stax
-from rows import ACTIVATIONS, BIAS_VARIANCE, WEIGHT_VARIANCE, Row
+from rows import BIAS_VARIANCE, ROWS, WEIGHT_VARIANCE, Row
 
 FUNCTIONS = {
     "relu": jax.nn.relu,
@@ -23,9 +23,7 @@ def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
     if row.work in ("blocks", "mean"):
         trace_axes = () if row.work == "blocks" else (-1,)
         kernel_fn = nt.empirical_ntk_fn(
-            functools.partial(
-                network, activation_fn=FUNCTIONS[ACTIVATIONS.get(row.network, "relu")]
-            ),
+            functools.partial(network, activation_fn=FUNCTIONS[row.activation]),
             trace_axes=trace_axes,
             vmap_axes=0,
             implementation=implementation,
@@ -38,12 +36,16 @@ def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
             return analytic_fn(x1, x2, row.work)
 
     if batch:
-        kernel_fn = nt.batch(kernel_fn, batch, device_count=0)
-    if row.use == "gradient":
-        return ridge.work(row, kernel_fn)
-    arguments = jax.block_until_ready((jax.device_put(row.inputs()), None, *arguments))
-    seconds, compiled = measure.timed(lambda: jax.jit(kernel_fn).lower(*arguments).compile())
+        kernel_fn = nt.batch(
+            kernel_fn if row in ROWS else jax.jit(kernel_fn), batch, device_count=0
+        )
+    if row.use:
+        return gradients.work(row, kernel_fn)
+    arguments = jax.block_until_ready((*jax.device_put(row.sides()), *arguments))
     values = functools.partial(measure.kernel_values, row, point_axes=(0, 1))
+    if batch and row not in ROWS:  # a jit around it would compile every batch
+        return measure.Work(lambda: kernel_fn(*arguments).block_until_ready(), values)
+    seconds, compiled = measure.timed(lambda: jax.jit(kernel_fn).lower(*arguments).compile())
     return measure.Work(lambda: compiled(*arguments).block_until_ready(), values, seconds)
 
 

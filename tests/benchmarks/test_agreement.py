@@ -11,10 +11,10 @@ OURS = {"evidence": -100.0, "mean": [[1.0], [2.0]], "variance": [[0.5], [0.25]]}
 @pytest.mark.parametrize(
     ("name", "peer", "equal"),
     [
-        ("mlp-diagonal-fit", {"evidence": -100.001}, True),
-        ("mlp-diagonal-fit", {"evidence": -100.1}, False),
-        ("mlp-diagonal-fit", {"evidence": float("nan")}, False),
-        ("mlp-diagonal-predict", {"mean": [1.0, 2.0], "variance": [0.5, 0.26]}, False),
+        ("minilm-kronecker-fit", {"evidence": -100.001}, True),
+        ("minilm-kronecker-fit", {"evidence": -100.1}, False),
+        ("minilm-kronecker-fit", {"evidence": float("nan")}, False),
+        ("minilm-kronecker-predict", {"mean": [1.0, 2.0], "variance": [0.5, 0.26]}, False),
         ("full", {"mean": [1.0, 2.0], "variance": [0.5, 0.26]}, True),
         ("finite-width", {"evidence": -110.0}, True),
         ("finite-width", {"evidence": -200.0}, False),
