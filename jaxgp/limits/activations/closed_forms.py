@@ -93,36 +93,35 @@ def _correlation(a: Side, b: Side, k: Array) -> tuple[Array, Array, Array]:
 def _arc_cosine(a: Side, b: Side, k: Array) -> tuple[Array, Array]:
     """2π times ReLU's moments."""
     rho, gap, _ = _correlation(a, b, k)
-    angle, area = (polynomial(one, gap) for one in _arc_polynomials(rho.dtype.itemsize))
-    root = jnp.sqrt(gap)
-    values = (a[0] * b[0] * gap * root) * area + math.pi / 2 * (k + jnp.abs(k))
-    return values, jnp.where(rho >= 0, math.pi - root * angle, root * angle)
+    sine, ratio = _sine(gap), polynomial(_angle_over_sine(rho.dtype.itemsize), gap)
+    values = (a[0] * b[0] * sine) * (1 - (1 - gap) * ratio) + math.pi / 2 * (k + jnp.abs(k))
+    return values, jnp.where(rho >= 0, math.pi - sine * ratio, sine * ratio)
 
 
 @_arc_cosine.defjvp
 def _arc_cosine_jvp(primals: Any, tangents: Any) -> Any:
-    """In closed form, which is far shorter than the polynomials' derivatives."""
+    """In closed form, which is far shorter than the polynomial's derivative."""
     (a, b, k), (da, db, dk) = primals, tangents
     (values, slopes), (rho, gap, apart) = _arc_cosine(a, b, k), _correlation(a, b, k)
-    sine, growth = jnp.sqrt(gap * (2 - gap)), da[0] * a[1] + db[0] * b[1]
+    sine, growth = _sine(gap), da[0] * a[1] + db[0] * b[1]
     turn = jnp.where(apart, 1 / sine, 0) * (dk * (a[1] * b[1]) - rho * growth)
     return (values, slopes), (slopes * dk + (a[0] * b[0] * sine) * growth, turn)
 
 
+def _sine(gap: Array) -> Array:
+    return jnp.sqrt(gap * (2 - gap))
+
+
 @functools.cache
-def _arc_polynomials(itemsize: int) -> list[list[float]]:
-    """α / √t and (sin α − α cos α) / t√t as polynomials in t = 1 − cos α, to rounding error.
+def _angle_over_sine(itemsize: int) -> list[float]:
+    """α / sin α as a polynomial in t = 1 − cos α, to rounding error.
 
     A CPU evaluates `arccos` one number at a time, whereas a polynomial is vectorised and fuses
     with the rest of the layer. The nearest singularity, at 2, makes each degree gain 3 + √8.
     """
-    angle = [math.sqrt(2) * math.comb(2 * j, j) / 8**j / (2 * j + 1) for j in range(60)]
-    area = [c / (j + 1.5) for j, c in enumerate(angle)]  # its derivative in t is α
-    fits = (
-        Polynomial(series).convert(kind=Chebyshev, domain=[0, 1]).cutdeg(degree)
-        for series, degree in zip((angle, area), (18, 17) if itemsize == 8 else (7, 6), strict=True)
-    )
-    return [np.real(fit.convert(kind=Polynomial).coef).tolist() for fit in fits]
+    series = Polynomial([2**j / math.comb(2 * j, j) / (2 * j + 1) for j in range(60)])
+    fit = series.convert(kind=Chebyshev, domain=[0, 1]).cutdeg(19 if itemsize == 8 else 8)
+    return np.real(fit.convert(kind=Polynomial).coef).tolist()
 
 
 @dataclass(frozen=True)
