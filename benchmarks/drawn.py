@@ -35,6 +35,8 @@ def _sides(draw: dict, parts: int, scale: float = 1) -> tuple[int, int, int]:
     sides = [int(draw[side] * scale) for side in ("n" if draw["square"] else "nm")]
     batch = min(sides) // parts
     n, m, *_ = *(side - side % batch for side in sides), 0
+    if n == m:  # by rounding
+        m += batch if m < 1500 * scale else -batch
     return n, m, batch
 
 
