@@ -31,7 +31,10 @@ def _draws(rng: np.random.Generator, **spans: tuple[int, int] | list) -> Iterato
 
 
 def _sides(draw: dict, parts: int, scale: float = 1) -> tuple[int, int, int]:
-    """n; m, or 0 if square; and a size for `nt.batch`, to whose multiples both are rounded down."""
+    """n; m, or 0 if square; and a size for `nt.batch`, to whose multiples both are rounded down.
+
+    The shorter side has so many `parts`. They are few, since each pair of batches is compiled.
+    """
     sides = [int(draw[side] * scale) for side in ("n" if draw["square"] else "nm")]
     batch = min(sides) // parts
     n, m, *_ = *(side - side % batch for side in sides), 0
@@ -43,7 +46,7 @@ def _sides(draw: dict, parts: int, scale: float = 1) -> tuple[int, int, int]:
 def _limits(rng: np.random.Generator, use: str = "") -> Iterator[Row]:
     ranges = {"n": (600, 2500), "m": (600, 2500), "inputs": (8, 800), "depth": (2, 9)}
     for draw in _draws(rng, **ranges, work=["nngp", "ntk"], dtype=DTYPES, square=[True, False]):
-        n, m, batch = _sides(draw, 2 if use else 4)  # a gradient compiles each batch
+        n, m, batch = _sides(draw, 2)
         yield Row(
             "", "relu", draw["work"], n, draw["dtype"], draw["depth"], m=m, use=use,
             example=(draw["inputs"],), settings=tangents(0, batch),
@@ -69,7 +72,7 @@ def _kernels(rng: np.random.Generator) -> Iterator[Row]:
     ranges = {"n": (400, 2000), "m": (400, 2000), "inputs": (8, 800), "width": (32, 512)}
     ranges |= {"depth": (1, 4), "outputs": (1, 12), "activation": ["relu", "tanh", "gelu"]}
     for draw in _draws(rng, **ranges, work=["mean", "blocks"], dtype=DTYPES, square=[True, False]):
-        n, m, batch = _sides(draw, 4, draw["outputs"] ** -0.5 if draw["work"] == "blocks" else 1)
+        n, m, batch = _sides(draw, 3, draw["outputs"] ** -0.5 if draw["work"] == "blocks" else 1)
         yield Row(
             "", "drawn", draw["work"], n, draw["dtype"], m=m, activation=draw["activation"],
             settings=tangents(0, batch, implementation=3), **_mlp(draw),
@@ -88,11 +91,12 @@ def _posteriors(rng: np.random.Generator, phase: str, **ranges: tuple[int, int])
         if phase == "fit":
             # Curvlinops fits far more slowly than either of the others.
             backends = [name for name in same_curvature(row) if name != "CurvlinopsGGN"]
-            batches = (500, 2000) if shape_fn is _mlp else (100, 400)
+            batches = (500, 2000, 8000) if shape_fn is _mlp else (100, 400, 1600)
+            settings = sum((laplace_torch(name, *batches) for name in backends), ())
         else:
             row = replace(row, m=draw["m"])
-            backends, batches = ["CurvlinopsGGN", "AsdlGGN"], (4, 32)
-        yield replace(row, settings=sum((laplace_torch(name, *batches) for name in backends), ()))
+            settings = laplace_torch("CurvlinopsGGN", 4, 16) + laplace_torch("AsdlGGN", 8, 32, 200)
+        yield replace(row, settings=settings)
 
 
 KINDS = {

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import measure
 import neural_tangents as nt
 from neural_tangents import stax
-from rows import BIAS_VARIANCE, ROWS, WEIGHT_VARIANCE, Row
+from rows import BIAS_VARIANCE, WEIGHT_VARIANCE, Row
 
 FUNCTIONS = {
     "relu": jax.nn.relu,
@@ -36,15 +36,11 @@ def prepare(row: Row, batch: int, implementation: int = 0) -> measure.Work:
             return analytic_fn(x1, x2, row.work)
 
     if batch:
-        kernel_fn = nt.batch(
-            kernel_fn if row in ROWS else jax.jit(kernel_fn), batch, device_count=0
-        )
+        kernel_fn = nt.batch(kernel_fn, batch, device_count=0)
     if row.use:
         return gradients.work(row, kernel_fn)
     arguments = jax.block_until_ready((*jax.device_put(row.sides()), *arguments))
     values = functools.partial(measure.kernel_values, row, point_axes=(0, 1))
-    if batch and row not in ROWS:  # a jit around it would compile every batch
-        return measure.Work(lambda: kernel_fn(*arguments).block_until_ready(), values)
     seconds, compiled = measure.timed(lambda: jax.jit(kernel_fn).lower(*arguments).compile())
     return measure.Work(lambda: compiled(*arguments).block_until_ready(), values, seconds)
 

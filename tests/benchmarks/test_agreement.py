@@ -27,6 +27,20 @@ def test_agreement(monkeypatch, name, peer, equal):
     assert importlib.import_module("agreement").agreement(row, OURS, peer)[1] == equal
 
 
+def test_a_worker_draws_the_same_shapes_from_their_names(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    drawn = importlib.import_module("drawn")
+    for kind in drawn.KINDS:
+        rows = drawn.drawn(kind, 5)
+        assert [drawn.named(row.name) for row in rows] == rows
+        assert {row.n for row in rows} != {row.n for row in drawn.drawn(kind, 6)}
+        assert sorted(row.dtype for row in rows) == ["float32"] * 3 + ["float64"] * 3
+    for row in drawn.drawn("limits", 5):
+        batch = row.settings[-1]["batch"]
+        assert row.n % batch == row.m % batch == 0
+        assert row.n != row.m
+
+
 def test_two_checkouts_take_turns_and_each_keeps_its_best_time(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     run, order = importlib.import_module("run"), []
