@@ -132,7 +132,9 @@ def pairwise(
     (height, tops), (width, lefts) = tiles(n, limit), tiles(m, limit)
     if len(tops) == len(lefts) == 1:
         return fn(a, b)
-    corners = np.array([(i, j) for i in tops for j in lefts if not symmetric or i <= j])
+    places = np.array(
+        [(i, j) for i, j in np.ndindex(len(tops), len(lefts)) if not symmetric or i <= j]
+    )
     tile_fn = jax.jit(fn)
     at_corner = _recomputed(
         lambda i, j: isolated(tile_fn, slice_rows(a, i, height), slice_rows(b, j, width))
@@ -140,12 +142,34 @@ def pairwise(
     shape = jax.eval_shape(tile_fn, slice_rows(a, 0, height), slice_rows(b, 0, width))
     c, d = (1, 1) if shape.ndim == 2 else shape.shape[1::2]
 
-    def step(result: Array, corner: Array) -> tuple[Array, None]:
-        i, j = corner
-        tile = at_corner(i, j).reshape(height * c, width * d)
-        if symmetric:
-            result = lax.dynamic_update_slice(result, tile.T, (j * c, i * c))
-        return lax.dynamic_update_slice(result, tile, (i * c, j * d)), None
+    def step(result: Array, where: tuple[Array, ...]) -> tuple[Array, None]:
+        corner, start, fresh = where
+        tile = at_corner(*corner).reshape(height * c, width * d)
+        if symmetric:  # on the diagonal, the second write repeats all of the first
+            mirrored = jnp.where(corner[0] == corner[1], n * c, fresh[::-1])
+            result = _written(result, tile.T, start[::-1], mirrored)
+        return _written(result, tile, start, fresh), None
 
-    result = lax.scan(step, jnp.zeros((n * c, m * d), shape.dtype), jnp.asarray(corners))[0]
+    corners, scale = np.stack([tops[places[:, 0]], lefts[places[:, 1]]], 1), np.array([[c, d]])
+    where = corners, corners * scale, places * np.array([[height, width]]) * scale
+    result = lax.scan(
+        step, jnp.zeros((n * c, m * d), shape.dtype), jax.tree.map(jnp.asarray, where)
+    )[0]
     return result if shape.ndim == 2 else result.reshape(n, c, m, d)
+
+
+@jax.custom_jvp
+def _written(matrix: Array, tile: Array, start: Array, fresh: Array) -> Array:
+    """`matrix` with a tile at `start`. Another tile has its rows and columns before `fresh`."""
+    return lax.dynamic_update_slice(matrix, tile, tuple(start))
+
+
+@_written.defjvp
+def _written_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Adds each entry once. To undo overwriting, a gradient would copy the matrix each time."""
+    _, tile, start, fresh = primals
+    rows, columns = (start[k] + jnp.arange(tile.shape[k]) >= fresh[k] for k in range(2))
+    change = jnp.where(rows[:, None] & columns[None], tangents[1], 0)
+    window = lax.ScatterDimensionNumbers((0, 1), (), (0, 1))
+    total = lax.scatter_add(tangents[0], start, change, window, unique_indices=True, mode="clip")
+    return _written(*primals), total
