@@ -102,24 +102,32 @@ class Loop(NamedTuple):
         last = (count - 1) * length
         kept = [key for key, keys in results.items() if key not in handed or keys != [key + last]]
 
-        def round_fn(state: list[Any], arguments: PyTree) -> PyTree:
-            table, rows, records = arguments
-            known = values | dict(zip(carries + each, [*state, *rows], strict=True))
-            record = run(self.body, pass_fn, site._replace(table=table), known, *records)
-            return [known[key] for _, key in carries], ([known[key] for key in kept], record)
+        def rounds(outer: Values, start: list[Any], each_round: PyTree, *, fused: bool) -> PyTree:
+            def round_fn(state: list[Any], arguments: PyTree) -> PyTree:
+                # Only the slices are isolated, so that the state is updated in place.
+                apart = second and not fused
+                table, rows, records = isolated(tuple, arguments) if apart else arguments
+                known = outer | dict(zip(carries + each, [*state, *rows], strict=True))
+                record = run(self.body, pass_fn, site._replace(table=table), known, *records)
+                return [known[key] for _, key in carries], ([known[key] for key in kept], record)
 
-        # A CPU's loop has one output, so K and Θ would cost two passes over memory a layer. Only a
-        # rectifier is so cheap that this shows. For K alone a short loop a layer is the faster.
-        fused = second and site.tangent and count <= _MOST_FUSED and all(map(_is_cheap, self.body))
-        step_fn = functools.partial(isolated, round_fn) if second and not fused else round_fn
-        rows = [jax.tree.map(lambda *a: jnp.stack(a), *map(values.get, keys[1:])) for keys in each]
-        state, (stacks, record) = lax.scan(
             # Recomputing a block leaves a gradient one state to store for it.
-            jax.checkpoint(step_fn, prevent_cse=False) if second else step_fn,
+            step_fn = jax.checkpoint(round_fn, prevent_cse=False) if second else round_fn
+            return lax.scan(step_fn, start, each_round, length=count, unroll=fused)
+
+        loop_fn: Any = functools.partial(rounds, fused=False)
+        # A CPU's loop has one output, so K and Θ would cost two passes over memory a layer. Only a
+        # rectifier is so cheap that this shows. For K alone a short loop a layer is the faster, and
+        # so it is for a gradient, whose every fused loop would repeat all the layers before it.
+        if second and site.tangent and count <= _MOST_FUSED and all(map(_is_cheap, self.body)):
+            jvp_fn = functools.partial(jax.jvp, loop_fn)
+            loop_fn = jax.custom_jvp(lambda *given: rounds(*given, fused=True))
+            loop_fn.defjvp(jvp_fn)
+        rows = [jax.tree.map(lambda *a: jnp.stack(a), *map(values.get, keys[1:])) for keys in each]
+        state, (stacks, record) = loop_fn(
+            {key: values[key] for key in read if key in values},
             [values[first] for first, _ in carries],
             (site.table[self.slots], rows, records),
-            length=count,
-            unroll=fused,
         )
         values.update({key + last: state[k] for key, k in handed.items()})
         for key, stack in zip(kept, stacks, strict=True):
