@@ -12,6 +12,7 @@ from jaxgp.compiling import compiled_with
 from jaxgp.errors import InputError, NumericalError
 from jaxgp.kernels import tiled
 from jaxgp.linalg import memory, sharding
+from jaxgp.linalg.factor import matmul
 from jaxgp.linalg.spectral import gaussian_draws
 from jaxgp.pytrees import PyTree, row_count
 
@@ -58,7 +59,10 @@ def _evaluate(
     else:
         share_fn = lambda own, kernel, x2: method(kernel, own, x2)
         result = sharding.map_shards(share_fn, mesh, batches[0], kernel, batches[-1])
-    return result, jnp.isfinite(result).all()
+    # Half a row's mean cannot overflow, so it shows the same as a flag for each entry would.
+    rows = result.reshape(len(result), -1)
+    halves = matmul(rows, jnp.full(rows.shape[1], 1 / (2 * rows.shape[1] + 1), rows.dtype))
+    return result, jnp.isfinite(halves).all()
 
 
 @compiled_with(static_argnums=3)
