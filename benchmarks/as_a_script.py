@@ -50,7 +50,6 @@ def estimator(call: str, task: str) -> measure.Work:
     names = {}
 
     def first():
-        measure.count_compilations()
         exec(ESTIMATOR, names)
         return names["fit"](task, 500, 10)
 
