@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxgp.jacobians.weights import Leafwise
 from jaxgp.linalg import backend
-from jaxgp.linalg.factor import einsum, matmul
+from jaxgp.linalg.factor import einsum, inner, matmul
 from jaxgp.linalg.tiling import isolated, map_rows
 from jaxgp.pytrees import pytree, row_count, static
 from jaxgp.tracing.discovery import Layout, Piece
@@ -245,11 +245,13 @@ class Layer(Block):
         a, b = self.inputs, self.gradients
         if self.positions == 1:
             units = over_outputs(b[:, :, 0] ** 2)
-            weights = matmul(a[:, 0].T ** 2, units)
+            weights = inner(a[:, 0] ** 2, units)
             sums = {piece: units.sum(0) for piece in self.layout.biases}
             return sums | {self.piece: self.layout.to_flat(weights)}
         if self.multiplied(b.shape[1]):
-            weights = (self.products() ** 2).sum((0, 1))
+            columns = einsum("ncto,nti->ncoi", b, a)  # in the order that a CPU makes them
+            squares = (columns.reshape(-1, b.shape[3] * a.shape[2]) ** 2).sum(0)
+            weights = squares.reshape(b.shape[3], -1).T
         else:
             units = over_outputs(b[:, :, :, None] * b[:, :, None])
             weights = jnp.maximum(einsum("nsti,nsto->io", a[:, :, None] * a[:, None], units), 0)
@@ -257,9 +259,10 @@ class Layer(Block):
         return sums | {block.piece: (block.values**2).sum((0, 1)) for block in self.bias()}
 
     def sum(self) -> Piecewise:
-        weights = einsum("nti,nto->io", self.inputs, self.gradients.sum(1))
-        sums = {self.piece: self.layout.to_flat(weights)}
-        return sums | {block.piece: block.values.sum((0, 1)) for block in self.bias()}
+        a, b = (jax.lax.collapse(side, 0, 2) for side in (self.inputs, self.gradients.sum(1)))
+        rows = jax.lax.optimization_barrier(b.reshape(len(self.inputs), -1).sum(0))  # as long rows
+        sums = {piece: rows.reshape(self.positions, -1).sum(0) for piece in self.layout.biases}
+        return sums | {self.piece: self.layout.to_flat(inner(a, b))}
 
     def mapped(self, fn: Mixing) -> Self:
         return replace(self, gradients=fn(self.gradients), merged=None)
