@@ -56,6 +56,30 @@ def test_the_classifier_works_in_a_pipeline_and_knows_the_classes_frequencies():
     assert_allclose(pipeline.fit(x, unrelated).predict_proba(x)[:, 1], unrelated.mean(), atol=0.1)
 
 
+@pytest.mark.parametrize("how", ["weights", "bootstrap"])
+def test_weights_and_copies_do_not_pass_for_a_lack_of_noise(how):
+    (x, y), (new, truth), rng = wave(200, 0), wave(2000, 1), np.random.default_rng(2)
+    rows = rng.integers(200, size=200)
+    data = (x, y, rng.uniform(0.5, 1.5, 200)) if how == "weights" else (x[rows], y[rows])
+    mean, deviation = NeuralGPRegressor().fit(*data).predict(new, True)
+    assert 0.9 < np.mean(abs(mean - truth) < 1.96 * deviation) < 0.98
+
+
+@pytest.mark.parametrize(("levels", "flips"), [(2, 0), (30, 0.2)])
+def test_copies_in_a_discrete_table_are_observations(levels, flips):
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.integers(levels, size=3000), rng.integers(2, size=3000)]
+    rule = (x[:, 0] < levels / 2) == x[:, 1]
+    chances = NeuralGPClassifier().fit(x, rule ^ (rng.random(3000) < flips)).predict_proba(x)[:, 1]
+    assert abs(chances - np.where(rule, 1 - flips, flips)).mean() < 0.05
+
+
+def test_a_precise_target_does_not_hide_the_inputs_of_another():
+    x, y = wave(100, 0)
+    scales = choice.Table.of(x, np.c_[y, x[:, 2]]).inputs.scale / x.std(0)
+    assert 10 * max(scales[0], scales[2]) < scales[1]
+
+
 def test_a_fit_does_not_even_import_jax():
     code = "import sys, jaxgp; jaxgp.estimators.NeuralGPRegressor().fit([[0], [1], [2]], [0, 1, 0])"
     done = subprocess.run([sys.executable, "-c", f"{code}; sys.exit('jax' in sys.modules)"])
@@ -65,9 +89,10 @@ def test_a_fit_does_not_even_import_jax():
 def test_leaving_one_copy_out_equals_a_fit_without_it():
     rng = np.random.default_rng(0)
     root, y, weights = rng.normal(size=(5, 5)), rng.normal(size=(5, 2)), np.array([1, 3, 0.5, 2, 1])
-    errors, variances = choice._left_out(gram := root @ root.T, y, weights, np.array([0.3]))
+    gram, counts = root @ root.T, np.array([1, 3, 1, 1, 2])
+    errors, variances = choice._left_out(gram, y, weights, counts, np.array([0.3]))
     for k in range(5):
-        rest = np.diag(weights - np.eye(5)[k] * min(weights[k], 1)) / 0.3
+        rest = np.diag(weights - np.eye(5)[k] * weights / counts) / 0.3
         covariance = np.linalg.inv(np.linalg.inv(gram) + rest)
         assert_allclose(errors[0, k], (y - covariance @ rest @ y)[k])
         assert_allclose(variances[0, k], covariance[k, k])
@@ -81,8 +106,8 @@ def test_the_search_for_relevance_has_the_right_gradient(monkeypatch):
         return scipy.optimize.OptimizeResult(x=start)
 
     monkeypatch.setattr(scipy.optimize, "minimize", minimize)
-    x, y = np.split(np.random.default_rng(1).normal(size=(20, 5)), [3], 1)
-    assert_allclose(relevance.input_factors(x, y, np.linspace(0.5, 2, 20)), 1)
+    x, y = np.split(np.random.default_rng(1).normal(size=(20, 4)), [3], 1)
+    assert_allclose(relevance.input_factors(x, y[:, 0], np.linspace(0.5, 2, 20)), 1)
 
 
 @pytest.mark.parametrize("name", quick_only(["ntk", "nngp", "rbf"], "rbf"))

@@ -164,6 +164,10 @@ def _class_table(prediction: Any, y: ArrayLike) -> tuple[Array, Array, Array]:
     given = prediction.probabilities if _is_prediction(prediction) else prediction
     scores, y = _finite("prediction", given), _finite("y", _aligned(prediction, y))
     one_of_many = isinstance(getattr(prediction, "likelihood", None), Categorical)
+    if one_of_many and y.shape == scores.shape:
+        if checks.known_false((y % 1 == 0).all() & (y.sum(-1) == 1).all()):
+            raise InputError("y must hold labels or one-hot rows. Score soft labels with nll.")
+        y = y.argmax(-1)
     if scores.size == y.size and not one_of_many:
         scores = _arrays(scores).stack([1 - scores, scores], axis=-1)
     labels, classes = _shaped_like(scores[..., 0], y).ravel(), scores.shape[-1]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import betainc, gammaincc, gammaln
+from jax.scipy.special import betainc, gammainc, gammaincc, gammaln
 from jax.typing import DTypeLike
 
 from jaxgp.likelihoods.base import Shape, log_rising
@@ -86,4 +86,7 @@ class NegativeBinomial(Counts):
 
     def _at_most(self, count: Array, f: Array) -> Array:
         k = jnp.broadcast_to(self.dispersion, f.shape)
-        return betainc(k, count + 1, jax.nn.sigmoid(jnp.log(k) - f))
+        # Rounding ruins the beta function of a large count, where the gamma limit is close.
+        large = count > jnp.maximum(10 * k, 1e-4 / jnp.finfo(f.dtype).eps)
+        limit = gammainc(k, (count + (k + 1) / 2) * jax.nn.softplus(odds := jnp.log(k) - f))
+        return jnp.where(large, limit, betainc(k, count + 1, jax.nn.sigmoid(odds)))

@@ -16,6 +16,7 @@ from jaxgp.recipe.relevance import input_factors
 TUNING_ROWS = 1000
 _RELEVANCE_ROWS = 500
 _NOISES = 10 ** np.arange(-6, 1.6, 0.25)  # as shares of the kernel's mean variance
+_LEVELS = 12  # a column of no more values than this is discrete
 _NEARLY = 1.002  # the largest noise whose squared error is within this of the least is taken
 
 
@@ -28,12 +29,40 @@ def _standardizer(values: np.ndarray, weights: np.ndarray, *, apart: bool = True
     return Standardizer(mean, np.where(constant, np.maximum(1, abs(mean)), np.sqrt(variances)))
 
 
+def _observations(rows: np.ndarray, copies: np.ndarray, inputs: int, *, labels: bool) -> np.ndarray:
+    """How many observations each distinct row stands for: its copies, if chance could make them.
+
+    That takes discrete targets. The row's inputs must also recur with other targets, or else be
+    discrete in a table that is mostly copies. Any other copy tells nothing of a new row.
+    """
+    discrete = [len(np.unique(column)) <= _LEVELS for column in rows.T] if copies.max() > 1 else []
+    if not discrete or not (labels or all(discrete[inputs:])):
+        return np.ones(len(rows))
+    _, places, counts = np.unique(rows[:, :inputs], False, True, True, axis=0)
+    crowded = all(discrete) and copies.mean() >= 2
+    return np.where(crowded | (counts[places.ravel()] > 1), copies, 1)
+
+
+def _patches(x: np.ndarray, rows: int, size: int) -> np.ndarray:
+    """A mask of so many rows, in groups of neighbours.
+
+    Those are as dense as the whole table, so they show detail that scattered rows take for noise.
+    """
+    taken = np.full(len(x), len(x) <= rows)
+    while (count := min(size, min(rows, len(x)) - taken.sum())) > 0:
+        distances = np.where(taken, np.inf, ((x - x[taken.argmin()]) ** 2).sum(1))
+        taken[np.argpartition(distances, count)[:count]] = True
+    return taken
+
+
 @dataclass(frozen=True)
 class Table:
     """The distinct training rows in a shuffled order, each with the weight of all its copies.
 
     Attributes:
         y: (n, c): the targets, or a one-hot code for each label.
+        weights: Scaled so that the median observation has 1.
+        counts: The observations in each row, of which one is left out at a time.
         inputs: Takes x to a mean squared norm of 1, and a regression's by its relevance.
         bias: The variance of a first layer's bias that suits those inputs.
     """
@@ -41,6 +70,7 @@ class Table:
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray
+    counts: np.ndarray
     classifies: bool
     inputs: Standardizer
     bias: float = 1.0
@@ -53,23 +83,22 @@ class Table:
         y = np.eye(classes)[y] if classes else np.reshape(y, (len(x), -1))
         weights = np.ones(len(x)) if weights is None else weights
         both, places = np.unique(np.hstack([x, y], dtype=float)[weights > 0], False, True, axis=0)
-        weights = np.bincount(places.ravel(), weights[weights > 0])
-        order = np.random.default_rng(0).permutation(len(both))
-        (x, y), weights = (
-            np.split(both[order], [x.shape[1]], 1),
-            weights[order] / np.median(weights),
-        )
+        weights, order = weights[weights > 0], np.random.default_rng(0).permutation(len(both))
+        copies = np.bincount(places.ravel(), None if (weights % 1).any() else weights)[order]
+        counts = _observations(both[order], copies, x.shape[1], labels=bool(classes))
+        weights = np.bincount(places.ravel(), weights)[order]
+        weights = weights / np.median(weights / counts)
+        x, y = np.split(both[order], [x.shape[1]], 1)
         inputs = _standardizer(x, weights, apart=apart)
         inputs = replace(inputs, scale=inputs.scale * x.shape[1] ** 0.5)
         if classes or not apart:
-            return cls(x, y, weights, bool(classes), inputs)
-        few = slice(_RELEVANCE_ROWS)
-        factors = input_factors(
-            inputs.apply(x[few]), _standardizer(y, weights).apply(y[few]), weights[few]
-        )
+            return cls(x, y, weights, counts, bool(classes), inputs)
+        few = _patches(inputs.apply(x), _RELEVANCE_ROWS, 10)
+        some, targets = inputs.apply(x[few]), _standardizer(y, weights).apply(y[few])
+        factors = np.max([input_factors(some, one, weights[few]) for one in targets.T], 0)
         power = np.average(((inputs.apply(x) * factors) ** 2).sum(1), weights=weights) or 1.0
         inputs = replace(inputs, scale=inputs.scale * power**0.5 / factors)
-        return cls(x, y, weights, False, inputs, float(1 / power))
+        return cls(x, y, weights, counts, False, inputs, float(1 / power))
 
 
 @dataclass(frozen=True)
@@ -121,7 +150,9 @@ def choose(
         least: The least noise to try, as a share of the kernel's variance.
     """
     targets = _standardizer(table.y, table.weights, apart=not table.classifies)
-    few = replace(table, x=table.x[:rows], y=table.y[:rows], weights=table.weights[:rows])
+    some = slice(rows) if table.classifies else _patches(table.inputs.apply(table.x), rows, 40)
+    by_row = "x", "y", "weights", "counts"
+    few = replace(table, **{name: getattr(table, name)[some] for name in by_row})
     tried = (_tried(few, one, targets, noise, _NOISES[least <= _NOISES]) for one in candidates)
     return min(tried, key=lambda found: found[0])[1]()
 
@@ -133,7 +164,9 @@ def _tried(
     x, y, mean_fn = table.inputs.apply(table.x), targets.apply(table.y), _mean_over(table)
     matrix = kernel(x, x)
     noises = shares * matrix.diagonal().mean()
-    errors, latent = _left_out(matrix, y, table.weights, noises)  # (noises, n, c or 1)
+    errors, latent = _left_out(
+        matrix, y, table.weights, table.counts, noises
+    )  # (noises, n, c or 1)
     squares = (errors**2).mean(2, keepdims=True) if table.classifies else errors**2
     totals = latent + noises[:, None, None]
     if known is None:
@@ -161,15 +194,15 @@ def _mean_over(table: Table) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _left_out(
-    matrix: np.ndarray, y: np.ndarray, weights: np.ndarray, noises: np.ndarray
+    matrix: np.ndarray, y: np.ndarray, weights: np.ndarray, counts: np.ndarray, noises: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each noise, each row's errors and latent variance once one copy of it is left out."""
+    """(noises, n, c or 1): each row's errors and latent variance without one of its `counts`."""
     roots = np.sqrt(weights)[:, None]
     values, vectors = np.linalg.eigh(roots * matrix * roots.T)
     unfitted = noises / (values.clip(0)[:, None] + noises)  # of each eigenvector, by noise
     parts = unfitted[:, :, None] * (vectors.T @ (roots * y))[:, None]
     residuals = np.tensordot(vectors, parts, 1) / roots[:, None]
-    spare, share = vectors**2 @ unfitted, 1 / np.maximum(weights, 1)[:, None]
+    spare, share = vectors**2 @ unfitted, 1 / counts[:, None]
     left = 1 - share + share * spare  # 1 less the leverage of what is taken out
     variances = noises * (vectors**2 @ (1 - unfitted)) / weights[:, None] / left
     return (residuals / left[..., None]).swapaxes(0, 1), variances.T[..., None]

@@ -104,6 +104,38 @@ def test_repeated_rows_and_float32_leave_a_close_fit_its_error_bars():
     assert_allclose(variance, expected, 0.02)
 
 
+def test_only_the_ratios_of_weights_count_where_the_noise_is_chosen(bars):
+    heavy = jaxgp.error_bars(line, STOPPED, X, Y, weights=np.full(40, 100.0))
+    assert_allclose(heavy.predict(NEW).interval(), bars.predict(NEW).interval(), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_network_that_is_another_in_float64_stays_in_float32():
+    drawn_fn = lambda params, x: x @ jax.random.normal(jax.random.key(0), (3, 3)) @ params
+    with jax.enable_x64(False):
+        mixing = np.asarray(jax.random.normal(jax.random.key(0), (3, 3)))
+        data = np.float32(np.linalg.solve(mixing, STOPPED)), np.float32(X), np.float32(Y)
+        found, expected = (
+            jaxgp.error_bars(apply_fn, *data).predict(np.float32(NEW)).variance
+            for apply_fn in (drawn_fn, lambda params, x: x @ mixing @ params)
+        )
+    assert_allclose(found, expected, 0.01)
+
+
+@pytest.mark.slow
+def test_an_approximation_with_held_out_rows_finds_the_likelihood_s_numbers():
+    options = {"method": "diagonal", "held_out": (NEW, TRUTH)}
+    noise = jaxgp.error_bars(line, TRUE, X, Y, **options).likelihood.noise_variance
+    assert_allclose(noise, np.mean((NEW @ TRUE - TRUTH) ** 2))
+    x = np.random.default_rng(1).uniform(size=(600, 1)) + 3
+    y = np.random.default_rng(2).negative_binomial(20, 20 / (20 + np.exp(x)))
+    options["held_out"] = x[:100], y[:100]
+    counts = jaxgp.error_bars(
+        line, np.eye(1), x[100:], y[100:], jaxgp.NegativeBinomial(), **options
+    )
+    assert 15 < counts.likelihood.dispersion < 27
+
+
 def test_error_bars_guesses_neither_labels_nor_variances():
     with pytest.raises(InputError, match="may be labels"):
         jaxgp.error_bars(line, STOPPED, X, Y > 0)
@@ -162,6 +194,10 @@ def test_a_set_holds_the_labels_that_are_probable_enough(classes):
     prediction = jaxgp.conformal(posterior, NEW, truth).predict(NEW)
     assert (prediction.sets(0.9) == (chances >= least - 1e-12)).all()
     assert prediction.sets(0.99).all()
+    if classes > 2:
+        hot = np.eye(3)[truth]
+        assert (jaxgp.conformal(posterior, NEW, hot).predict(NEW).sets() == prediction.sets()).all()
+        assert jaxgp.metrics.accuracy(prediction, hot) == np.mean(chances.argmax(1) == truth)
     with pytest.raises(InputError, match="conformal"):
         posterior.predict(NEW).sets()
 

@@ -182,3 +182,14 @@ def test_what_has_no_meaning_is_refused():
         jaxgp.condition(jaxgp.RBF(), X, REALS, StudentT(0))
     with pytest.raises(InputError, match="needs a convex loss"):
         jaxgp.condition(jaxgp.RBF(), X, REALS, StudentT(), approximation="variational")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dispersion", [0.3, 20.0])
+def test_large_counts_have_their_quantiles_in_float32(dispersion):
+    means = np.float32([1e2, 2e3, 1e4, 1e6])
+    with jax.enable_x64(False):
+        prediction = jaxgp.Prediction.certain(np.log(means), jaxgp.NegativeBinomial(dispersion))
+        found = prediction.interval(0.95, observed=True)
+    expected = stats.nbinom.interval(0.95, dispersion, dispersion / (dispersion + means))
+    assert_allclose(found, expected, 2e-3, 1)

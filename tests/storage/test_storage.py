@@ -29,6 +29,7 @@ from jaxgp.inference.gp.systems import System
 from jaxgp.inference.network.curvature.base import Curvature
 from jaxgp.inference.process import Process
 from jaxgp.likelihoods import Likelihood
+from jaxgp.likelihoods.elementwise import _Stepping
 from jaxgp.limits.activations.moments import Moments
 from jaxgp.limits.activations.recognition import Slopes
 from jaxgp.limits.activations.smooth_series import SmoothSeries
@@ -119,7 +120,7 @@ def test_every_class_that_a_posterior_can_hold_has_a_name():
         return [cls for child in ours for cls in finest(child)] or [base]
 
     bases = (Process, jaxgp.Kernel, Likelihood, Curvature, Solver, System, Moments, Stack)
-    never_saved = {_Both, Slopes, SmoothSeries}
+    never_saved = {_Both, Slopes, SmoothSeries, _Stepping}
     concrete = {cls for base in bases for cls in finest(base)} - never_saved
     assert [cls for cls in concrete if not registry.class_name(cls)] == []
     assert all(registry.class_name(registry.find_class(name)) == name for name in registry.CLASSES)

@@ -36,17 +36,14 @@ def conformal(posterior: P, x: PyTree, y: Any, *, likelihood: Likelihood | None 
         raise InputError(
             "conformal takes one label an example: its positions are not exchangeable."
         )
-    soft = checks.is_floating(y) if isinstance(observed, Categorical) else _has_fractions(y)
-    if observed._classifies and soft:
+    if observed._classifies and not is_traced(y) and (np.asarray(y) % 1 > 0).any():
         raise InputError("conformal needs the true label of each row, but y holds probabilities.")
+    if isinstance(observed, Categorical) and checks.is_floating(y):  # one-hot rows
+        y = y.argmax(-1)
     if not under_trace(posterior, x) and _are_training_inputs(posterior, x):
         raise InputError("These are the training rows, which guarantee nothing. Hold some out.")
     calibration = replace(process.correction, scores=prediction._scores_of(y))
     return type(posterior)(replace(process, calibration=calibration))
-
-
-def _has_fractions(y: Any) -> bool:
-    return not is_traced(y) and bool((np.asarray(y) % 1 > 0).any())
 
 
 def _are_training_inputs(posterior: Posterior, x: PyTree) -> bool:

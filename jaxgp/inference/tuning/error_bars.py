@@ -54,13 +54,15 @@ def error_bars(
 
     The prior and the noise are chosen by the evidence. A network that stopped early lies some way
     from the posterior's centre, so under Gaussian noise its variance includes that distance's
-    square. A classifier is calibrated instead. This is a host-side driver.
+    square. A classifier is calibrated instead, with a temperature on its logits if there are
+    held-out rows. This is a host-side driver.
 
     Args:
-        apply_fn, params, x, y, weights, subset: As in `dnn2gp`, which takes any other options.
+        apply_fn, params, x, y, subset: As in `dnn2gp`, which takes any other options.
         likelihood: What the loss assumed, such as `Categorical()`. By default Gaussian noise.
         held_out: (x, y) of rows that were not trained on, on which it is then calibrated. A
             classifier needs them if its posterior is approximate, or is fitted from batches.
+        weights: For the rows. A noise that is chosen is that of a row of their mean weight.
         method: By default an exact one if there are up to 6,000 weights, or rows × outputs, and
             otherwise "kronecker".
         over: What to choose, as in `tune`. With "prior_precision" the likelihood stays as given.
@@ -82,8 +84,12 @@ def error_bars(
             f'A classifier from batches, or with method="{method}", is calibrated on rows that it '
             "was not trained on. Pass a few hundred as held_out=(x, y)."
         )
-    if exact and start._noise and isinstance(data, Batch):
-        weights = _without_surplus(data, network.size)
+    noise = start._noise[0] if start._noise and not rows.likelihood._per_example else None
+    noise = noise if over is None or noise in np.atleast_1d(over) else None  # if it is chosen
+    if noise and isinstance(data, Batch):
+        weights = _rescaled_weights(data, network.size * exact)
+    if noise and start._quadratic and held_out is not None and not exact:
+        start = _with_noise_of(start, network, observe(network, *held_out, start)[1])
     precision = 1 / (np.mean(np.square(_weights(network), dtype=float)) or 1.0)
     options = {"prior_precision": float(precision), **options}
     options |= {"weights": weights, "subset": subset, "method": method}
@@ -92,24 +98,38 @@ def error_bars(
     if y is not None and "mesh" in options:  # which keeps no rows
         again = [(x, y) if weights is None else (x, y, np.asarray(weights, float))]
 
-    if start._classifies or (held_out is not None and not exact):
-        over = over or "prior_precision"  # as `calibrate` sees to a noise
-        posterior = by_evidence(fit_fn(params), over, None, again, False, None)
+    if start._classifies:
+        posterior = by_evidence(fit_fn(params), over or "prior_precision", None, again, False, None)
         return calibrate(posterior, *held_out or ())
+    widths = {"variance": _WIDTH}
+    if held_out is not None and not exact:
+        over = "prior_precision" if start._quadratic else over
+        posterior = by_evidence(fit_fn(params), over, None, again, False, None)
+        widths |= {"noise": _WIDTH} if noise else {}
+        return fitted(posterior, posterior.predict(held_out[0]), held_out[1], widths)
     tune_fn, wide = _around_network if start._quadratic else _by_one_step, None
     if exact and network.dtype == np.float32 and backend.platform() != "tpu":
+        expected = np.asarray(_outputs(network, rows.x))
         # A network may insist on float32. Any other fault is raised by the second attempt too.
         with jax.enable_x64(True), contextlib.suppress(InputError, BudgetError):
-            process = tune_fn(fit_fn(checks.cast(params, np.float64)), over, again)._process
-            small = free and network.size <= _LARGEST_EXACT
-            wide = narrowing.in_weight_space(process, again) if small else process
+            posterior = fit_fn(checks.cast(params, np.float64))
+            if _computes(posterior._process.model.network, rows.x, expected):
+                process = tune_fn(posterior, over, again)._process
+                small = free and network.size <= _LARGEST_EXACT
+                wide = narrowing.in_weight_space(process, again) if small else process
     if wide is None:
         posterior = tune_fn(fit_fn(params), over, again)
     else:
         posterior = NetworkPosterior(narrowing.narrowed(wide, network))
     if held_out is None:
         return posterior
-    return fitted(posterior, posterior.predict(held_out[0]), held_out[1], {"variance": _WIDTH})
+    return fitted(posterior, posterior.predict(held_out[0]), held_out[1], widths)
+
+
+def _computes(network: Network, x: PyTree, expected: np.ndarray) -> bool:
+    """Whether it is the same function in float64. One that draws constants from a key is not."""
+    found = np.asarray(_outputs(network, checks.cast(x, np.float64)))
+    return np.allclose(found, expected, 1e-5, 1e-3 * expected.std(0).max())
 
 
 def _around_network(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
@@ -157,19 +177,29 @@ def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPo
     return NetworkPosterior(at_fn(found.x)._process.reported())
 
 
-def _without_surplus(data: Any, size: int) -> Any:
-    """Its weights, scaled to a sum of the number of distinct rows if those can be fitted exactly.
+def _rescaled_weights(data: Any, size: int) -> Any:
+    """With a mean of 1; or a sum of the number of distinct rows, if so many weights can fit those.
 
     Copies of a row agree perfectly, so their evidence would rise for ever as the noise falls.
     """
     x = np.hstack([np.asarray(leaf).reshape(data.rows, -1) for leaf in jax.tree.leaves(data.x)])
     weights = np.ones(data.rows) if data.weights is None else np.asarray(data.weights, float)
-    places, rows = (
-        len({row.tobytes() for row in one[weights > 0]}) for one in (x, np.c_[x, data.y])
-    )
-    if places < rows or rows * data.y.shape[1] > size or weights.sum() <= rows:
-        return data.weights
-    return weights * (rows / weights.sum())
+    total = np.count_nonzero(weights)
+    if size:
+        places, rows = (
+            len({row.tobytes() for row in one[weights > 0]}) for one in (x, np.c_[x, data.y])
+        )
+        total = rows if places == rows and rows * data.y.shape[1] <= size else total
+    return data.weights if weights.sum() == total else weights * (total / weights.sum())
+
+
+def _with_noise_of(likelihood: Any, network: Network, held_out: Any) -> Likelihood:
+    """The network's mean squared error on those rows, or on each output's, as the noise."""
+    rows = _some_rows(held_out, network.dtype)
+    squares = np.nanmean((np.asarray(_outputs(network, rows.x)) - np.asarray(rows.y)) ** 2, 0)
+    shape = np.shape(likelihood.noise_variance)
+    noise = squares.reshape(shape) if math.prod(shape) > 1 else squares.mean()
+    return replace(likelihood, noise_variance=noise) if np.all(noise > 0) else likelihood
 
 
 def _some_rows(data: Any, dtype: Any) -> Any:
@@ -223,4 +253,4 @@ def _standard_squares(network: Network, rows: Batch) -> jax.Array:
     return rows.weighted(((rows.y - mean) ** 2 / variance).mean(1)).sum() / rows.copies()
 
 
-_weights = compiled(Network.weights)
+_outputs, _weights = compiled(Network.__call__), compiled(Network.weights)
