@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from jaxgp.errors import InputError, InputWarning
 from jaxgp.recipe.choice import Table, choose
 from jaxgp.recipe.kernels import usual
+from jaxgp.recipe.recall import Recall
 from jaxgp.recipe.solution import INDUCING, Solution
 
 __all__ = ["NeuralGPClassifier", "NeuralGPRegressor"]
@@ -26,7 +27,7 @@ class _NeuralGP(BaseEstimator):
         self.exact_rows = exact_rows
         self.inducing = inducing
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, weights: Any, classes: int = 0) -> Self:
+    def _fit(self, x: np.ndarray, y: np.ndarray, weights: Any, classes: int = 0) -> Table:
         for name, value in self.get_params().items():
             if not isinstance(value, numbers.Integral) or int(value) < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, but is {value!r}.")
@@ -43,11 +44,11 @@ class _NeuralGP(BaseEstimator):
             )
         self.kernel_, self.n_inducing_ = choice.kernel, None if exact else self.inducing
         self._solution = Solution.of(choice, table, self.n_inducing_)
-        return self
+        return table
 
-    def _latent(self, x: Any, *, variance: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, x: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self._solution(validate_data(self, x, reset=False, dtype=float), variance=variance)
+        return validate_data(self, x, reset=False, dtype=float)
 
 
 class NeuralGPRegressor(RegressorMixin, _NeuralGP):
@@ -66,14 +67,15 @@ class NeuralGPRegressor(RegressorMixin, _NeuralGP):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A row of weight 2 counts as two copies. The noise is that of the median weight."""
         x, y = validate_data(self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2)
-        choice = self._fit(x, y, sample_weight)._solution.choice
+        self._fit(x, y, sample_weight)
+        choice = self._solution.choice
         self.noise_variance_ = float((choice.noise * choice.targets.scale**2)[0])
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean; with `return_std`, also the deviation of a new observation, noise included."""
-        mean, variance = self._latent(X, variance=return_std)
-        choice = self._solution.choice
+        x, choice = self._read(X), self._solution.choice
+        mean, variance = self._solution(x, variance=return_std)
         mean, spread = choice.targets.undo(mean)[:, 0], np.sqrt(variance[:, 0] + choice.noise)
         return (mean, choice.targets.scale * spread) if return_std else mean
 
@@ -89,12 +91,17 @@ class NeuralGPClassifier(ClassifierMixin, _NeuralGP):
         x, y = validate_data(self, X, y, dtype=float, ensure_min_samples=2)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        return self._fit(x, labels, sample_weight, len(self.classes_))
+        table = self._fit(x, labels, sample_weight, len(self.classes_))
+        self._recall = Recall.of(table, self._log_chances)
+        return self
+
+    def _log_chances(self, x: np.ndarray) -> np.ndarray:
+        return self._solution.choice.log_chances(*self._solution(x))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logs of `predict_proba`."""
-        latent = self._latent(X, variance=True)
-        return self._solution.choice.log_chances(*latent)
+        x = self._read(X)
+        return self._recall(x, self._log_chances(x))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(m, classes), in the order of `classes_`."""
@@ -102,8 +109,8 @@ class NeuralGPClassifier(ClassifierMixin, _NeuralGP):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label."""
-        mean = self._latent(X, variance=False)[0]
-        return self.classes_[(mean + self._solution.choice.offsets).argmax(1)]
+        places = self.predict_log_proba(X).argmax(1)
+        return self.classes_[places]
 
 
 def _checked_weights(weights: Any, rows: int) -> np.ndarray | None:

@@ -74,6 +74,17 @@ def test_copies_in_a_discrete_table_are_observations(levels, flips):
     assert abs(chances - np.where(rule, 1 - flips, flips)).mean() < 0.05
 
 
+def test_a_label_is_recalled_only_where_the_copies_of_an_input_agree():
+    rng = np.random.default_rng(0)
+    x, (y, other) = rng.normal(size=(120, 3)), rng.integers(2, size=(2, 120))
+    twice = np.r_[x, x[:60]]
+    same = NeuralGPClassifier().fit(twice, np.r_[y, y[:60]])
+    assert (same.predict_proba(x)[np.arange(120), y] > 0.9).all()
+    assert abs(same.predict_proba(x + 0.01) - 0.5).mean() < 0.1
+    unrelated = NeuralGPClassifier().fit(twice, np.r_[y, other[:60]])
+    assert abs(unrelated.predict_proba(x) - 0.5).mean() < 0.15
+
+
 def test_a_precise_target_does_not_hide_the_inputs_of_another():
     x, y = wave(100, 0)
     scales = choice.Table.of(x, np.c_[y, x[:, 2]]).inputs.scale / x.std(0)

@@ -62,7 +62,8 @@ class Table:
     Attributes:
         y: (n, c): the targets, or a one-hot code for each label.
         weights: Scaled so that the median observation has 1.
-        counts: The observations in each row, of which one is left out at a time.
+        copies: How often each row was given. Weights that are all whole numbers count as copies.
+        counts: The observations among those, of which one is left out at a time.
         inputs: Takes x to a mean squared norm of 1, and a regression's by its relevance.
         bias: The variance of a first layer's bias that suits those inputs.
     """
@@ -70,6 +71,7 @@ class Table:
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray
+    copies: np.ndarray
     counts: np.ndarray
     classifies: bool
     inputs: Standardizer
@@ -92,13 +94,13 @@ class Table:
         inputs = _standardizer(x, weights, apart=apart)
         inputs = replace(inputs, scale=inputs.scale * x.shape[1] ** 0.5)
         if classes or not apart:
-            return cls(x, y, weights, counts, bool(classes), inputs)
+            return cls(x, y, weights, copies, counts, bool(classes), inputs)
         few = _patches(inputs.apply(x), _RELEVANCE_ROWS, 10)
         some, targets = inputs.apply(x[few]), _standardizer(y, weights).apply(y[few])
         factors = np.max([input_factors(some, one, weights[few]) for one in targets.T], 0)
         power = np.average(((inputs.apply(x) * factors) ** 2).sum(1), weights=weights) or 1.0
         inputs = replace(inputs, scale=inputs.scale * power**0.5 / factors)
-        return cls(x, y, weights, counts, False, inputs, float(1 / power))
+        return cls(x, y, weights, copies, counts, False, inputs, float(1 / power))
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ def choose(
     """
     targets = _standardizer(table.y, table.weights, apart=not table.classifies)
     some = slice(rows) if table.classifies else _patches(table.inputs.apply(table.x), rows, 40)
-    by_row = "x", "y", "weights", "counts"
+    by_row = "x", "y", "weights", "copies", "counts"
     few = replace(table, **{name: getattr(table, name)[some] for name in by_row})
     tried = (_tried(few, one, targets, noise, _NOISES[least <= _NOISES]) for one in candidates)
     return min(tried, key=lambda found: found[0])[1]()
