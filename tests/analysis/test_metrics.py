@@ -91,5 +91,6 @@ def test_bad_input_is_named(score, arguments, message):
 
 def test_one_hot_labels_are_not_taken_for_several_binary_ones():
     prediction = jaxgp.Prediction.certain(np.eye(3), jaxgp.Categorical())
-    with pytest.raises(jaxgp.InputError, match=r"y has shape \(3, 3\)"):
-        jaxgp.metrics.accuracy(prediction, np.eye(3))
+    assert jaxgp.metrics.accuracy(prediction, np.eye(3)[[0, 2, 1]]) == pytest.approx(1 / 3)
+    with pytest.raises(jaxgp.InputError, match="labels or one-hot rows"):
+        jaxgp.metrics.accuracy(prediction, np.full((3, 3), 1 / 3))

@@ -165,7 +165,7 @@ def test_likelihoods_and_predictions_show_only_documented_names():
         assert shown(likelihood) == contract | {"losses", "scale", "supports"}
     assert shown(jaxgp.Prediction.certain(Y, Gamma())) == {
         *("certain", "epistemic", "aleatoric", "probabilities", "entropy"),
-        *("log_prob", "interval", "monte_carlo"),
+        *("log_prob", "interval", "sets", "monte_carlo"),
     }
 
 
