@@ -28,6 +28,7 @@ from jaxgp.estimators import NeuralGPClassifier, NeuralGPRegressor
 REGRESSIONS = ("yacht", "energy", "concrete", "wine-quality-red", "kin8nm", "power-plant")
 LEAST_CHANCE = 1e-3  # a forest's zeros would otherwise make its NLL infinite
 SEARCH_ROWS = 1000
+GP_ROWS = 2000  # beyond which scikit-learn's GP takes many minutes a fit, and is left out
 FOLDS = KFold(3, shuffle=True, random_state=0)
 
 
@@ -79,6 +80,8 @@ def classify(path, method):
 
 def regress(name, method, split):
     train, test = (load_dataset(name, part, split=split) for part in ("train", "test"))
+    if method == "default GP" and len(train) > GP_ROWS:
+        return {}
     model = fitted(REGRESSORS[method](), train.x, train.y)
     if method != "jaxgp":
         return {method: float(np.sqrt(np.mean((model.predict(test.x) - test.y) ** 2)))}
