@@ -102,27 +102,28 @@ class Loop(NamedTuple):
         last = (count - 1) * length
         kept = [key for key, keys in results.items() if key not in handed or keys != [key + last]]
 
-        def rounds(outer: Values, start: list[Any], each_round: PyTree, *, fused: bool) -> PyTree:
+        def rounds(how: str, outer: Values, start: list[Any], each_round: PyTree) -> PyTree:
             def round_fn(state: list[Any], arguments: PyTree) -> PyTree:
-                # Only the slices are isolated, so that the state is updated in place.
-                apart = second and not fused
-                table, rows, records = isolated(tuple, arguments) if apart else arguments
+                table, rows, records = (
+                    isolated(tuple, arguments) if how == "in place" else arguments
+                )
                 known = outer | dict(zip(carries + each, [*state, *rows], strict=True))
                 record = run(self.body, pass_fn, site._replace(table=table), known, *records)
                 return [known[key] for _, key in carries], ([known[key] for key in kept], record)
 
+            step_fn = functools.partial(isolated, round_fn) if how == "apart" else round_fn
             # Recomputing a block leaves a gradient one state to store for it.
-            step_fn = jax.checkpoint(round_fn, prevent_cse=False) if second else round_fn
-            return lax.scan(step_fn, start, each_round, length=count, unroll=fused)
+            step_fn = jax.checkpoint(step_fn, prevent_cse=False) if second else step_fn
+            return lax.scan(step_fn, start, each_round, length=count, unroll=how == "fused")
 
-        loop_fn: Any = functools.partial(rounds, fused=False)
-        # A CPU's loop has one output, so K and Θ would cost two passes over memory a layer. Only a
-        # rectifier is so cheap that this shows. For K alone a short loop a layer is the faster, and
-        # so it is for a gradient, whose every fused loop would repeat all the layers before it.
-        if second and site.tangent and count <= _MOST_FUSED and all(map(_is_cheap, self.body)):
-            jvp_fn = functools.partial(jax.jvp, loop_fn)
-            loop_fn = jax.custom_jvp(lambda *given: rounds(*given, fused=True))
-            loop_fn.defjvp(jvp_fn)
+        loop_fn: Any = functools.partial(rounds, "apart" if second else "plain")
+        if second and all(map(_is_cheap, self.body)):  # only then do passes over memory show
+            # A CPU's loop has one output, so K and Θ would cost two passes a layer unless fused.
+            how = "fused" if site.tangent and count <= _MOST_FUSED else "apart"
+            loop_fn = jax.custom_jvp(lambda *given: rounds(how, *given))
+            # A gradient's fused loops would each repeat all the layers before. It alone works in
+            # place, as XLA's older code generator, which plain calls use, does not vectorise that.
+            loop_fn.defjvp(functools.partial(jax.jvp, functools.partial(rounds, "in place")))
         rows = [jax.tree.map(lambda *a: jnp.stack(a), *map(values.get, keys[1:])) for keys in each]
         state, (stacks, record) = loop_fn(
             {key: values[key] for key in read if key in values},
