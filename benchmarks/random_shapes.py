@@ -1,6 +1,6 @@
 """Run each kind of work on random shapes, in jaxgp and in its peer, and print Markdown tables.
 
-    python benchmarks/random_shapes.py --seed 1            # everything
+    python benchmarks/random_shapes.py --seed 2            # everything
     python benchmarks/random_shapes.py limits fits-3       # a kind, or one shape of it
     python benchmarks/random_shapes.py memory              # at ten times the usual sizes
     python benchmarks/random_shapes.py --keep peers.json   # measure each peer only once

@@ -138,15 +138,25 @@ def _around_network(posterior: NetworkPosterior, over: Any, data: Any) -> Networ
     Where that model fits every row, the evidence is flat towards no noise at all. A prior then
     keeps the noise from falling far below the network's own squared error.
     """
-    squares, half = loss_parts(posterior._process)
-    least = _LEAST_NOISE * posterior.likelihood.noise_variance * (squares / half).clip(1e-12)
-    prior_fn = lambda values: -(jnp.log(values["noise_variance"] / least).clip(max=0) ** 2)
+    least = _least_noise(posterior._process)
+    prior_fn = lambda values: _log_prior(values["noise_variance"], least)
     if posterior.likelihood._per_example:  # whose noises have one factor, and may be infinite
         prior_fn = None  # type: ignore[assignment]
     process = by_evidence(posterior, over, None, data, True, None, prior_fn)._process
     rows = process.observations(data)
     process = process.at(replace(process.model, shift=None), rows, process.method)
     return NetworkPosterior(modes.with_offset(process, rows))
+
+
+@compiled
+def _least_noise(process: Any) -> jax.Array:
+    squares, half = loss_parts(process)
+    return _LEAST_NOISE * process.likelihood.noise_variance * (squares / half).clip(1e-12)
+
+
+@compiled
+def _log_prior(noise: jax.Array, least: jax.Array) -> jax.Array:
+    return -(jnp.log(noise / least).clip(max=0) ** 2)
 
 
 def _by_one_step(posterior: NetworkPosterior, over: Any, data: Any) -> NetworkPosterior:
