@@ -11,7 +11,6 @@ from jaxgp.recipe.choice import Choice, Table
 
 INDUCING = 2000
 _TILE = 2**17  # entries of a kernel's matrix that are computed together, within the caches
-_JITTER = 1e-8  # for inducing points, which may repeat each other
 _STRIP = 1024  # rows in one product or solve
 
 
@@ -84,7 +83,7 @@ def _fitted(
 ) -> _Fit:
     noises, anchors = noise / weights, x[:inducing]
     matrix = _matrix(choice, anchors, anchors)
-    matrix[np.diag_indices(len(matrix))] += noises if inducing is None else _JITTER
+    matrix[np.diag_indices(len(matrix))] += noises if inducing is None else _jitter(matrix)
     lower = scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
     cost = weights.sum() * np.log(2 * np.pi * noise)  # twice the evidence's, for each target
     if inducing is None:
@@ -103,6 +102,12 @@ def _fitted(
     misfit = (y**2 / noises[:, None]).sum() - (pull * whitened).sum()
     evidence = -(misfit + y.shape[1] * (cost - curvature.trace())) / 2
     return _Fit(_whitened(lower, whitened, "T"), lower, inner, evidence)
+
+
+def _jitter(matrix: np.ndarray) -> float:
+    """Just more than rounding has taken from the eigenvalues of the inducing points' matrix."""
+    values = np.linalg.eigvalsh(matrix)
+    return 2 * max(-values[0], 0) + 10 * np.finfo(float).eps * values[-1]
 
 
 def _strips(count: int, size: int) -> list[slice]:
