@@ -93,7 +93,7 @@ def error_bars(
     precision = 1 / (np.mean(np.square(_weights(network), dtype=float)) or 1.0)
     options = {"prior_precision": float(precision), **options}
     options |= {"weights": weights, "subset": subset, "method": method}
-    fit_fn = functools.partial(dnn2gp, apply_fn, x=x, y=y, likelihood=start, **options)
+    fit_fn: Any = functools.partial(dnn2gp, apply_fn, x=x, y=y, likelihood=start, **options)
     again = x if y is None else None
     if y is not None and "mesh" in options:  # which keeps no rows
         again = [(x, y) if weights is None else (x, y, np.asarray(weights, float))]
@@ -194,7 +194,7 @@ def _rescaled_weights(data: Any, size: int) -> Any:
     """
     x = np.hstack([np.asarray(leaf).reshape(data.rows, -1) for leaf in jax.tree.leaves(data.x)])
     weights = np.ones(data.rows) if data.weights is None else np.asarray(data.weights, float)
-    total = np.count_nonzero(weights)
+    total = int(np.count_nonzero(weights))
     if size:
         places, rows = (
             len({row.tobytes() for row in one[weights > 0]}) for one in (x, np.c_[x, data.y])
@@ -214,7 +214,7 @@ def _with_noise_of(likelihood: Any, network: Network, held_out: Any) -> Likeliho
 
 def _some_rows(data: Any, dtype: Any) -> Any:
     """From all over the arrays, or over a stream's first batch."""
-    first = next(iter(data)) if isinstance(data, Stream) else data
+    first: Any = next(iter(data)) if isinstance(data, Stream) else data
     return placed(first.take(np.arange(0, first.rows, -(-first.rows // _CHECKED_ROWS))), dtype)
 
 
