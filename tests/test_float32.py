@@ -252,11 +252,11 @@ def test_variances_that_are_lost_are_not_left_out():
 def test_a_network_s_small_variances_are_found_without_cancelling():
     features = np.float32(np.tanh(LINE[:, None] * normal(0, 1, 500) + normal(1, 1, 500)))
     x, new, y = features[::2], features[1::40], np.sin(LINE[::2])
-    problem = lambda w, x: x @ w, np.zeros(500, np.float32), x, y, jaxgp.Gaussian(0.03)
+    problem = lambda w, x: x @ w, np.zeros(500, np.float32), x, y, jaxgp.Gaussian(0.02)
     posterior = jaxgp.dnn2gp(*problem, prior_precision=1.0, method="function")
 
     def expected(x, new):
-        precision = np.float64(x).T @ np.float64(x) / 0.03 + np.eye(500)
+        precision = np.float64(x).T @ np.float64(x) / 0.02 + np.eye(500)
         return (new.T * np.linalg.solve(precision, new.T)).sum(0)
 
     with pytest.raises(jaxgp.NumericalError, match="Some variances"):

@@ -32,7 +32,7 @@ BUILDERS = {
     "linear": lambda: jaxgp.Linear(2.0),
     "nngp": lambda: jaxgp.nngp_kernel(jaxgp.MLP((4, 4), outputs=2, activation="erf")),
     "ntk": lambda: jaxgp.ntk_kernel(jaxgp.MLP((4, 4), activation="relu")),
-    "columns": lambda: jaxgp.Periodic(0.8, 1.3).on(0) * jaxgp.RationalQuadratic(0.5, 2).on([1, 0]),
+    "columns": lambda: jaxgp.Periodic(0.8, 1.3).on(0) * jaxgp.RationalQuadratic(0.5, 2.0).on([1, 0]),
     "finite": finite,
     "combined": lambda: 2 * finite() * jaxgp.Matern() + jaxgp.RBF(),
 }
@@ -100,7 +100,7 @@ def test_stationary_kernels_equal_scikit_learn(nu, inputs):
 
 def test_periodic_and_rational_quadratic_kernels_on_columns_equal_scikit_learn():
     periodic = sk.ExpSineSquared(0.8, 1.3)
-    expected = periodic(X[:, :1]) * sk.RationalQuadratic(0.5, 2)(X)
+    expected = periodic(X[:, :1]) * sk.RationalQuadratic(0.5, 2.0)(X)
     assert_allclose(built("columns")(X), expected, rtol=1e-11)
     both = 3 * periodic(X[:, :1]) * sk.ExpSineSquared(2, 5)(X[:, 1:])
     assert_allclose(jaxgp.Periodic([0.8, 2], [1.3, 5], 3)(X), both, rtol=1e-11)
