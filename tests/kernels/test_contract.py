@@ -32,7 +32,9 @@ BUILDERS = {
     "linear": lambda: jaxgp.Linear(2.0),
     "nngp": lambda: jaxgp.nngp_kernel(jaxgp.MLP((4, 4), outputs=2, activation="erf")),
     "ntk": lambda: jaxgp.ntk_kernel(jaxgp.MLP((4, 4), activation="relu")),
-    "columns": lambda: jaxgp.Periodic(0.8, 1.3).on(0) * jaxgp.RationalQuadratic(0.5, 2.0).on([1, 0]),
+    "columns": lambda: (
+        jaxgp.Periodic(0.8, 1.3).on(0) * jaxgp.RationalQuadratic(0.5, 2.0).on([1, 0])
+    ),
     "finite": finite,
     "combined": lambda: 2 * finite() * jaxgp.Matern() + jaxgp.RBF(),
 }
